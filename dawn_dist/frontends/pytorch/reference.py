@@ -1,6 +1,5 @@
 """What eager PyTorch answers: on the example inputs, and on the same at other sizes of the dynamic dimensions."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,15 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.pytorch import precision, values
 from dawn_dist.frontends.pytorch.calls import Call
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import Dimension, DType, Signature
+from dawn_dist.plan.model import DType, Signature
 from dawn_dist.runtime import comparison
-
-_PRIMES = (5, 7, 11, 13)
-"""No tile or vector divides these, and no two dimensions are mistaken for each other."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def answers(call: Call, original: Call, signature: Signature, dtype: DType) -> I
             step="reference",
         )
     yield first
-    for sizes in _other_sizes(signature):
+    for sizes in resizing.other_sizes(signature):
         try:
             resized = original.with_tensors(
                 values.resize(tensor, [shapes.evaluate(size, sizes) for size in spec.shape])
@@ -82,19 +79,3 @@ def example_sizes(call: Call, signature: Signature) -> dict[str, int]:
 
 def _output_shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
     return [tuple(shapes.evaluate(size, sizes) for size in spec.shape) for spec in signature.outputs]
-
-
-def _other_sizes(signature: Signature) -> list[dict[str, int]]:
-    """The smallest, together and alone, which export does not look at; small primes; and one more than the example."""
-
-    def allowed(dimension: Dimension, size: int) -> int:
-        return max(dimension.minimum, min(size, dimension.maximum or size))
-
-    dimensions = signature.dimensions
-    given = tuple(dimension.example for dimension in dimensions)
-    alone = [(*given[:place], 1, *given[place + 1 :]) for place in range(len(given))]
-    wishes = (itertools.repeat(1), *alone, itertools.cycle(_PRIMES), (size + 1 for size in given))
-    choices = dict.fromkeys(tuple(map(allowed, dimensions, wish)) for wish in wishes)
-    names = [dimension.name for dimension in dimensions]
-    others = [dict(zip(names, choice, strict=True)) for choice in choices if choice != given]
-    return [sizes for sizes in others if all(shapes.evaluate(each.holds, sizes) for each in signature.constraints)]

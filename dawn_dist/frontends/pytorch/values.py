@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dawn_dist.frontends import examples
+from dawn_dist.frontends import examples, resizing
 from dawn_dist.frontends.sources import Input
 
 
@@ -24,18 +24,10 @@ def generate(specs: Sequence[Input], module: torch.nn.Module) -> dict[str, torch
 
 def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A tensor of `shape` with only values of `tensor`, so indices stay in range and padding stays at its end."""
+    if tuple(shape) == tensor.shape:
+        return tensor
     is_mask = bool(((tensor == 0) | (tensor == 1)).all())
-    for axis, size in enumerate(shape):
-        if size == tensor.shape[axis]:
-            continue
-        picks = torch.arange(size) * tensor.shape[axis] // size
-        tensor = tensor.index_select(axis, picks)
-        if not is_mask and axis < tensor.ndim - 1:
-            # Equal rows would hide a kernel that reads the wrong one, so each repeat is rotated.
-            repeats = (torch.arange(size) - torch.searchsorted(picks, picks)).tolist()
-            rows = [row.roll(repeat, -1) for row, repeat in zip(tensor.unbind(axis), repeats, strict=True)]
-            tensor = torch.stack(rows, axis)
-    return tensor
+    return tensor.reshape(-1)[torch.from_numpy(resizing.picks(tensor.shape, shape, is_mask=is_mask)).contiguous()]
 
 
 def _table_size(module: torch.nn.Module) -> int:

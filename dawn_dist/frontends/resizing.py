@@ -1,0 +1,63 @@
+"""The other sizes at which a dynamic program is verified, and its example inputs at those sizes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dawn_dist.plan import shapes
+from dawn_dist.plan.model import Dimension, Signature
+from dawn_dist.runtime.tensors import Array
+
+_PRIMES = (5, 7, 11, 13)
+"""No tile or vector divides these, and no two dimensions are mistaken for each other."""
+
+
+def other_sizes(signature: Signature) -> list[dict[str, int]]:
+    """The smallest, together and alone, where a size is most often treated apart; small primes; and one more than the
+    example. Each keeps the signature's constraints.
+    """
+
+    def allowed(dimension: Dimension, size: int) -> int:
+        return max(dimension.minimum, min(size, dimension.maximum or size))
+
+    dimensions = signature.dimensions
+    given = tuple(dimension.example for dimension in dimensions)
+    alone = [(*given[:place], 1, *given[place + 1 :]) for place in range(len(given))]
+    wishes = (itertools.repeat(1), *alone, itertools.cycle(_PRIMES), (size + 1 for size in given))
+    choices = dict.fromkeys(tuple(map(allowed, dimensions, wish)) for wish in wishes)
+    names = [dimension.name for dimension in dimensions]
+    others = [dict(zip(names, choice, strict=True)) for choice in choices if choice != given]
+    return [sizes for sizes in others if all(shapes.evaluate(each.holds, sizes) for each in signature.constraints)]
+
+
+def other_inputs(signature: Signature, arrays: Sequence[Array]) -> Iterator[list[Array]]:
+    """`arrays`, which are the signature's inputs, at each of the other sizes."""
+    for sizes in other_sizes(signature):
+        yield [
+            resize(array, [shapes.evaluate(size, sizes) for size in spec.shape])
+            for array, spec in zip(arrays, signature.inputs, strict=True)
+        ]
+
+
+def resize(array: Array, shape: Sequence[int]) -> Array:
+    """An array of `shape` with only values of `array`, so indices stay in range and padding stays at its end."""
+    is_mask = bool(((array == 0) | (array == 1)).all())
+    return np.asarray(array.reshape(-1)[picks(array.shape, shape, is_mask=is_mask)], order="C")
+
+
+def picks(given: Sequence[int], shape: Sequence[int], *, is_mask: bool) -> Array:
+    """For each element of a resized tensor, the row-major place that it is taken from."""
+    places = np.arange(math.prod(given)).reshape(given)
+    for axis, size in enumerate(shape):
+        if size == given[axis]:
+            continue
+        taken = np.arange(size) * given[axis] // size
+        places = places.take(taken, axis)
+        if not is_mask and axis < len(shape) - 1 and size:
+            # Equal rows would hide a kernel that reads the wrong one, so each repeat is rotated.
+            repeats = np.arange(size) - np.searchsorted(taken, taken)
+            rows = zip(np.moveaxis(places, axis, 0), repeats, strict=True)
+            places = np.stack([np.roll(row, repeat, -1) for row, repeat in rows], axis)
+    return places
