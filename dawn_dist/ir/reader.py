@@ -20,7 +20,7 @@ _NOT_ON_THE_GENERAL_PATH = ("func.call", "tensor.bitcast", "tensor.gather", "ten
 
 
 def read_graph(module: ir.Module) -> Graph:
-    return _Reader(module).read()
+    return Reader(module).read()
 
 
 def dimension_name(position: int) -> str:
@@ -28,7 +28,7 @@ def dimension_name(position: int) -> str:
     return f"s{position}"
 
 
-class _Reader(Reading):
+class Reader(Reading):
     def read(self) -> Graph:
         block = self.function.regions[0].blocks[0]
         given = [argument for argument in block.arguments if isinstance(argument.type, ir.RankedTensorType)]
@@ -135,7 +135,7 @@ class _Reader(Reading):
 
     def yielded_shape(self, block: ir.Block, given: Sequence[ir.Value], number: int) -> tuple[Size, ...]:
         """Of an operand of the block's last op. Nothing else that reading the block finds is kept."""
-        inner = _Reader(self.module)
+        inner = Reader(self.module)
         inner.tensors.update(self.tensors)
         inner.scope.values.update(self.scope.values)
         for argument, value in zip(block.arguments, given, strict=True):

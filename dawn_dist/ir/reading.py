@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import indexing, modules, scalars, tensors
-from dawn_dist.ir.attributes import DIMENSIONS, read_sizes
+from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, read_sizes
 from dawn_dist.ir.bodies import Scope
 from dawn_dist.ir.folding import Folder
 from dawn_dist.ir.scalars import Scalar
@@ -84,12 +84,16 @@ class Reading:
         """Two expressions can differ in form and not in value, so those that differ are tried on some sizes."""
         if tuple(derived) == tuple(expected):
             return
+        stated = self.function.attributes.get(CONSTRAINTS)
+        assumed = [*(read_sizes(stated) if stated else ()), *(each.holds for each in self.constraints)]
         chance = random.Random(0)
         for _ in range(32):
             trial = {
                 name: shapes.minimum(sizes[0] + chance.randrange(200), sizes[-1] if sizes[1:] else 1 << 30)
                 for name, sizes in self.dimensions.items()
             }
+            if not all(shapes.substitute(holds, trial) for holds in assumed):
+                continue
             if [shapes.substitute(s, trial) for s in derived] != [shapes.substitute(s, trial) for s in expected]:
                 raise self.fail(f"lowering gave the shape {list(derived)}, but {source} has {list(expected)}")
 

@@ -105,12 +105,14 @@ def _expand_shape(reading: Reading, op: ir.Operation) -> Tensor:
 
 def _reshape(reading: Reading, op: ir.Operation) -> Tensor:
     listed = op.operands[1].owner.operation
+    if listed.name == "arith.constant":
+        return _reshaped(reading, op, list(listed.attributes["value"]))
     if listed.name != "tensor.from_elements":
         return _reshaped(reading, op, reading.static_shape(op.result))
     return _reshaped(reading, op, [reading.size(size) for size in listed.operands])
 
 
-def _slice_of(
+def slice_of(
     reading: Reading, op: ir.Operation, first: int
 ) -> tuple[list[Size | Scalar], tuple[Size, ...], tuple[Size, ...]]:
     """Its offsets, sizes and steps. An offset that comes from data stays a `Scalar`."""
@@ -128,7 +130,7 @@ def _slice_of(
 
 
 def _extract_slice(reading: Reading, op: ir.Operation) -> Tensor:
-    source, (offsets, sizes, steps) = reading.tensors[op.operands[0]], _slice_of(reading, op, 1)
+    source, (offsets, sizes, steps) = reading.tensors[op.operands[0]], slice_of(reading, op, 1)
     index = [
         Apply("index", "arith.addi", (start, Number("index", step * i)), origins=reading.origins)
         if isinstance(start, Scalar)
@@ -149,7 +151,7 @@ def _insert_slice(reading: Reading, op: ir.Operation) -> Tensor:
     source, target = (reading.tensors[operand] for operand in op.operands[:2])
     if source.count == 0:
         return target
-    starts, sizes, steps = _slice_of(reading, op, 2)
+    starts, sizes, steps = slice_of(reading, op, 2)
     offsets, rank = tuple(start for start in starts if not isinstance(start, Scalar)), len(sizes)
     if len(offsets) < rank:
         raise IndescribableError

@@ -223,6 +223,21 @@ def map_atoms(size: Size, change: Callable[[str], Size]) -> Size:
     return total(product(map(change, monomial)) * factor for monomial, factor in terms(size).items())
 
 
+def upright(size: Size) -> Size:
+    """The same with `-(-n // 2)` as `(n + 1) // 2`, which can be seen to be positive."""
+
+    def of_atom(atom: str) -> Size:
+        if not isinstance(atom, Call):
+            return symbol(atom)
+        left, right = upright(atom.left), upright(atom.right)
+        falls = all(factor < 0 for monomial, factor in terms(left).items() if monomial)
+        if atom.function == "//" and falls and isinstance(right, int) and right > 0:
+            return -ceildiv(-left, right)
+        return FUNCTIONS[atom.function](left, right)
+
+    return map_atoms(size, of_atom)
+
+
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
     result = substitute(size, values)
     if not isinstance(result, int):

@@ -16,7 +16,7 @@ _MISSING = "dawn.missing"
 _ILLEGAL = re.compile(r"failed to legalize operation '([\w.]+)'")
 _KNOWN = ("builtin.module", "func.", "arith.", "math.", "tensor.", "linalg.", "scf.", "affine.", "cf.assert")
 _ALSO_KNOWN = ("tm_tensor.scan", "tm_tensor.sort", "tm_tensor.scatter", "vector.", "ub.poison")
-_UNKNOWN = ("linalg.winograd", "tensor.gather", "tensor.scatter")
+_UNKNOWN = ("linalg.winograd", "tensor.scatter")
 
 
 def persisting(step: Step) -> Step:
