@@ -16,7 +16,7 @@ from dawn_dist.errors import UsageError
 from dawn_dist.inspect import cases, ops
 from dawn_dist.inspect.cases import Case
 from dawn_dist.inspect.jobs import StoredJob
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.scheduler import limits
 from dawn_dist.scheduler.limits import Limits
 from dawn_dist.stages.contract import Request
@@ -24,6 +24,8 @@ from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope
 
 _CUT = changed(STAGES["linalg"], name="cut", module="dawn_dist.stages.cut")
 _Texts = dict[str, bytes]
+_SOME_COUNT = 37
+"""For a size that depends on data, which has no example."""
 
 
 class Written(Struct, frozen=True):
@@ -100,6 +102,7 @@ def _starts(stored: StoredJob, failure: Failure) -> Iterator[tuple[Case, _Texts]
     if kernel:
         examples = {dimension.name: dimension.example for dimension in stored.plan.signature.dimensions}
         launch = next(each.launch for each in ops.launches(stored.plan) if each.launch.kernel == kernel)
+        examples |= dict.fromkeys(measured.among(*launch.dims), _SOME_COUNT)
         dims = tuple(shapes.evaluate(size, examples) for size in launch.dims)
     for first in firsts:
         limited, versions = (allowed.seconds, allowed.memory), _versions(stored)

@@ -17,6 +17,10 @@ broadcast and grouped keys are not copied. The declaration has `dawn.causal`, an
 one over the root of the depth. With a `Masking` that is not PyTorch's, there may be more masks."""
 CAUSAL = "dawn.causal"
 SCALE = "dawn.scale"
+MEASURE = "measure"
+"""`(tensor<i64>) -> index`: the number, as the measured dimension that the declaration's `dawn.dimension` names.
+With `dawn.equals`, it must be that size, which then stands for it."""
+DIMENSION, EQUALS = "dawn.dimension", "dawn.equals"
 _FILLS, _UNDEFINED = "dawn.fills", "dawn.undefined"
 
 

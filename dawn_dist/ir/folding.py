@@ -101,7 +101,7 @@ class Folder:
             case Apply(op="arith.fptosi", arguments=(Apply(op="math.ceil" | "math.floor" as op, arguments=(ratio,)),)):
                 top, bottom = self._ratio(ratio)
                 return shapes.ceildiv(top, bottom) if op == "math.ceil" else top // bottom
-        message = "a size depends on data or on floats, and sizes must follow from input shapes"
+        message = "a size depends on floats, or on data that is not measured as a dimension"
         raise StageError(message, op=next(iter(node.origins), None))
 
     def _ratio(self, node: Scalar) -> tuple[Size, Size]:

@@ -1,6 +1,7 @@
 """Reasoning about index expressions, given the loops that they run in.
 
-A loop counts from 0 to below its extent. Every other symbol is a dimension, which is at least 1.
+A loop counts from 0 to below its extent. Every other symbol is a dimension, which is at least 1 unless it is
+measured.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from typing import TypeAlias
 
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.shapes import Call, Size, symbol
 
 Extents: TypeAlias = Mapping[str, Size]
@@ -169,7 +170,7 @@ def _floor(size: Size) -> float:
 
 def _floor_of_atom(atom: str) -> float:
     if not isinstance(atom, Call):
-        return 1
+        return 0 if measured.is_measured(atom) else 1
     left, right = _floor(atom.left), _floor(atom.right)
     if atom.function != "//":
         return min(left, right) if atom.function == "min" else max(left, right)

@@ -9,7 +9,8 @@ from dawn_dist.ir.attributes import SHAPE, read_layouts, read_sizes
 from dawn_dist.ir.bodies import IndescribableError
 from dawn_dist.ir.reading import Reading
 from dawn_dist.ir.scalars import CHECK, Number
-from dawn_dist.ir.tensors import Graph, Memory, Opaque, Tensor
+from dawn_dist.ir.tensors import Count, Graph, Memory, Opaque, Tensor
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size, symbol
 
@@ -63,10 +64,10 @@ class Reader(Reading):
         elif name == "ub.poison" or any(isinstance(result.type, ir.VectorType) for result in op.results):
             if not modules.is_free(op.results[0]):
                 raise self.fail(f"{name} makes a vector outside any loop; put it in an scf.forall or an scf.for")
-        elif len(op.results) == 1 and not isinstance(op.result.type, ir.ShapedType):
-            self.scope.values[op.result] = self.scope.read(op, self.origins)
         elif name == "func.call":
             self.call(op)
+        elif len(op.results) == 1 and not isinstance(op.result.type, ir.ShapedType):
+            self.scope.values[op.result] = self.scope.read(op, self.origins)
         elif name == CHECK:
             self.assertion(op)
         elif name in tensor_ops.READERS:
@@ -76,13 +77,28 @@ class Reader(Reading):
 
     def call(self, op: ir.Operation) -> None:
         declared = calls.declaration(op, self.module)
-        operands = [self.tensors[operand] for operand in op.operands]
+        operands = [self.tensors[operand] for operand in op.operands if operand in self.tensors]
         if calls.kind(op) == SHAPE_CHECK:
             self.agree(operands[0].shape, read_sizes(declared.attributes[SHAPE]), "the imported op")
+        elif calls.kind(op) == calls.MEASURE:
+            self.scope.values[op.result] = self.measure(operands[0], declared.attributes)
         elif calls.kind(op) == calls.ATTENTION:
             self.tensors[op.result] = self.add(attention_calls.read(op, declared, operands))
         else:
             raise self.fail(f"{op.attributes['callee']} is declared and never defined")
+
+    def measure(self, count: Tensor, attributes: ir.OpAttributeMap) -> Number:
+        dimension = attributes[calls.DIMENSION].value
+        if (count.shape, count.element) != ((), "i64") or not measured.is_measured(dimension):
+            raise self.fail(f"only a tensor<i64> can be measured, as a dimension with a name like {measured.name(0)}")
+        if dimension in self.dimensions:
+            raise self.fail(f"the model already has a dimension {dimension!r}")
+        self.dimensions[dimension] = (0,)
+        self.add(Count((), count.element, count.at(()), stored=True, dimension=dimension))
+        (size,) = read_sizes(attributes[calls.EQUALS]) if calls.EQUALS in attributes else (symbol(dimension),)
+        if (holds := shapes.truth("eq", symbol(dimension), size)) != 1:
+            self.constraints.append(Constraint(holds, f"it needs {dimension} == {size}"))
+        return Number("index", size, origins=self.origins)
 
     def assertion(self, op: ir.Operation) -> None:
         condition = self.scope.values[op.operands[0]]

@@ -79,6 +79,13 @@ class Computed(Tensor):
 
 
 @dataclass(eq=False)
+class Count(Computed):
+    """A scalar whose value is a measured dimension's. All that mentions the dimension comes after it."""
+
+    dimension: str = field(kw_only=True)
+
+
+@dataclass(eq=False)
 class Padded(Tensor):
     source: Tensor
     low: tuple[Size, ...]

@@ -49,6 +49,12 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    dimension: str
+    op: int | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     """One run of a kernel, which is given a pointer to each view that it reads, then to each that it writes."""
 
@@ -59,6 +65,10 @@ class Launch:
     """The values of the kernel's own symbols `s0`, `s1`, ..., over the program's dimensions."""
     origins: tuple[tuple[int, ...], ...]
     """`origins[p - 1]` are the ids of the ops behind the kernel's location `"kernel":p:0`."""
+    when: tuple[Size, ...] = ()
+    """It is skipped unless all of these are positive."""
+    measures: Measurement | None = None
+    """It writes one `i64` at the start of a buffer, which is then the value of this dimension."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,12 @@ class Plan:
     """Run once: they pack weights and compute whatever depends on nothing else."""
     call: tuple[Launch, ...]
     constraints: tuple[Constraint, ...] = ()
+
+    @property
+    def phases(self) -> list[tuple[Launch, ...]]:
+        """The `call` launches, cut after each that measures a dimension."""
+        cuts = [number for number, launch in enumerate(self.call, 1) if launch.measures]
+        return [self.call[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
 
     def kernel(self, name: str) -> Kernel:
         return next(kernel for kernel in self.kernels if kernel.id == name)

@@ -12,6 +12,7 @@ from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host
 from dawn_dist.runtime.cpu.executable import CpuExecutable
+from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.gpu import dlpack, vendors
 from dawn_dist.runtime.gpu.driver import Driver
@@ -54,7 +55,7 @@ def load(
             raise UsageError("the program is for a CPU, so it takes no device, driver or outputs_on_device")
         if reason := host.why_not(linked.target):
             raise LoadError(f"the program cannot run here: {reason}")
-        return CpuExecutable(linked, read, threads)
+        return (MeasuringExecutable if len(linked.plan.phases) > 1 else CpuExecutable)(linked, read, threads)
     if driver is None:
         if isinstance(card := vendors.find(linked.target, number), str):
             raise LoadError(f"the program cannot run here: {card}")

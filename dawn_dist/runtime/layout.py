@@ -9,6 +9,7 @@ import numpy as np
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import KernelReport
 from dawn_dist.plan.launches import Plan, Space
+from dawn_dist.plan.model import TensorSpec
 from dawn_dist.runtime.tensors import numpy_type
 from dawn_dist.runtime.validation import Sizes
 
@@ -37,11 +38,12 @@ def slots(plan: Plan, space: Space) -> list[tuple[int, int]]:
     return sorted((buffer.slot or 0, index) for index, buffer in enumerate(plan.buffers) if buffer.space is space)
 
 
+def output_form(spec: TensorSpec, sizes: Sizes) -> Form:
+    return Form(tuple(sizes[size] for size in spec.shape), numpy_type(spec.dtype), sizes[spec.nbytes])
+
+
 def output_forms(plan: Plan, sizes: Sizes) -> list[Form]:
-    return [
-        Form(tuple(sizes[size] for size in spec.shape), numpy_type(spec.dtype), sizes[spec.nbytes])
-        for spec in plan.signature.outputs
-    ]
+    return [output_form(spec, sizes) for spec in plan.signature.outputs]
 
 
 @lru_cache(maxsize=256)

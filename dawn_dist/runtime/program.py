@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from dawn_dist.plan import codec, shapes
-from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, OpTable, Signature, StoredTensor, TensorSpec
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host, inputs, validation
+from dawn_dist.runtime.conditions import Conditions
+from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
 from dawn_dist.runtime.device import Call, Executable, load
-from dawn_dist.runtime.errors import ClosedError, InputShapeError, OutOfMemoryError
+from dawn_dist.runtime.errors import ClosedError, OutOfMemoryError
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.gpu import dlpack
 from dawn_dist.runtime.gpu.driver import Driver
@@ -53,9 +54,7 @@ class Program:
         except LaunchFailedError as failure:
             raise failure.explain(codec.decode(self._ops, OpTable)) from None
         # Nothing here refers back to the program, so dropping it ends its threads at once, without a collection.
-        prepare = partial(
-            _prepare, linked.plan, self._ops, validation.Bounds(linked.plan, linked.plan.call), executable
-        )
+        prepare = partial(_prepare, self.signature, Conditions(linked.plan, self._ops), executable)
         self._call_for: Callable[[inputs.Shapes], Call] = lru_cache(REMEMBERED_SHAPES)(prepare)
         self._executable: Executable | None = executable
         self.state, self._turn = _first_state(linked, read), threading.Lock()
@@ -92,6 +91,17 @@ class Program:
         self._call_for(given)  # Checks the sizes.
         try:
             return self._open().time_launches(validation.Sizes(inputs.bind(self.signature, given)), arrays)
+        except LaunchFailedError as failure:
+            raise failure.with_traceback(None).explain(codec.decode(self._ops, OpTable)) from None
+
+    def sizes(self, *positional: object) -> validation.Sizes:
+        """Those of a call on these inputs, which is made if some depend on data."""
+        arrays = inputs.gather(self.signature.inputs, positional, {}, self._borrow)
+        sizes = validation.Sizes(inputs.bind(self.signature, tuple(array.shape for array in arrays)))
+        if not isinstance(executable := self._open(), MeasuringExecutable):
+            return sizes
+        try:
+            return executable.measure(sizes, arrays)
         except LaunchFailedError as failure:
             raise failure.with_traceback(None).explain(codec.decode(self._ops, OpTable)) from None
 
@@ -132,20 +142,9 @@ def _first_state(linked: Linked, read: Callable[[Digest], bytes]) -> dict[str, o
     return state
 
 
-def _prepare(plan: Plan, ops: bytes, bounds: validation.Bounds, executable: Executable, given: inputs.Shapes) -> Call:
-    sizes = validation.Sizes(inputs.bind(plan.signature, given))
-    for constraint in plan.constraints:
-        if not sizes[constraint.holds]:
-            involved = inputs.describe(
-                {name: sizes.dimensions[name] for name in sorted(shapes.symbols(constraint.holds))}
-            )
-            where = f" in {codec.decode(ops, OpTable)[constraint.op].describe()}" if constraint.op else ""
-            raise InputShapeError(f"the model does not allow {involved or 'these inputs'}: {constraint.message}{where}")
-    for spec in plan.signature.outputs:
-        if min(shape := [sizes[size] for size in spec.shape], default=0) < 0:
-            raise InputShapeError(f"with {inputs.describe(sizes.dimensions)}, {spec.name!r} would have shape {shape}")
-    if sizes.dimensions:
-        bounds.check(sizes)
+def _prepare(signature: Signature, conditions: Conditions, executable: Executable, given: inputs.Shapes) -> Call:
+    sizes = validation.Sizes(inputs.bind(signature, given))
+    conditions.check(sizes)
     return executable.prepare(sizes)
 
 

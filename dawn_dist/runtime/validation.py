@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.launches import Argument, Launch, Plan, Space
+from dawn_dist.plan.model import DType
 from dawn_dist.plan.program import VERSION, Linked
 from dawn_dist.runtime.errors import LoadError
 
@@ -22,23 +23,27 @@ class Sizes(dict[shapes.Size, int]):
             raise _broken(str(error)) from None
         return value
 
+    def skips(self, launch: Launch) -> bool:
+        return any(self[size] <= 0 for size in launch.when)
+
 
 class Bounds:
     """The distinct views of some launches, each with the size of its buffer."""
 
     def __init__(self, plan: Plan, launches: Iterable[Launch]) -> None:
         self._views = {
-            (replace(view, buffer=0), plan.buffers[view.buffer].nbytes): (launch.kernel, view.buffer)
+            (replace(view, buffer=0), plan.buffers[view.buffer].nbytes, launch.when): (launch, view.buffer)
             for launch in launches
             for view in (*launch.reads, *launch.writes)
         }
 
     def check(self, sizes: Sizes) -> None:
-        for (view, nbytes), (kernel, buffer) in self._views.items():
-            start, end = _extent(view, sizes)
+        for (view, nbytes, when), (launch, buffer) in self._views.items():
+            start, end = (0, 0) if when and sizes.skips(launch) else _extent(view, sizes)
             if start < 0 or end > sizes[nbytes]:
                 raise _broken(
-                    f"kernel {kernel} is given bytes {start} to {end} of buffer {buffer}, which has {sizes[nbytes]}"
+                    f"kernel {launch.kernel} is given bytes {start} to {end} of buffer {buffer}, "
+                    f"which has {sizes[nbytes]}"
                 )
 
 
@@ -55,7 +60,8 @@ def check(linked: Linked) -> None:
     if problem := next(_problems(linked), None):
         raise _broken(problem)
     Bounds(plan, plan.load).check(Sizes({}))
-    Bounds(plan, plan.call).check(Sizes({dimension.name: dimension.example for dimension in plan.signature.dimensions}))
+    examples = {dimension.name: dimension.example for dimension in plan.signature.dimensions}
+    Bounds(plan, plan.phases[0]).check(Sizes(examples))
 
 
 def _problems(linked: Linked) -> Iterator[str]:
@@ -77,6 +83,22 @@ def _problems(linked: Linked) -> Iterator[str]:
         yield from _launch_problems(linked, launch, {Space.WEIGHT, Space.CONSTANT}, {Space.CONSTANT})
     for launch in plan.call:
         yield from _launch_problems(linked, launch, set(Space), {Space.TEMPORARY, Space.OUTPUT})
+    yield from _measuring_problems(linked)
+
+
+def _measuring_problems(linked: Linked) -> Iterator[str]:
+    plan, known = linked.plan, set[str]()
+    for launch in plan.call:
+        if (launch.when or launch.measures) and linked.target.kind != "cpu":
+            yield f"kernel {launch.kernel} has a size that depends on data, which only a CPU supports"
+        if launch.measures:
+            name, written = launch.measures.dimension, [(v.dtype, v.offset, v.shape) for v in launch.writes]
+            if name in known or not measured.is_measured(name) or launch.when or written != [(DType.I64, 0, ())]:
+                yield f"kernel {launch.kernel} cannot measure {name!r}"
+            known.add(name)
+    sizes = (*(b.nbytes for b in plan.buffers), *(c.holds for c in plan.constraints))
+    for name in sorted(measured.among(*sizes, *(n for spec in plan.signature.outputs for n in spec.shape)) - known):
+        yield f"no launch measures {name!r}"
 
 
 def _launch_problems(linked: Linked, launch: Launch, readable: set[Space], writable: set[Space]) -> Iterator[str]:

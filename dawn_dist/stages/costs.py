@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from dawn_dist.ir import scalars, tensors
 from dawn_dist.ir.scalars import Load
 from dawn_dist.plan.launches import Argument, KernelClass, Launch
-from dawn_dist.runtime import inputs
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.runtime.validation import Sizes
@@ -37,7 +36,7 @@ def measure(program: Program, linalg: Mapping[str, str], arrays: Sequence[Array]
     calls: list[list[float]] = []
     while len(calls) < _LEAST_CALLS or time.perf_counter() < deadline:
         calls.append(program.time_launches(*arrays))
-    sizes = Sizes(inputs.bind(plan.signature, tuple(array.shape for array in arrays)))
+    sizes = program.sizes(*arrays)
     return tuple(
         _cost(launch, plan.kernel(launch.kernel).kind, linalg[launch.kernel], sizes, statistics.median(times))
         for launch, times in zip(plan.call, zip(*calls, strict=True), strict=True)
@@ -55,7 +54,9 @@ def _cost(launch: Launch, kind: KernelClass, text: str, sizes: Sizes, seconds: f
     # A gather is taken to read no more of its table than the kernel writes.
     read = sum(min(nbytes(view), written) if n in tables else nbytes(view) for n, view in enumerate(launch.reads))
     flops = 0
-    if kind is KernelClass.CONTRACTION:
+    if sizes.skips(launch):
+        read = written = 0
+    elif kind is KernelClass.CONTRACTION:
         flops = 2 * kernel.terms([sizes[size] for size in launch.dims])
     elif kind is KernelClass.ATTENTION:
         query, key, value = ([sizes[size] for size in view.shape] for view in launch.reads[:3])

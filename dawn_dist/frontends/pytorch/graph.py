@@ -17,7 +17,17 @@ from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks, create_mlir_tensor_type
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch import borders, control, custom_ops, guards, precision, refusals, widening
+from dawn_dist.frontends.pytorch import (
+    borders,
+    control,
+    custom_ops,
+    guards,
+    measuring,
+    precision,
+    primitives,
+    refusals,
+    widening,
+)
 from dawn_dist.frontends.pytorch.borders import Border
 from dawn_dist.ir import handwritten, modules
 from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
@@ -55,6 +65,7 @@ def import_graph(
     results = borders.convert_at_border(graph, inputs, results, border)
     borders.store_state_as_taken(weights, inputs, effects)
     sizes = _Sizes(program, inputs, names or {})
+    asserted = measuring.mark(graph, sizes.found, sizes.convert)
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
     every = (node for each in (graph, *control.bodies(graph)) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]
@@ -64,7 +75,7 @@ def import_graph(
         inputs=tuple(sizes.spec(node.name, node) for node in inputs),
         outputs=tuple(sizes.spec(f"output{slot}", node) for slot, node in enumerate(results)),
         dimensions=sizes.dimensions,
-        constraints=guards.constraints(program, sizes.convert),
+        constraints=guards.constraints(program, sizes.convert) + asserted,
         state=tuple([name for name, _ in weights.values()].index(name) for name in effects.state),
     )
     for each in (graph, *control.bodies(graph)):
@@ -78,6 +89,8 @@ class _Sizes:
 
     def __init__(self, program: ExportedProgram, inputs: list[Node], names: Mapping[tuple[int, int], str]) -> None:
         self._named: dict[sympy.Symbol, Dimension] = {}
+        self.found: dict[sympy.Symbol, Size] = {}
+        """The symbols that depend on data."""
         dynamic = [
             (size.node, names.get((slot, axis), f"{node.name}_{axis}"))
             for slot, node in enumerate(inputs)
@@ -119,8 +132,10 @@ class _Sizes:
         if size.is_Integer:
             return int(size)
         if size.is_Symbol:
+            if size in self.found:
+                return self.found[size]
             if size not in self._named:
-                raise StageError("the size of its result depends on data, and sizes must follow from input shapes")
+                raise StageError("the size of its result depends on data, in a way that cannot be measured here")
             return shapes.symbol(self._named[size].name)
         combine = _SYMPY.get(type(size).__name__)
         if combine is None:
@@ -201,7 +216,7 @@ def _to_mlir(graph: Graph, signature: Signature, ops: Mapping[Node, Op]) -> str:
             raise StageError(f"{where}{error}", step="import-graph") from error
         function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
         _attach_kernels(function, ops)
-        if signature.dimensions:
+        if signature.dimensions or any(node.target is primitives.measure for node in ops):
             _record_shapes(function, signature, list(ops.values()))
         return modules.text(importer.module)
 

@@ -37,7 +37,7 @@ def constraints(program: ExportedProgram, convert: Callable[[sympy.Expr], Size])
     for guard in environment.guards:
         condition = environment.replace(guard.expr)
         try:
-            holds, text = _truth(condition, convert)
+            holds, text = truth(condition, convert)
         except StageError as error:
             raise StageError(f"the exported model holds only where {condition}, and {error}", step="export") from None
         if _is_pytorchs_own(guard):
@@ -54,7 +54,7 @@ def _is_pytorchs_own(guard: Any) -> bool:
     return place is None or Path(getattr(place, "filename", place)).is_relative_to(_TORCH_FOLDER)
 
 
-def _truth(condition: sympy.Basic, convert: Callable[[sympy.Expr], Size]) -> tuple[Size, str]:
+def truth(condition: sympy.Basic, convert: Callable[[sympy.Expr], Size]) -> tuple[Size, str]:
     """1 where the condition holds and 0 elsewhere, and the condition in the program's terms."""
     if condition in (sympy.true, sympy.false):
         return int(bool(condition)), str(condition)
@@ -63,7 +63,7 @@ def _truth(condition: sympy.Basic, convert: Callable[[sympy.Expr], Size]) -> tup
         return shapes.truth(_RELATIONS[condition.rel_op], left, right), f"{left} {condition.rel_op} {right}"
     if not isinstance(condition, sympy.And | sympy.Or | sympy.Not):
         raise StageError("that is no comparison of sizes")
-    values, texts = zip(*(_truth(part, convert) for part in condition.args), strict=True)
+    values, texts = zip(*(truth(part, convert) for part in condition.args), strict=True)
     if isinstance(condition, sympy.Not):
         return 1 - values[0], f"not ({texts[0]})"
     combine, word = (shapes.minimum, "and") if isinstance(condition, sympy.And) else (shapes.maximum, "or")

@@ -67,6 +67,18 @@ def scatter(target: Tensor, updates: Tensor, indices: Sequence[Tensor], axes: Se
     return torch.empty_like(target)
 
 
+@_primitive("(Tensor count, str dimension, str size) -> SymInt")
+def measure(count: Tensor, dimension: str, size: str) -> Any:
+    """`count.item()`, as that dimension. `size` is its name too, or else an earlier size that it must equal."""
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+@_primitive("(Tensor mask, SymInt count) -> Tensor")
+def true_places(mask: Tensor, count: int) -> Tensor:
+    """The positions of the `count` true elements of a vector."""
+    return mask.new_empty(count, dtype=torch.int64)
+
+
 # The rest take stacks of float64 matrices, of rank 3. A vector is a matrix of one row.
 
 

@@ -11,8 +11,9 @@ from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.pytorch import precision, values
 from dawn_dist.frontends.pytorch.calls import Call
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import DType, Signature
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime import comparison
 
 
@@ -29,7 +30,7 @@ def answers(call: Call, original: Call, signature: Signature, dtype: DType) -> I
         first = _answer(call, original, dtype)
     given = {dimension.name: dimension.example for dimension in signature.dimensions}
     found, traced = [tuple(tensor.shape) for tensor in first.outputs], _output_shapes(signature, given)
-    if found != traced:
+    if len(found) != len(traced) or not all(map(_fits, found, traced)):
         raise StageError(
             f"forward() returns the shapes {found}, but {traced} when it is exported; it must not depend on how it "
             "is run, or treat a dynamic size of 1 apart as squeeze() does",
@@ -77,5 +78,10 @@ def example_sizes(call: Call, signature: Signature) -> dict[str, int]:
     return sizes
 
 
-def _output_shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
-    return [tuple(shapes.evaluate(size, sizes) for size in spec.shape) for spec in signature.outputs]
+def _output_shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[Size, ...]]:
+    return [tuple(shapes.substitute(size, sizes) for size in spec.shape) for spec in signature.outputs]
+
+
+def _fits(found: tuple[int, ...], traced: tuple[Size, ...]) -> bool:
+    """A size that depends on data fits any."""
+    return len(found) == len(traced) and all(a == b or measured.among(b) for a, b in zip(found, traced, strict=True))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch_mlir import ir
@@ -10,7 +11,7 @@ from torch_mlir import ir
 from dawn_dist.ir import builder, calls, modules
 from dawn_dist.ir.builder import Value, select
 from dawn_dist.ir.elements import is_float
-from dawn_dist.lowerings import algorithms
+from dawn_dist.lowerings import algorithms, measuring
 from dawn_dist.lowerings.torch import factoring, tensors
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
@@ -30,10 +31,11 @@ def keep(module: ir.Module) -> None:
 
 def lower(module: ir.Module) -> None:
     symbols = ir.SymbolTable(module.operation)
+    lowerings = {**_LOWERINGS, "measure": partial(_measure, calls.Declarations(module))}
     for call in calls.find(module, _KIND):
         name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
         with ir.InsertionPoint(call), call.location:
-            made = _LOWERINGS[name](*_read(arguments, list(call.operands)))
+            made = lowerings[name](*_read(arguments, list(call.operands)))
             results = made if isinstance(made, list) else [made]
             modules.replace(call, *map(tensors.cast, results, call.results.types))
 
@@ -101,6 +103,17 @@ def _scatter(target: ir.Value, updates: ir.Value, indices: list[ir.Value], axes:
     return algorithms.scatter(target, updates, place, _combiner(kind))
 
 
+def _measure(declarations: calls.Declarations, count: ir.Value, dimension: str, size: str) -> ir.Value:
+    number = tensors.extract(count, [0] * count.type.rank).raw
+    scalar = builder.create("tensor.from_elements", [number], [ir.RankedTensorType.get([], number.type)]).result
+    return measuring.measure(declarations, scalar, dimension, size).cast("index_cast", "i64").raw
+
+
+def _true_places(mask: ir.Value, count: ir.Value | int) -> ir.Value:
+    size = builder.constant(count) if isinstance(count, int) else Value.of(count).cast("index_cast", "index")
+    return measuring.true_places(mask, size)
+
+
 _OPS = {
     "sum": ("addf", "addi", "ori"),
     "prod": ("mulf", "muli", "andi"),
@@ -137,6 +150,7 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "scan": _scan,
     "argsort": _argsort,
     "scatter": _scatter,
+    "true_places": _true_places,
     "lu": factoring.lu,
     "swap_rows": factoring.swap_rows,
     "cholesky": factoring.cholesky,

@@ -40,6 +40,7 @@ class Template:
         words: list[shapes.Size] = []
         for launch in launches:
             tiles, scratch = needs(linked.kernels[launch.kernel].report, launch.dims)
+            tiles *= shapes.product(shapes.truth("gt", size, 0) for size in launch.when)
             self._tiles.add(tiles)
             self._scratch.add(scratch)
             views = (*launch.reads, *launch.writes)

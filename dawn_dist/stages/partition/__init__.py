@@ -4,8 +4,9 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.ir import modules, tensors
 from dawn_dist.ir.reader import read_graph
-from dawn_dist.ir.tensors import Computed, Graph
-from dawn_dist.plan import codec, shapes
+from dawn_dist.ir.tensors import Computed, Count, Graph
+from dawn_dist.plan import codec, measured, shapes
+from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request
@@ -22,9 +23,10 @@ def run(request: Request, blobs: Blobs) -> Parts:
         activity.begin("read-linalg")
         graph = read_graph(module)
         outputs = _outputs(graph, signature)
+        counts = _counts(graph, signature, request.resolved_target)
         weights = graph.arguments[: len(signature.weights)]
         activity.begin("fuse")
-        chosen = fusion.choose([*graph.tensors, *outputs], {*outputs, *graph.checks}, weights)
+        chosen = fusion.choose([*graph.tensors, *outputs], {*outputs, *graph.checks, *counts}, weights)
         activity.begin("make-kernels")
         lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target))
         lowering.lower(graph.tensors, outputs)
@@ -48,7 +50,19 @@ def _outputs(graph: Graph, signature: Signature) -> list[Computed]:
     return outputs
 
 
+def _counts(graph: Graph, signature: Signature, target: Target) -> list[Count]:
+    for dimension in signature.dimensions:
+        if measured.is_measured(dimension.name):
+            raise StageError(f"the name {dimension.name!r} is kept for sizes that depend on data; rename the dimension")
+    counts = [tensor for tensor in graph.tensors if isinstance(tensor, Count)]
+    if counts and target.kind != "cpu":
+        message = "a size depends on data, which only a CPU target supports; keep the shape and mask the values instead"
+        raise StageError(message, op=next(iter(counts[0].origins), None))
+    return counts
+
+
 def _check(shape: tuple[shapes.Size, ...], spec: TensorSpec, signature: Signature) -> None:
     example = {dimension.name: dimension.example for dimension in signature.dimensions}
+    example |= {name: 1009 + n for n, name in enumerate(sorted(measured.among(*shape, *spec.shape)))}
     if [shapes.evaluate(size, example) for size in shape] != [shapes.evaluate(size, example) for size in spec.shape]:
         raise StageError(f"lowering gave {spec.name} the shape {list(shape)}, but the model has {list(spec.shape)}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dawn_dist.ir import elements, indexing
 from dawn_dist.ir.tensors import Memory
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.launches import Argument, Buffer, Launch, Space
 from dawn_dist.plan.model import Signature
 from dawn_dist.plan.shapes import Size
@@ -71,7 +71,9 @@ class Buffers:
 def _take(free: list[int], final: list[Buffer], wanted: Buffer) -> int:
     """The free buffer nearest in size, grown if need be. Of equals, the last freed, which is still in cache."""
     fitting = [n for n in reversed(free) if indexing.at_most(wanted.nbytes, final[n].nbytes, {})]
-    smaller = [n for n in reversed(free) if indexing.at_most(final[n].nbytes, wanted.nbytes, {})]
+    # A buffer that is in use before a dimension is measured cannot grow with it.
+    growing = [n for n in reversed(free) if measured.among(wanted.nbytes) <= measured.among(final[n].nbytes)]
+    smaller = [n for n in growing if indexing.at_most(final[n].nbytes, wanted.nbytes, {})]
     if not fitting and not smaller:
         final.append(wanted)
         return len(final) - 1

@@ -13,6 +13,7 @@ from dawn_dist.ir.tensors import Attention, Memory, Opaque, Padded, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Argument, Kernel, KernelClass, Launch
 from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.stages.partition import empties
 
 
 class Kernels:
@@ -24,8 +25,8 @@ class Kernels:
         self._known: dict[object, Kernel] = {}
         self._parameters: dict[Hashable, Tensor] = {}
 
-    def launch_nest(self, nest: Nest, output: Memory) -> Launch:
-        binder = _Binder(self._parameters, self._alignment)
+    def launch_nest(self, nest: Nest, output: Memory, when: Sequence[Size] = ()) -> Launch:
+        binder = _Binder(self._parameters, self._alignment, (*empties.at_risk(nest.loops.values()), *when))
         loops = {loop: binder.rename(extent) for loop, extent in nest.loops.items()}
         value = scalars.Rewriter(nest.extents, lambda node: binder.bind(node, nest.extents)).rewrite(nest.value, {})
         written = whole_view(output, nest.address, nest.loops)
@@ -41,7 +42,7 @@ class Kernels:
         return binder.launch(kernel, [written], origins)
 
     def launch_attention(self, attention: Attention, operands: Sequence[Memory], output: Memory) -> Launch:
-        binder = _Binder(self._parameters, self._alignment)
+        binder = _Binder(self._parameters, self._alignment, empties.at_risk((*attention.shape, attention.keys)))
         for operand in operands:
             binder.read(operand)
         border, flags = binder.border([output]), (attention.scale, attention.causal, attention.masking)
@@ -94,8 +95,8 @@ def is_flat(load: Load) -> bool:
 class _Binder:
     """Collects one launch's views and dimensions, and gives the kernel's names for them."""
 
-    def __init__(self, parameters: dict[Hashable, Tensor], alignment: int) -> None:
-        self._alignment = alignment
+    def __init__(self, parameters: dict[Hashable, Tensor], alignment: int, when: tuple[Size, ...] = ()) -> None:
+        self._alignment, self._when = alignment, when
         # Shared between launches, so that equal kernels mention the very same parameters.
         self._parameters = parameters
         self._reads: list[tuple[Memory, Memory]] = []
@@ -104,7 +105,9 @@ class _Binder:
     def rename(self, size: Size) -> Size:
         for name in sorted(shapes.symbols(size)):
             if not name.startswith("%") and name not in self._dimensions:
-                self._dimensions[name] = symbol(dimension_name(len(self._dimensions)))
+                self._dimensions[name] = symbol(dimension_name(len(self._dimensions))) - empties.excess(
+                    name, self._when
+                )
         return shapes.substitute(size, self._dimensions)
 
     def read(self, view: Memory) -> Memory:
@@ -129,8 +132,8 @@ class _Binder:
             return Argument(view.buffer, elements.dtype(view.element), view.offset, view.shape, view.strides)
 
         reads = tuple(argument(view) for view, _ in self._reads)
-        dims = tuple(map(symbol, self._dimensions))
-        return Launch(kernel.id, reads, tuple(map(argument, writes)), dims, tuple(origins))
+        dims = tuple(symbol(name) + empties.excess(name, self._when) for name in self._dimensions)
+        return Launch(kernel.id, reads, tuple(map(argument, writes)), dims, tuple(origins), self._when)
 
     def _bind_load(self, load: Load, extents: indexing.Extents) -> Load:
         memory = tensors.memory_of(load.tensor)

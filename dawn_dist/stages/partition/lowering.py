@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from dawn_dist.ir import halves, indexing, nests, scalars, tensors
 from dawn_dist.ir.nests import Depthwise, Nest
-from dawn_dist.ir.scalars import Load, Reduce, Scalar
-from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Memory, Opaque, Padded, Tensor
+from dawn_dist.ir.scalars import Load, Number, Reduce, Scalar
+from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded, Tensor
 from dawn_dist.plan import shapes
-from dawn_dist.plan.launches import Launch
+from dawn_dist.plan.launches import Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
-from dawn_dist.stages.partition import forms
+from dawn_dist.stages.partition import empties, forms
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.fusion import Fusion
 from dawn_dist.stages.partition.launches import Kernels, is_flat, strided_view, whole_view
@@ -49,6 +49,8 @@ class Lowering:
             return replace(tensor, source=self._placed[tensor.source])
         if tensor.count == 0:
             return self._allocate(tensor)
+        if isinstance(tensor, Count):
+            return self._measure(tensor)
         if isinstance(tensor, Computed):
             value = self._inlined(tensor.value, tensors.axes(tensor.shape))
             if view := self._view(value, tensor.shape):
@@ -58,7 +60,7 @@ class Lowering:
         if isinstance(tensor, Assembled):
             return self._assemble(tensor)
         if isinstance(tensor, Attention):
-            return self._attend(tensor)
+            return self._zero_without_keys(tensor, self._attend(tensor))
         assert isinstance(tensor, Opaque)
         # One launch makes them all, so a result that nothing reads is known at load if the others are.
         results = [self._allocate(result, like=tensor) for result in tensor.siblings]
@@ -75,6 +77,18 @@ class Lowering:
         if view and self.buffers.can_be_output(view):
             return view
         return self._compute(*self._prepared(tensor.shape, value), self._allocate(tensor))
+
+    def _measure(self, count: Count) -> Memory:
+        memory = self._compute(*self._prepared((), self._inlined(count.value, {})), self._allocate(count))
+        self.call[-1] = replace(self.call[-1], measures=Measurement(count.dimension, next(iter(count.origins), None)))
+        return memory
+
+    def _zero_without_keys(self, attention: Attention, output: Memory) -> Memory:
+        if keys := empties.at_risk([attention.keys]):
+            address = indexing.dot(tensors.identity(output.shape), output.strides)
+            zeros = forms.merged(Nest(tensors.axes(output.shape), Number(output.element, 0.0), address))
+            self._add(self.kernels.launch_nest(zeros, output, [empties.none_left(keys)]), output)
+        return output
 
     def _assemble(self, tensor: Assembled) -> Memory:
         pieces = [piece for piece in tensor.pieces if piece.tensor.count != 0]
@@ -204,11 +218,14 @@ class Lowering:
 
     def _compute(self, nest: Nest, index: Sequence[Size], output: Memory) -> Memory:
         nest = replace(nest, address=output.offset + indexing.dot(index, output.strides))
+        if terms := empties.terms(nest):
+            stand_in = forms.merged(empties.without_terms(nest))
+            self._add(self.kernels.launch_nest(stand_in, output, [empties.none_left(terms)]), output)
         packs = self._packs(nest)
         nest = forms.merged(nest, packs)
         if packs:
             nest = self._packed(nest)
-        self._add(self.kernels.launch_nest(nest, output), output)
+        self._add(self.kernels.launch_nest(nest, output, terms), output)
         return output
 
     def _packs(self, nest: Nest) -> bool:

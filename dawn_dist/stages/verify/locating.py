@@ -38,6 +38,8 @@ def first(
         for index, example in enumerate(reference.examples):
             memory = _Memory(linked, example, blobs)
             for number, launch in enumerate((*linked.plan.load, *linked.plan.call)):
+                if memory.sizes.skips(launch):
+                    continue
                 dims = tuple(memory.sizes[size] for size in launch.dims)
                 buffers = [memory.starting_at(view) for view in (*launch.reads, *launch.writes)]
                 if status := code[launch.kernel].run(buffers, dims):
@@ -47,6 +49,9 @@ def first(
                     seen.add((launch.kernel, dims))
                     if what := difference(linalg[launch.kernel], buffers, dims, tolerance):
                         return Divergence(launch, what)
+                if launch.measures:
+                    count = int(buffers[-1][:8].view(np.int64)[0])
+                    memory.sizes = Sizes({**memory.sizes.dimensions, launch.measures.dimension: count})
     return None
 
 

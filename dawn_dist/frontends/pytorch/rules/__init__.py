@@ -9,6 +9,7 @@ from dawn_dist.frontends.pytorch.rules import (  # noqa: F401
     pooling,
     reductions,
     resizing,
+    selecting,
     special,
     views,
 )

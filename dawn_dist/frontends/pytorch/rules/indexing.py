@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.pytorch.rules.selecting import is_mask, without_masks
 from dawn_dist.frontends.pytorch.rules.shared import along, on_axis, signed, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
@@ -67,11 +68,11 @@ def _add_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: An
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
+    if sum(index is not None for index in indices) > 1 or has_free_unbacked_symbols(values.shape):
+        indices = without_masks(indices)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, values = list(given), values.to(x.dtype)
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        if len(given) > 1:
-            raise StageError("a mask beside other indices selects a number of elements that depends on data")
+    if any(map(is_mask, indices)):
         return _masked_put(x, axes[0], given[axes[0]].bool(), values, accumulate)
     places = torch.broadcast_tensors(*given.values())  # type: ignore[no-untyped-call]
     # The axes of the indices stand where the indexed ones were if those are adjacent, and else come first.
@@ -107,6 +108,9 @@ def _masked_put(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: 
 @rule(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    if has_free_unbacked_symbols(source.shape):
+        (places,) = without_masks([mask.flatten()])
+        return _put(x, places, source.flatten().index_select(0, torch.arange(places.shape[0])))
     return _masked_put(x, 0, mask, source.flatten(), False)
 
 
@@ -138,13 +142,6 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Any:
     if x.ndim and index.ndim:
         return NotImplemented
     return on_axis(torch.index_select)(x, dim, index.flatten())
-
-
-@rule(aten.repeat_interleave.Tensor)
-def _repeats(repeats: Tensor, *, output_size: int | None = None) -> Any:
-    if output_size is None:
-        return NotImplemented
-    return torch.searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True).to(repeats.dtype)
 
 
 @rule(aten.nonzero_static.default)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from dawn_dist.frontends.pytorch import primitives
 from dawn_dist.frontends.pytorch.rules.shared import axes_of, signed, widened
@@ -19,8 +20,16 @@ def reduce(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim
     return functools.reduce(torch.unsqueeze, axes, result) if keepdim else result
 
 
-rule(aten.amax.default, aten.max.default)(functools.partial(reduce, "amax"))
-rule(aten.amin.default, aten.min.default)(functools.partial(reduce, "amin"))
+def _extreme(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+    """PyTorch refuses the extreme of nothing, but export does not note that of a size that depends on data."""
+    for axis in axes_of(x, dim):
+        if has_free_unbacked_symbols(x.shape[axis]):
+            torch._check(x.shape[axis] > 0)
+    return reduce(kind, x, dim, keepdim)
+
+
+rule(aten.amax.default, aten.max.default)(functools.partial(_extreme, "amax"))
+rule(aten.amin.default, aten.min.default)(functools.partial(_extreme, "amin"))
 
 
 def _truth(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:

@@ -1,0 +1,46 @@
+"""Sizes that depend on data, for every front end. These build ops on builtin tensors at the current insertion point.
+
+A `dimension` is a `plan.measured.name`, each used once in a model. The signature's outputs may mention it.
+"""
+
+from torch_mlir import ir
+
+from dawn_dist.ir import builder, calls
+from dawn_dist.ir.builder import Value, create, fold, segments
+from dawn_dist.lowerings.torch import tensors
+
+
+def measure(declarations: calls.Declarations, count: ir.Value, dimension: str, equals: str | None = None) -> Value:
+    """The element of a `tensor<i64>`, as an `index` that sizes may be computed from. It may have to equal a size."""
+    named = {calls.DIMENSION: ir.StringAttr.get(dimension)}
+    named |= {calls.EQUALS: ir.StringAttr.get(equals)} if equals not in (None, dimension) else {}
+    return Value.of(declarations.call(calls.MEASURE, [count], [ir.IndexType.get()], named).result)
+
+
+def count_true(mask: ir.Value) -> ir.Value:
+    """How many elements of a tensor of `i1` are true, as a `tensor<i64>`."""
+    zero = tensors.generic([], tensors.empty([], "i64"), [[]], lambda _: builder.constant(0, "i64"))
+    axes = range(mask.type.rank)
+    return tensors.generic([mask], zero, [tensors.dims(len(axes)), []], lambda x, n: n + x.cast("extui", "i64"), axes)
+
+
+def true_places(mask: ir.Value, count: Value) -> ir.Value:
+    """The positions of the `count` true elements of a vector of `i1`, in order, as a `tensor<?xi64>`."""
+
+    # Each position is written, and stays only if its element is true. A branch would often be mispredicted.
+    def step(position: Value, now: list[Value]) -> list[Value]:
+        places, found = now
+        written = tensors.insert(places.raw, [found], position.cast("index_cast", "i64"))
+        return [Value.of(written), found + tensors.extract(mask, [position]).cast("index_castui", "index")]
+
+    start = [Value.of(tensors.empty([count + 1], "i64")), builder.constant(0)]
+    places = fold(0, tensors.sizes(mask)[0], 1, start, step)[0].raw
+    return create(
+        "tensor.extract_slice",
+        [places, count.raw],
+        [places.type],
+        static_offsets=ir.DenseI64ArrayAttr.get([0]),
+        static_sizes=ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size()]),
+        static_strides=ir.DenseI64ArrayAttr.get([1]),
+        operandSegmentSizes=segments(1, 0, 1, 0),
+    ).result

@@ -1,0 +1,44 @@
+"""What must hold of a call's sizes before its launches may run."""
+
+from collections.abc import Iterable
+
+from dawn_dist.plan import codec, measured, shapes
+from dawn_dist.plan.launches import Plan
+from dawn_dist.plan.model import OpTable
+from dawn_dist.runtime.errors import InputShapeError
+from dawn_dist.runtime.validation import Bounds, Sizes
+
+
+class Conditions:
+    """Each is checked as soon as its dimensions are known: before the first phase, or before a later one."""
+
+    def __init__(self, plan: Plan, ops: bytes) -> None:
+        self._plan, self._ops = plan, ops
+        self._bounds = [Bounds(plan, launches) for launches in plan.phases]
+
+    def check(self, sizes: Sizes, phase: int = 0) -> None:
+        known = sizes.dimensions.keys()
+        for name in sorted(filter(measured.is_measured, known)):
+            if sizes.dimensions[name] < 0:
+                raise InputShapeError(f"{self.describe(sizes, [name])}, but a size cannot be negative")
+        for constraint in self._plan.constraints:
+            if measured.among(constraint.holds) <= known and not sizes[constraint.holds]:
+                involved = self.describe(sizes, sorted(shapes.symbols(constraint.holds))) or "these inputs"
+                where = f" in {self._op(constraint.op)}" if constraint.op else ""
+                raise InputShapeError(f"the model does not allow {involved}: {constraint.message}{where}")
+        for spec in self._plan.signature.outputs:
+            if measured.among(*spec.shape) <= known and min(shape := [sizes[n] for n in spec.shape], default=0) < 0:
+                raise InputShapeError(f"with {self.describe(sizes, known)}, {spec.name!r} would have shape {shape}")
+        if known:
+            self._bounds[phase].check(sizes)
+
+    def describe(self, sizes: Sizes, names: Iterable[str]) -> str:
+        """A measured dimension's name means nothing to the user, so its op goes with it."""
+        ops = {launch.measures.dimension: launch.measures.op for launch in self._plan.call if launch.measures}
+        return ", ".join(
+            f"{name} = {sizes.dimensions[name]}" + (f" from {self._op(op)}" if (op := ops.get(name)) else "")
+            for name in names
+        )
+
+    def _op(self, op: int) -> str:
+        return codec.decode(self._ops, OpTable)[op].describe()

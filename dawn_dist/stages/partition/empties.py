@@ -1,0 +1,40 @@
+"""A measured dimension may be 0, while a kernel may take each of its own to be at least 1.
+
+So a launch with nothing to write is skipped, and so is a product with no terms, for which another launch stands in.
+A kernel that must run all the same is given one more than the dimension.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from dawn_dist.ir import scalars
+from dawn_dist.ir.nests import Nest
+from dawn_dist.ir.scalars import Reduce
+from dawn_dist.plan import measured, shapes
+from dawn_dist.plan.shapes import Size
+
+
+def at_risk(extents: Iterable[Size]) -> tuple[Size, ...]:
+    return tuple(dict.fromkeys(extent for extent in extents if measured.among(extent)))
+
+
+def none_left(extents: Sequence[Size]) -> Size:
+    """Positive just where one of these is 0."""
+    return 1 - shapes.product(extents)
+
+
+def terms(nest: Nest) -> tuple[Size, ...]:
+    """The extents at risk in a contraction's sum. The schedule of any other reduction copes with no terms."""
+    product = nest.contraction or nest.depthwise
+    return at_risk(product.sum.loops.values()) if product else ()
+
+
+def without_terms(nest: Nest) -> Nest:
+    rewriter = scalars.Rewriter(nest.extents, lambda node: node.start if isinstance(node, Reduce) else node)
+    return replace(nest, value=rewriter.rewrite(nest.value, {}))
+
+
+def excess(dimension: str, when: Sequence[Size]) -> int:
+    """What to add to a dimension so that it is at least 1 in a launch that runs `when` these are positive."""
+    at_zero = (shapes.substitute(size, {dimension: 0}) for size in when)
+    return int(measured.is_measured(dimension) and not any(isinstance(size, int) and size <= 0 for size in at_zero))
