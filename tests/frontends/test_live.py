@@ -162,9 +162,9 @@ def test_a_branch_on_data_is_refused_with_its_line():
         import_live(Apply(lambda x: x + 1 if x.sum() > 0 else x), torch.ones(2))
 
 
-def test_a_size_that_depends_on_data_is_refused_with_its_op_and_line():
-    with pytest.raises(StageError, match=r"nonzero.*test_live.py:\d+.*depends on data"):
-        import_live(Apply(torch.nonzero), torch.ones(2))
+def test_a_size_that_cannot_be_measured_is_refused_with_its_op_and_line():
+    with pytest.raises(StageError, match=r"unique_dim.*test_live.py:\d+.*depends on data"):
+        import_live(Apply(lambda x: x.unique(dim=0)), torch.ones(2, 2))
 
 
 def test_squeezing_a_dynamic_size_of_one_is_refused():

@@ -31,7 +31,7 @@ def keep(module: ir.Module) -> None:
 
 def lower(module: ir.Module) -> None:
     symbols = ir.SymbolTable(module.operation)
-    lowerings = {**_LOWERINGS, "measure": partial(_measure, calls.Declarations(module))}
+    lowerings = dict(_LOWERINGS, measure=partial(_measure, calls.Declarations(module)))
     for call in calls.find(module, _KIND):
         name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
         with ir.InsertionPoint(call), call.location:

@@ -24,7 +24,7 @@ def _extreme(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepd
     """PyTorch refuses the extreme of nothing, but export does not note that of a size that depends on data."""
     for axis in axes_of(x, dim):
         if has_free_unbacked_symbols(x.shape[axis]):
-            torch._check(x.shape[axis] > 0)
+            torch._check(x.shape[axis] > 0)  # type: ignore[no-untyped-call]
     return reduce(kind, x, dim, keepdim)
 
 

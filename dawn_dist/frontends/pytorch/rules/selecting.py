@@ -14,7 +14,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 def _as_size(count: Tensor) -> int:
     size: Any = count.item()
-    torch._check(size >= 0)
+    torch._check(size >= 0)  # type: ignore[no-untyped-call]
     return size  # type: ignore[no-any-return]
 
 
