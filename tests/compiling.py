@@ -12,9 +12,11 @@ import torch
 
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Plan
+from dawn_dist.plan.model import Reference
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import comparison, host
 from dawn_dist.runtime.program import Program
+from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.simulator.device import Simulator
 from dawn_dist.stages import import_
 from dawn_dist.stages.contract import Request
@@ -156,3 +158,8 @@ def check(module, *inputs, weights=(), chip=HERE, dynamic_shapes=None, **options
         compiled = finish(parts, blobs, each, **options)
         assert_matches(compiled, module, inputs)
     return compiled
+
+
+def reference(parts, blobs):
+    """The outputs that `verify` would want for the first example."""
+    return read_tensors(codec.decode(blobs[parts["import.reference"]], Reference).examples[0].outputs, blobs.get)

@@ -1,14 +1,15 @@
 """Attention by its definition, as plain Linalg that stores all the scores. It shares no arithmetic with a schedule."""
 
 import math
+from collections.abc import Sequence
 
 from torch_mlir import ir
 
 from dawn_dist.ir import elements, indexing, modules, nests, scalars, tensors, writer
 from dawn_dist.ir.borders import read_border
-from dawn_dist.ir.calls import Undefined
+from dawn_dist.ir.calls import BLOCK, Block, Masking, Undefined
 from dawn_dist.ir.nests import AttentionNest, Nest
-from dawn_dist.ir.scalars import Apply, Number, Reduce, Scalar
+from dawn_dist.ir.scalars import Apply, Number, Reduce, Scalar, Score
 from dawn_dist.ir.tensors import COLUMN, ROW
 from dawn_dist.plan.shapes import Size, symbol
 
@@ -22,7 +23,7 @@ def expand(module: ir.Module) -> None:
     if not isinstance(nest := nests.read_kernel(module), AttentionNest):
         return
     plain = modules.parse(writer.write_nest(as_nest(nest), read_border(module)))
-    # The launch knows one position, that of the call.
+    # All of it stands for the call.
     modules.relocate(modules.main_function(plain), modules.position_location(1))
     modules.refill(module, plain)
 
@@ -30,7 +31,7 @@ def expand(module: ir.Module) -> None:
 def as_nest(nest: AttentionNest) -> Nest:
     """Halves are computed in float32."""
     attention = nest.attention
-    element = "f64" if attention.element == "f64" else "f32"
+    element = attention.computed_in
     # A written kernel's result has an axis for each loop, so those of size 1 stay.
     loops = {tensors.axis_name(axis): size for axis, size in enumerate(attention.shape)}
     index = tensors.identity(attention.shape)
@@ -38,9 +39,12 @@ def as_nest(nest: AttentionNest) -> Nest:
     query, column, key, term = index[-2], index[-1], symbol(_KEY), symbol(_DEPTH)
     zero, hidden = Number(element, 0.0), Number(element, -math.inf)
 
+    def at(root: Scalar, row: Size, column: Size, score: Scalar = zero) -> Scalar:
+        rewriter = scalars.Rewriter(loops | keys | depth, lambda node: score if isinstance(node, Score) else node)
+        return rewriter.rewrite(root, {ROW: row, COLUMN: column})
+
     def operand(number: int, row: Size, column: Size) -> Scalar:
-        load = scalars.Rewriter(loops | keys | depth).rewrite(attention.operands[number], {ROW: row, COLUMN: column})
-        return _converted(load, element) if elements.is_float(load.element) else load
+        return _converted(at(attention.operands[number], row, column), element)
 
     def apply(op: str, *arguments: Scalar) -> Scalar:
         return Apply(element, op, arguments)
@@ -58,16 +62,17 @@ def as_nest(nest: AttentionNest) -> Nest:
         scale = Number(element, attention.scale)
     product = total(depth, apply("arith.mulf", operand(0, query, term), operand(1, key, term)))
     score = apply("arith.mulf", product, scale)
-    for number in attention.masks:
-        mask = operand(number, query, key)
-        if (fill := attention.masking.fill(number)) is not None:
-            score = apply("arith.select", mask, score, Number(element, fill))
-        else:
-            added = apply("arith.select", mask, zero, hidden) if mask.element == "i1" else mask
-            score = apply("arith.addf", score, added)
+    if attention.modifier:
+        score = at(attention.modifier, query, key, score)
+    unmasked, score = score, masked(score, [at(mask, query, key) for mask in attention.masks], attention.masking)
+    if attention.blocks:
+        block = at(attention.blocks, query // BLOCK, key // BLOCK)
+        for state, then in ((Block.OPEN, unmasked), (Block.HIDDEN, hidden)):
+            score = apply(
+                "arith.select", Apply("i1", "arith.cmpi", (block, Number("i8", int(state))), "eq"), then, score
+            )
     if attention.causal:
-        visible = Apply("i1", "arith.cmpi", (Number("index", key), Number("index", query)), "sle")
-        score = apply("arith.select", visible, score, hidden)
+        score = causal(score, query, key)
 
     highest = Reduce(element, "arith.maxnumf", keys, hidden, score)
     weight = apply("math.exp", apply("arith.subf", score, where_equal(highest, hidden, zero, highest)))
@@ -79,6 +84,23 @@ def as_nest(nest: AttentionNest) -> Nest:
     if attention.masking.undefined is Undefined.ZERO_IF_HIDDEN:
         result = where_equal(weights, zero, zero, result)
     return Nest(loops, _converted(result, attention.element), indexing.dot(index, nest.strides))
+
+
+def masked(score: Scalar, masks: Sequence[Scalar], masking: Masking) -> Scalar:
+    element = score.element
+    for number, mask in enumerate(masks):
+        if (fill := masking.fill(number)) is not None:
+            score = Apply(element, "arith.select", (mask, score, Number(element, fill)))
+            continue
+        if mask.element == "i1":
+            mask = Apply(element, "arith.select", (mask, Number(element, 0.0), Number(element, -math.inf)))
+        score = Apply(element, "arith.addf", (score, _converted(mask, element)))
+    return score
+
+
+def causal(score: Scalar, query: Size, key: Size) -> Scalar:
+    visible = Apply("i1", "arith.cmpi", (Number("index", key), Number("index", query)), "sle")
+    return Apply(score.element, "arith.select", (visible, score, Number(score.element, -math.inf)))
 
 
 def _converted(value: Scalar, element: str) -> Scalar:

@@ -1,26 +1,65 @@
-"""Reads a call to attention as a tensor of the graph."""
+"""Reads the calls that make up an attention as tensors of the graph."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from torch_mlir import ir
 
-from dawn_dist.ir import bodies, calls, views
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Tensor
-from dawn_dist.plan.shapes import symbol
+from dawn_dist.errors import StageError
+from dawn_dist.ir import bodies, calls, modules, tensors, views
+from dawn_dist.ir.scalars import Load, Scalar, Score
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Scores, Tensor
+from dawn_dist.plan.shapes import Size, symbol
+
+KINDS = (calls.ATTENTION, calls.SCORES)
 
 
-def read(op: ir.Operation, declared: ir.OpView, operands: Sequence[Tensor]) -> Attention:
-    attributes = declared.attributes
-    query, key, value = operands[:3]
+def read(op: ir.Operation, declared: ir.OpView, operands: Sequence[Tensor]) -> Tensor:
+    attributes, element = declared.attributes, bodies.element_of(op.result.type)
+    query, key = operands[:2]
+    if calls.kind(op) == calls.SCORES:
+        batch = views.broadcast_shape([query.shape[:-2], key.shape[:-2]])
+        return Scores((*batch, query.shape[-2], key.shape[-2]), element)
     batch = views.broadcast_shape([operand.shape[:-2] for operand in operands])
-    loads = []
-    for operand in operands:
-        matrix = [
-            0 if size == 1 else symbol(loop) for size, loop in zip(operand.shape[::-1], (COLUMN, ROW), strict=False)
-        ]
-        loads.append(operand.at([*views.broadcast(operand.shape[:-2], batch), *matrix[::-1]]))
+    loads = [operand.at(_index(operand, batch)) for operand in operands]
+    blocks = loads.pop() if calls.BLOCKS in attributes else None
     scale = attributes[calls.SCALE].value if calls.SCALE in attributes else None
-    shape = (*batch, query.shape[-2], value.shape[-1])
-    element, causal = bodies.element_of(op.result.type), attributes[calls.CAUSAL].value
-    keys, depth = key.shape[-2:]
-    return Attention(shape, element, tuple(loads), keys, depth, scale, causal, calls.Masking.of(declared))
+    shape, (keys, depth) = (*batch, query.shape[-2], operands[2].shape[-1]), key.shape[-2:]
+    causal, masking = attributes[calls.CAUSAL].value, calls.Masking.of(declared)
+    attention = Attention(shape, element, tuple(loads[:3]), keys, depth, scale, causal, masking, blocks=blocks)
+    attention.masks = tuple(loads[3:])
+    if calls.MODIFIED in attributes:
+        *masks, attention.modifier = (_fused(load, attention, op) for load in loads[3:])
+        attention.masks = tuple(masks)
+    return attention
+
+
+def _index(operand: Tensor, batch: Sequence[Size]) -> list[Size]:
+    matrix = [0 if size == 1 else symbol(loop) for size, loop in zip(operand.shape[::-1], (COLUMN, ROW), strict=False)]
+    return [*views.broadcast(operand.shape[:-2], batch), *matrix[::-1]]
+
+
+def _fused(root: Load, attention: Attention, op: ir.Operation) -> Scalar:
+    """With all the arithmetic that is as large as the scores. What is made once a head, query or key stays apart."""
+
+    @cache
+    def follows_scores(tensor: Tensor) -> bool:
+        return isinstance(tensor, Scores) or (isinstance(tensor, Computed) and any(map(follows_scores, tensor.reads)))
+
+    def is_fused(load: Load) -> bool:
+        tensor = load.tensor
+        assert isinstance(tensor, Computed)
+        if load.operands or tensor.value.reduces:
+            return False
+        is_free = tensor.is_view or not tensor.reads
+        return is_free or tensor is root.tensor or load.symbols >= {ROW, COLUMN} or follows_scores(tensor)
+
+    def place(load: Load) -> Scalar:
+        if isinstance(load.tensor, Scores) and list(load.index) == _index(load.tensor, attention.shape[:-2]):
+            return Score(load.element, origins=load.origins)
+        if follows_scores(load.tensor):
+            message = "a score may be changed only by elementwise arithmetic on that one score"
+            raise StageError(message, op=modules.line(op.location))
+        return load
+
+    return tensors.inline(root, attention.extents(*attention.scores), is_fused, place)

@@ -5,7 +5,8 @@ A declaration is named `dawn.KIND.N`. There is one for each list of types and at
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
+from itertools import count
 
 from torch_mlir import ir
 
@@ -14,14 +15,33 @@ from dawn_dist.ir import modules
 ATTENTION = "attention"
 """`(query, key, value[, mask])`, as PyTorch's `scaled_dot_product_attention` defines it. The mask is not
 broadcast and grouped keys are not copied. The declaration has `dawn.causal`, and `dawn.scale` unless the scale is
-one over the root of the depth. With a `Masking` that is not PyTorch's, there may be more masks."""
+one over the root of the depth. With a `Masking` that is not PyTorch's, there may be more masks. After
+the masks come the operands that `MODIFIED` and `BLOCKS` announce, in that order."""
+SCORES = "scores"
+"""`(query, key)`: stands for the scaled scores of a `MODIFIED` attention, and is never stored."""
 CAUSAL = "dawn.causal"
 SCALE = "dawn.scale"
+MODIFIED = "dawn.modified"
+"""The call takes what becomes of its `SCORES`, element by element, before any mask. That arithmetic and the masks' is
+done in the kernel."""
+BLOCKS = "dawn.blocks"
+"""The call takes a `Block`, as an i8, for each square of `BLOCK` queries and keys."""
+BLOCK = 64
 MEASURE = "measure"
 """`(tensor<i64>) -> index`: the number, as the measured dimension that the declaration's `dawn.dimension` names.
 With `dawn.equals`, it must be that size, which then stands for it."""
 DIMENSION, EQUALS = "dawn.dimension", "dawn.equals"
 _FILLS, _UNDEFINED = "dawn.fills", "dawn.undefined"
+
+
+class Block(IntEnum):
+    """What the masks do to a square of scores. Two parts of a square combine by `or`."""
+
+    OPEN = 1
+    """Nothing, so they are not looked at."""
+    HIDDEN = 2
+    """They hide it, so it is not computed."""
+    MIXED = 3
 
 
 class Undefined(StrEnum):
@@ -40,9 +60,8 @@ class Masking:
     """For each mask in turn: the score that stands in where it is false, or None if the mask is added."""
     undefined: Undefined = Undefined.ZERO_IF_HIDDEN
 
-    def fill(self, operand: int) -> float | None:
-        """The masks follow the query, the key and the value."""
-        return self.fills[operand - 3] if self.fills else None
+    def fill(self, mask: int) -> float | None:
+        return self.fills[mask] if self.fills else None
 
     def attributes(self) -> dict[str, ir.Attribute]:
         if self == Masking():
@@ -62,6 +81,7 @@ class Declarations:
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._names: dict[object, str] = {}
+        self._taken = {op.attributes["sym_name"].value for op in module.body if "sym_name" in op.attributes}
 
     def call(
         self,
@@ -74,7 +94,8 @@ class Declarations:
         signature = ir.FunctionType.get([operand.type for operand in operands], list(results))
         key = (kind, signature, *(attributes or {}).items())
         if key not in self._names:
-            self._names[key] = f"dawn.{kind}.{len(self._names)}"
+            names = (f"dawn.{kind}.{number}" for number in count(len(self._names)))
+            self._names[key] = next(name for name in names if name not in self._taken)
             declared = {
                 "sym_name": ir.StringAttr.get(self._names[key]),
                 "sym_visibility": ir.StringAttr.get("private"),

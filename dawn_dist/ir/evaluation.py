@@ -197,7 +197,11 @@ class Scope:
             if isinstance(position, Scalar):
                 conditions.append(self.value(position).within(self.size(size)))
                 self._check(conditions[-1], Fault.INDEX_OUT_OF_RANGE)
-                moves.append(self.value(position) * self.size(stride))
+                if isinstance(position, Number) and not isinstance(position.value, float):
+                    # It follows from the loops, so adjacent lanes may still be one load.
+                    address += position.value * stride
+                else:
+                    moves.append(self.value(position) * self.size(stride))
         pointer = self.kernel.reads[memory.buffer] + sum(move for move in moves if not move.lanes)
         scattered = [move for move in moves if move.lanes]
         uniform = every(*(condition for condition in conditions if not condition.lanes))

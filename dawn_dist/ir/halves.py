@@ -41,9 +41,10 @@ def computed_in_single(root: Scalar) -> Scalar:
 def reading_halves(value: Scalar, extents: indexing.Extents) -> Scalar:
     """A product of float32 copies of half tensors reads those tensors instead, which a matrix unit can multiply."""
 
-    def is_free(tensor: Computed) -> bool:
-        source = unwidened(tensor.value)
-        return isinstance(source, Load) and not source.operands and not tensor.stored
+    def is_free(load: Load) -> bool:
+        assert isinstance(load.tensor, Computed)
+        source = unwidened(load.tensor.value)
+        return isinstance(source, Load) and not source.operands and not load.tensor.stored
 
     def narrow(factor: Scalar) -> Scalar:
         inlined = tensors.inline(factor, scalars.all_extents(value, extents), is_free, lambda load: load)

@@ -42,6 +42,13 @@ def exp(x: Value) -> Value:
     return select(vanishes, 0.0, _scaled(excess + 1.0, twos))
 
 
+def exp_of_normal(x: Value) -> Value:
+    """Half the work of `exp`, and right only for NaN and where the result is a normal number."""
+    twos, excess = _exp_parts(x)
+    power = _power_of_two(twos)
+    return multiply_add(excess, power, power)
+
+
 def expm1(x: Value) -> Value:
     twos, excess = _exp_parts(at_least(at_most(x, 89.0), -20.0))
     half = _power_of_two(twos - 1)

@@ -115,11 +115,15 @@ def read_kernel(module: ir.Module) -> Nest | AttentionNest | None:
         return None
     (result,) = graph.results
     ((_, strides),) = read_layouts(modules.main_function(module), "res")
-    if isinstance(result, Attention) and all(isinstance(source, Memory) for source in result.reads):
+    if isinstance(result, Attention) and all(map(_is_in_memory, result.reads)):
         return AttentionNest(result, strides)
     for tensor in graph.tensors:
         if not isinstance(tensor, Memory | Padded | Computed) or (isinstance(tensor, Computed) and tensor.stored):
             return None
     loops, index = tensors.axes(result.shape), tensors.identity(result.shape)
-    value = tensors.inline(result.at(index), loops, lambda tensor: True, lambda load: load)
+    value = tensors.inline(result.at(index), loops, lambda load: True, lambda load: load)
     return Nest(loops, value, indexing.dot(index, strides))
+
+
+def _is_in_memory(tensor: tensors.Tensor) -> bool:
+    return isinstance(tensor.source if isinstance(tensor, Padded) else tensor, Memory)

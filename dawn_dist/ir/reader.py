@@ -82,7 +82,7 @@ class Reader(Reading):
             self.agree(operands[0].shape, read_sizes(declared.attributes[SHAPE]), "the imported op")
         elif calls.kind(op) == calls.MEASURE:
             self.scope.values[op.result] = self.measure(operands[0], declared.attributes)
-        elif calls.kind(op) == calls.ATTENTION:
+        elif calls.kind(op) in attention_calls.KINDS:
             self.tensors[op.result] = self.add(attention_calls.read(op, declared, operands))
         else:
             raise self.fail(f"{op.attributes['callee']} is declared and never defined")

@@ -87,13 +87,13 @@ class _Matcher:
         operands = (
             *(operand(found.query, row, term), operand(found.key, self.key, term)),
             operand(value, self.key, columns[0]),
-            *(operand(mask, row, self.key) for mask in found.masks),
         )
+        masks = tuple(operand(mask, row, self.key) for mask in found.masks)
         shape, masking = (
             (*batch.values(), self.axes.get(row, 1), self.axes[columns[0]]),
             Masking(found.fills, undefined),
         )
-        attention = Attention(shape, self.element, operands, self.keys, depth, found.scale, False, masking)
+        attention = Attention(shape, self.element, operands, self.keys, depth, found.scale, False, masking, masks)
         attention.origins = tuple(self.origins)
         return self.add(attention).at([*map(symbol, batch), symbol(row) if row else 0, symbol(columns[0])])
 

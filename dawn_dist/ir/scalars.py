@@ -74,6 +74,14 @@ class Number(Scalar):
 
 
 @dataclass(eq=False)
+class Score(Scalar):
+    """In an attention's modifier, the scaled score that it is applied to."""
+
+    def map(self, scalar: Callable[[Scalar], Scalar], size: Callable[[Size], Size]) -> Scalar:
+        return Score(self.element, origins=self.origins)
+
+
+@dataclass(eq=False)
 class Apply(Scalar):
     """An op of the arith or math dialect."""
 

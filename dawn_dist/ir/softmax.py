@@ -2,10 +2,12 @@
 
 import math
 
-from dawn_dist.ir import builder, elements
+from dawn_dist.ir import builder, elements, maths, scalars
 from dawn_dist.ir.builder import Operand, Value, select
-from dawn_dist.ir.calls import Undefined
-from dawn_dist.ir.tensors import Attention
+from dawn_dist.ir.calls import BLOCK, Block, Undefined
+from dawn_dist.ir.evaluation import Scope
+from dawn_dist.ir.scalars import Score
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention
 
 _NEGLIGIBLE = -80.0
 """A score this far below the highest gets a weight of 0, rather than one whose products are subnormal and slow."""
@@ -19,13 +21,32 @@ def scale(attention: Attention, depth: Value, element: str) -> Operand:
     return builder.apply("math.rsqrt", depth.cast("index_cast", "i64").cast("sitofp", element))
 
 
-def masked(score: Value, mask: Value, fill: float | None) -> Value:
+def modified(attention: Attention, scope: Scope, score: Value) -> Value:
+    """`scope` is at the score's `ROW` and `COLUMN`."""
+    if attention.modifier is None:
+        return score
+    inside = scope.bind({})
+    inside.known.update({node: score for node in scalars.walk(attention.modifier) if isinstance(node, Score)})
+    return inside.value(attention.modifier).broadcast(score.lanes)
+
+
+def masked(attention: Attention, scope: Scope, score: Value) -> Value:
     """With no fill, a bool is added as 0 or minus infinity, as PyTorch does, so it hides no NaN."""
-    if fill is not None:
-        return select(mask, score, fill)
-    if elements.is_float(mask.element):
-        return score + mask.to_float(score.element)
-    return score + select(mask, score.filled(0.0), -math.inf)
+    for number, mask in enumerate(map(scope.value, attention.masks)):
+        if (fill := attention.masking.fill(number)) is not None:
+            score = select(mask, score, fill)
+        elif elements.is_float(mask.element):
+            score = score + mask.to_float(score.element)
+        else:
+            score = score + select(mask, score.filled(0.0), -math.inf)
+    return score
+
+
+def block(attention: Attention, scope: Scope, query: Value, key: Value) -> Value:
+    """The `Block` of a score. `scope` has the batch axes."""
+    if attention.blocks is None:
+        return builder.constant(Block.MIXED if attention.masks else Block.OPEN, "i8")
+    return scope.bind({ROW: query // BLOCK, COLUMN: key // BLOCK}).value(attention.blocks)
 
 
 def higher(highest: Value, score: Value) -> Value:
@@ -35,6 +56,8 @@ def higher(highest: Value, score: Value) -> Value:
 
 def weight(score: Value, highest: Value) -> Value:
     gap = score - select(highest.equals(-math.inf), 0.0, highest)
+    if gap.element == "f32":
+        return select(gap < _NEGLIGIBLE, 0.0, maths.exp_of_normal(gap))
     return builder.apply("math.exp", select(gap < _NEGLIGIBLE, -math.inf, gap))
 
 

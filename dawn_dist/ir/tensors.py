@@ -9,7 +9,7 @@ from functools import cached_property
 from torch_mlir import ir
 
 from dawn_dist.ir import indexing, scalars
-from dawn_dist.ir.calls import Masking
+from dawn_dist.ir.calls import BLOCK, Masking
 from dawn_dist.ir.scalars import Load, Number, Scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
@@ -128,32 +128,59 @@ ROW, COLUMN = "%row", "%column"
 
 
 @dataclass(eq=False)
+class Scores(Tensor):
+    """See `calls.SCORES`."""
+
+
+@dataclass(eq=False)
 class Attention(Tensor):
-    """See `calls.ATTENTION`. Its shape is the batch axes, the queries, and the width of a value."""
+    """See `calls.ATTENTION`. Its shape is the batch axes, the queries, and the width of a value.
+
+    Each of its expressions is over the batch axes, `ROW` and `COLUMN`.
+    """
 
     operands: tuple[Load, ...]
-    """Query, key, value and any masks, each over the batch axes, `ROW` and `COLUMN`."""
+    """Query, key and value."""
     keys: Size
     depth: Size
     scale: float | None
     causal: bool
     masking: Masking = field(default_factory=Masking)
+    masks: tuple[Scalar, ...] = ()
+    """Loads, unless there is a modifier."""
+    modifier: Scalar | None = None
+    blocks: Load | None = None
+    """Its `ROW` and `COLUMN` count blocks."""
 
     @property
-    def masks(self) -> range:
-        """Their places among the operands."""
-        return range(3, len(self.operands))
+    def adjustments(self) -> tuple[Scalar, ...]:
+        """The expressions that are evaluated for each score."""
+        return (self.modifier, *self.masks) if self.modifier else self.masks
 
     @property
     def reads(self) -> Sequence[Tensor]:
-        return [operand.tensor for operand in self.operands]
+        roots = (*self.operands, *self.adjustments, *([self.blocks] if self.blocks else []))
+        return [load.tensor for root in roots for load in scalars.loads(root)]
+
+    @property
+    def computed_in(self) -> str:
+        return "f64" if self.element == "f64" else "f32"
 
     @property
     def matrices(self) -> list[tuple[Size, Size]]:
         """The extents of `ROW` and `COLUMN` for each operand."""
         *_, queries, width = self.shape
-        masks = [(queries, self.keys)] * len(self.masks)
-        return [(queries, self.depth), (self.keys, self.depth), (self.keys, width), *masks]
+        return [(queries, self.depth), (self.keys, self.depth), (self.keys, width)]
+
+    @property
+    def scores(self) -> tuple[Size, Size]:
+        """The same for the adjustments."""
+        return self.shape[-2], self.keys
+
+    @property
+    def grid(self) -> tuple[Size, Size]:
+        """The same for the blocks."""
+        return shapes.ceildiv(self.shape[-2], BLOCK), shapes.ceildiv(self.keys, BLOCK)
 
     def extents(self, rows: Size, columns: Size) -> dict[str, Size]:
         """The loops around one of its matrices."""
@@ -205,15 +232,15 @@ def memory_of(tensor: Tensor) -> Memory:
 
 
 def inline(
-    root: Scalar, extents: indexing.Extents, fused: Callable[[Computed], bool], place: Callable[[Load], Scalar]
+    root: Scalar, extents: indexing.Extents, fused: Callable[[Load], bool], place: Callable[[Load], Scalar]
 ) -> Scalar:
-    """`root` with the `fused` tensors replaced by their expressions, and every other load by its `place`."""
+    """`root` with the `fused` loads of computed tensors replaced by their expressions, and the others by `place`."""
     expanded: dict[object, Scalar] = {}
 
     def change(node: Scalar) -> Scalar:
         if not isinstance(node, Load):
             return node
-        if not (isinstance(node.tensor, Computed) and fused(node.tensor)):
+        if not (isinstance(node.tensor, Computed) and fused(node)):
             return place(node)
         if node.label not in expanded:
             binding = {axis_name(axis): position for axis, position in enumerate(node.sizes)}

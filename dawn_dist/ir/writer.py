@@ -15,7 +15,7 @@ from dawn_dist.ir.attributes import layout_attributes
 from dawn_dist.ir.builder import Value, create, segments
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.reader import dimension_name
-from dawn_dist.ir.scalars import CHECK, Apply, Load, Number, Reduce, Scalar
+from dawn_dist.ir.scalars import CHECK, Apply, Load, Number, Reduce, Scalar, Score
 from dawn_dist.ir.tensors import Memory, Padded, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY
@@ -74,12 +74,35 @@ def write_nest(nest: Nest, border: Border) -> str:
     return modules.text(function.module)
 
 
-def write_attention(scale: float | None, causal: bool, masking: calls.Masking, border: Border) -> str:
+def write_attention(
+    scale: float | None,
+    causal: bool,
+    masking: calls.Masking,
+    border: Border,
+    fused: Sequence[Nest] = (),
+    has_blocks: bool = False,
+) -> str:
+    """`fused` are the masks and then the modifier, if there is one. Otherwise each read is an operand of the call.
+
+    The call has the first position, and the nodes of `fused` have those after it.
+    """
     with _function(border) as function:
-        results = [tensor_type(written.shape, written.element) for written in border.writes]
+        declarations, operands = calls.Declarations(function.module), list(function.arguments)
         attributes = calls.attention_attributes(scale, causal) | masking.attributes()
-        call = calls.Declarations(function.module).call(calls.ATTENTION, function.arguments, results, attributes)
-        create("func.return", call.results)
+        if fused:
+            element, shape = fused[-1].value.element, list(fused[-1].loops.values())
+            scores = declarations.call(calls.SCORES, operands[:2], [tensor_type(shape, element)]).result
+            made, first = [], 2
+            for nest in fused:
+                writer = _NestWriter(nest, function, first, scores)
+                made.append(writer.tensor(nest.value, nest.loops))
+                first += len(writer.locations)
+            operands[3 : len(operands) - has_blocks] = made
+            attributes[calls.MODIFIED] = ir.UnitAttr.get()
+        if has_blocks:
+            attributes[calls.BLOCKS] = ir.UnitAttr.get()
+        results = [tensor_type(written.shape, written.element) for written in border.writes]
+        create("func.return", declarations.call(calls.ATTENTION, operands, results, attributes).results)
     return modules.text(function.module)
 
 
@@ -160,10 +183,11 @@ class _Indices(dict[str, Value]):
 class _NestWriter:
     """One `linalg.generic` for each reduction, for what is computed once a row, and for the result."""
 
-    def __init__(self, nest: Nest, function: _Function) -> None:
+    def __init__(self, nest: Nest, function: _Function, first: int = 1, scores: ir.Value | None = None) -> None:
         self.nest = nest
         self.function = function
-        self.locations = {node: modules.position_location(n) for n, node in enumerate(scalars.walk(nest.value), 1)}
+        self.scores = scores
+        self.locations = {node: modules.position_location(n) for n, node in enumerate(scalars.walk(nest.value), first)}
         self.written: dict[Scalar | Tensor, ir.Value] = {}
 
     def loops_of(self, node: Scalar) -> dict[str, Size]:
@@ -223,6 +247,8 @@ class _NestWriter:
                     self.written[node] = self.tensor(node, own)
                 found[node] = (self.written[node], list(map(symbol, own)))
                 return
+            if isinstance(node, Score):
+                found[node] = (self.scores, list(map(symbol, loops)))
             if isinstance(node, Load):
                 source = self.source(node)
                 if _has_map(node, loops):

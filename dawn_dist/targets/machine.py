@@ -18,6 +18,9 @@ def _initialise() -> None:
     # With AVX2, a masked load whose first and last lanes are known to be on becomes a plain load of unknown size.
     # If it feeds a store, this pass aborts on it.
     llvm.set_option("dawn", "--x86-disable-avoid-SFB")
+    # With AVX-512, a masked load is folded into an op with the same mask. When a later pass takes it out again, it has
+    # lost the mask, and may read past the end of a tensor. This turns off all folding after instruction selection.
+    llvm.set_option("dawn", "--disable-spill-fusing")
 
 
 @cache

@@ -1,6 +1,5 @@
 """Sizes that depend on data."""
 
-import numpy as np
 import pytest
 import torch
 from torch.export import Dim

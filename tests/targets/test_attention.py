@@ -75,3 +75,47 @@ def test_scores_far_apart():
 
 def test_heads_too_large_for_shared_memory():
     check(attend, *heads(40, 33, 150, 200, count=1))
+
+
+def blocky(queries, keys):
+    """A mask with hidden, open and mixed blocks, and a row that sees nothing."""
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril(70)
+    mask[64:, :64] = mask[130] = False
+    return mask
+
+
+@pytest.mark.parametrize("hiding", [None, -math.inf, torch.finfo(torch.float32).min], ids=str)
+def test_blocks_that_a_mask_hides_are_not_read(hiding):
+    """A NaN among the values would reach every row that is computed with it."""
+    query, key, value = heads(150, 270, 8, 5, count=2)
+    seen = blocky(150, 270)
+    mask = seen if hiding is None else torch.where(seen, 0.0, hiding)
+    parts, blobs = compiling.imported(compiling.Function(attend), (query, key, value, mask))
+    poisoned = value.clone()
+    poisoned[:, :, 5] = math.nan
+    expected = attend(query, key, value, mask)
+    for chip in compiling.DEVICES:
+        compiled = compiling.finish(parts, blobs, chip)
+        torch.testing.assert_close(torch.tensor(compiled(query, key, value, mask)[0]), expected)
+        (got,) = map(torch.tensor, compiled(query, key, poisoned, mask))
+        torch.testing.assert_close(got[:, :, 64:128], expected[:, :, 64:128])
+        assert got[:, :, :64].isnan().all()
+
+
+def test_layers_share_the_table_of_their_mask():
+    def model(query, key, value, mask):
+        return attend(attend(query, key, value, mask[None]), key, value, mask[None])
+
+    compiled = check(model, *heads(150, 270, 8, 8, count=1), blocky(150, 270), chip=compiling.HERE)
+    assert [kind for kind, _ in compiled.launched] == ["reduction", "attention", "attention"]
+
+
+def test_masks_at_any_size():
+    module, queries, keys = compiling.Function(attend), torch.export.Dim("queries"), torch.export.Dim("keys")
+    dims = (({2: queries}, {2: keys}, {2: keys}, {0: queries, 1: keys}),)
+    parts, blobs = compiling.imported(module, (*heads(9, 11, 20, 5, count=1), blocky(131, 11)[:9]), dims)
+    for chip in compiling.DEVICES:
+        compiled = compiling.finish(parts, blobs, chip)
+        for sizes in [(1, 1), (1, 200), (3, 63), (65, 65), (131, 129), (150, 270)]:
+            mask = blocky(150, 270)[: sizes[0], : sizes[1]]
+            compiling.assert_matches(compiled, module, (*heads(*sizes, 20, 5, count=1), mask))

@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.pytorch import flex
 
 _NUMBERS = (
     (bool | torch.SymBool, torch.bool),
@@ -69,6 +70,7 @@ class Call:
             parameters = ", ".join(signature.parameters)
             message = f"the example inputs do not fit {type(module).__name__}.forward({parameters}): {error}"
             raise StageError(message, step="inputs") from None
+        flex.allow_as_inputs((args, dict(kwargs)))
         ordered = {name: kwargs[name] for name in signature.parameters if name in kwargs} | dict(kwargs)
         args, ordered = pytree.tree_map_only((np.ndarray, np.generic), _from_numpy, (args, ordered))
         return cls(module, args, ordered)

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-from dawn_dist.frontends.pytorch import control, custom_ops, empties
+from dawn_dist.frontends.pytorch import control, custom_ops, empties, flex
 from dawn_dist.frontends.pytorch.rules import RULES
 from dawn_dist.frontends.pytorch.widening import widen
 
@@ -28,7 +28,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     if _ATTENTION in table:
         # Two branches must lay their results out alike.
         table[_ATTENTION] = lambda *args, **kwargs: _table()[_ATTENTION](*args, **kwargs).contiguous()
-    decomposed: ExportedProgram = program.run_decompositions(table | custom_ops.decompositions())
+    with flex.as_primitives(program.graph):
+        decomposed: ExportedProgram = program.run_decompositions(table | custom_ops.decompositions())
     for graph in (decomposed.graph, *control.bodies(decomposed.graph)):
         for target in _CHECKS:
             for node in graph.find_nodes(op="call_function", target=target):

@@ -79,6 +79,21 @@ def true_places(mask: Tensor, count: int) -> Tensor:
     return mask.new_empty(count, dtype=torch.int64)
 
 
+@_primitive("(Tensor query, Tensor key) -> Tensor")
+def scores(query: Tensor, key: Tensor) -> Tensor:
+    """See `calls.SCORES`."""
+    return query.new_empty(*query.shape[:-1], key.shape[-2], dtype=torch.promote_types(query.dtype, torch.float32))
+
+
+@_primitive("(Tensor[] operands, Tensor[] lists, int[] block, float scale) -> Tensor")
+def flex(operands: Sequence[Tensor], lists: Sequence[Tensor], block: Sequence[int], scale: float) -> Tensor:
+    """The operands are query, key, value, mask and modified scores.
+
+    `lists` are the counts and indices of a `BlockMask`'s partial blocks, and then those of its full ones, if any.
+    """
+    return operands[0].new_empty(*operands[0].shape[:-1], operands[2].shape[-1])
+
+
 # The rest take stacks of float64 matrices, of rank 3. A vector is a matrix of one row.
 
 

@@ -12,7 +12,7 @@ from dawn_dist.ir import builder, calls, modules
 from dawn_dist.ir.builder import Value, select
 from dawn_dist.ir.elements import is_float
 from dawn_dist.lowerings import algorithms, measuring
-from dawn_dist.lowerings.torch import factoring, tensors
+from dawn_dist.lowerings.torch import factoring, flex, tensors
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
 
@@ -30,8 +30,8 @@ def keep(module: ir.Module) -> None:
 
 
 def lower(module: ir.Module) -> None:
-    symbols = ir.SymbolTable(module.operation)
-    lowerings = dict(_LOWERINGS, measure=partial(_measure, calls.Declarations(module)))
+    symbols, declarations = ir.SymbolTable(module.operation), calls.Declarations(module)
+    lowerings = {**_LOWERINGS, **{name: partial(lowering, declarations) for name, lowering in _CALLS.items()}}
     for call in calls.find(module, _KIND):
         name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
         with ir.InsertionPoint(call), call.location:
@@ -159,3 +159,5 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "reflect": factoring.reflect,
     "orthogonalize": factoring.orthogonalize,
 }
+_CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
+"""Those that stay calls."""

@@ -10,7 +10,7 @@ from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.stages.partition import fusion
+from dawn_dist.stages.partition import blocks, fusion
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.lowering import Lowering
 from dawn_dist.targets import registry
@@ -26,10 +26,11 @@ def run(request: Request, blobs: Blobs) -> Parts:
         counts = _counts(graph, signature, request.resolved_target)
         weights = graph.arguments[: len(signature.weights)]
         activity.begin("fuse")
-        chosen = fusion.choose([*graph.tensors, *outputs], {*outputs, *graph.checks, *counts}, weights)
+        order = blocks.with_tables(graph.tensors)
+        chosen = fusion.choose([*order, *outputs], {*outputs, *graph.checks, *counts}, weights)
         activity.begin("make-kernels")
         lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target))
-        lowering.lower(graph.tensors, outputs)
+        lowering.lower(order, outputs)
     activity.begin("share-buffers")
     buffers, (load, call) = lowering.buffers.share(lowering.load, lowering.call)
     texts = lowering.kernels.texts

@@ -27,28 +27,35 @@ class Kernels:
 
     def launch_nest(self, nest: Nest, output: Memory, when: Sequence[Size] = ()) -> Launch:
         binder = _Binder(self._parameters, self._alignment, (*empties.at_risk(nest.loops.values()), *when))
-        loops = {loop: binder.rename(extent) for loop, extent in nest.loops.items()}
-        value = scalars.Rewriter(nest.extents, lambda node: binder.bind(node, nest.extents)).rewrite(nest.value, {})
+        loops, value = binder.loops(nest), binder.value(nest)
         written = whole_view(output, nest.address, nest.loops)
         border = binder.border([written])
         canonical = Nest(loops, value, indexing.dot(map(symbol, loops), border.writes[0].strides))
-        nodes = scalars.walk(value)
-        position = {node: number for number, node in enumerate(nodes)}
-        structure = tuple((type(n), n.label, *map(position.get, n.operands)) for n in nodes)
-        kernel = self._kernel((structure, border), canonical.kind, lambda: writer.write_nest(canonical, border))
-        origins = [node.origins for node in nodes]
+        kernel = self._kernel((_structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border))
+        origins = [node.origins for node in scalars.walk(value)]
         # The result's position also stands for the store, and so for the op that wanted it stored.
         origins[-1] = tuple(dict.fromkeys(origins[-1] + output.origins))
         return binder.launch(kernel, [written], origins)
 
-    def launch_attention(self, attention: Attention, operands: Sequence[Memory], output: Memory) -> Launch:
+    def launch_attention(
+        self, attention: Attention, operands: Sequence[Memory], fused: Sequence[Nest], output: Memory
+    ) -> Launch:
+        """`fused` is as `writer.write_attention` has it. What that reads goes before the blocks."""
         binder = _Binder(self._parameters, self._alignment, empties.at_risk((*attention.shape, attention.keys)))
-        for operand in operands:
+        has_blocks = attention.blocks is not None
+        for operand in operands[: len(operands) - has_blocks]:
             binder.read(operand)
+        bound = [Nest(binder.loops(nest), binder.value(nest), 0) for nest in fused]
+        if has_blocks:
+            binder.read(operands[-1])
         border, flags = binder.border([output]), (attention.scale, attention.causal, attention.masking)
-        kernel = self._kernel((flags, border), KernelClass.ATTENTION, lambda: writer.write_attention(*flags, border))
+        structure = (flags, border, has_blocks, *(_structure(nest.value) for nest in bound))
+        kernel = self._kernel(
+            structure, KernelClass.ATTENTION, lambda: writer.write_attention(*flags, border, bound, has_blocks)
+        )
         origins = attention.origins + tuple(origin for operand in operands for origin in operand.origins)
-        return binder.launch(kernel, [output], [tuple(dict.fromkeys(origins))])
+        inner = [node.origins or attention.origins for nest in bound for node in scalars.walk(nest.value)]
+        return binder.launch(kernel, [output], [tuple(dict.fromkeys(origins)), *inner])
 
     def launch_opaque(self, opaque: Opaque, operands: Sequence[Memory], outputs: Sequence[Memory]) -> Launch:
         binder = _Binder(self._parameters, self._alignment)
@@ -70,6 +77,11 @@ class Kernels:
             self._known[structure] = Kernel(hashlib.sha256(text.encode()).hexdigest()[:12], kind)
             self.texts[self._known[structure]] = text
         return self._known[structure]
+
+
+def _structure(value: Scalar) -> Hashable:
+    position = {node: number for number, node in enumerate(scalars.walk(value))}
+    return tuple((type(node), node.label, *map(position.get, node.operands)) for node in position)
 
 
 def strided_view(memory: Memory, address: Size, loops: indexing.Extents) -> Memory | None:
@@ -114,7 +126,13 @@ class _Binder:
         self._reads.append((view, self._parameter(view, len(self._reads))))
         return self._reads[-1][1]
 
-    def bind(self, node: Scalar, extents: indexing.Extents) -> Scalar:
+    def loops(self, nest: Nest) -> dict[str, Size]:
+        return {loop: self.rename(extent) for loop, extent in nest.loops.items()}
+
+    def value(self, nest: Nest) -> Scalar:
+        return scalars.Rewriter(nest.extents, lambda node: self._bind(node, nest.extents)).rewrite(nest.value, {})
+
+    def _bind(self, node: Scalar, extents: indexing.Extents) -> Scalar:
         if isinstance(node, Load):
             node = self._bind_load(node, extents)
         return node.map(lambda operand: operand, self.rename)

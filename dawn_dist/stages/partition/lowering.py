@@ -109,9 +109,14 @@ class Lowering:
         # Heads go inside queries, where the projection that follows wants them.
         order = [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 2 else None
         output = self._allocate(attention, order)
-        matrices = [{ROW: rows, COLUMN: columns} for rows, columns in attention.matrices]
+        # With a modifier, the masks are arithmetic that the kernel does. Otherwise they are views like the rest.
+        fused = (*attention.masks, attention.modifier) if attention.modifier else ()
+        viewed = [*zip(attention.operands, attention.matrices, strict=True)]
+        viewed += [(mask, attention.scores) for mask in attention.masks if not fused]
+        viewed += [(attention.blocks, attention.grid)] if attention.blocks else []
+        matrices = [{ROW: rows, COLUMN: columns} for _, (rows, columns) in viewed]
         loads = []
-        for operand, matrix in zip(attention.operands, matrices, strict=True):
+        for (operand, _), matrix in zip(viewed, matrices, strict=True):
             load = self._inlined(operand, batch | matrix)
             assert isinstance(load, Load)
             loads.append(load if is_flat(load) else self._dense(load, batch | matrix))
@@ -119,19 +124,27 @@ class Lowering:
         # Grouped keys divide the head's index. With heads as two loops, they merely skip the inner one.
         loops = Loops([batch], [written, *map(tensors.address, loads)])
         loops.split()
-        views = []
-        for load, matrix, address in zip(loads, matrices, loops.expressions[1:], strict=True):
-            nest = loops.group(0) | matrix
-            memory = replace(tensors.memory_of(load.tensor), origins=load.origins)
-            if (view := strided_view(memory, address, nest)) is None:
-                dense = self._dense(self._flatten(memory, address), nest)
-                view = whole_view(tensors.memory_of(dense.tensor), tensors.address(dense), nest)
-            views.append(view)
+        views = [
+            self._strided(load, address, loops.group(0) | matrix)
+            for load, matrix, address in zip(loads, matrices, loops.expressions[1:], strict=True)
+        ]
+        scores = dict(zip((ROW, COLUMN), attention.scores, strict=True))
+        values = (halves.computed_in_single(self._inlined(value, batch | scores)) for value in fused)
+        each = loops.group(0) | scores
+        adjusted = [Nest(each, scalars.Rewriter(each).rewrite(value, loops.binding), 0) for value in values]
         result = whole_view(
             output, loops.expressions[0], loops.group(0) | dict(zip((ROW, COLUMN), attention.shape[-2:], strict=True))
         )
-        self._add(self.kernels.launch_attention(attention, views, result), output)
+        self._add(self.kernels.launch_attention(attention, views, adjusted, result), output)
         return output
+
+    def _strided(self, load: Load, address: Size, loops: indexing.Extents) -> Memory:
+        """A view with an axis for each loop, if need be of a copy."""
+        memory = replace(tensors.memory_of(load.tensor), origins=load.origins)
+        if view := strided_view(memory, address, loops):
+            return view
+        dense = self._dense(self._flatten(memory, address), loops)
+        return whole_view(tensors.memory_of(dense.tensor), tensors.address(dense), loops)
 
     def _inlined(self, value: Scalar, extents: indexing.Extents) -> Scalar:
         """`value` with all that is fused into it, reading only memory."""
@@ -143,7 +156,7 @@ class Lowering:
                 return moved
             return replace(self._flatten(placed, tensors.address(moved)), origins=load.origins)
 
-        return tensors.inline(value, extents, self.fusion.fused.__contains__, place)
+        return tensors.inline(value, extents, lambda load: load.tensor in self.fusion.fused, place)
 
     def _flatten(self, memory: Memory, address: Size) -> Load:
         """A load by address, which any later change of loops can follow."""

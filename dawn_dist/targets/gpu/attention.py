@@ -5,12 +5,15 @@ memory, where a few threads take each row. Those threads keep its highest score 
 """
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
+from functools import partial, reduce
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, elements, indexing, softmax, tensors
 from dawn_dist.ir.builder import Operand, Pointer, Value, select
+from dawn_dist.ir.calls import BLOCK, Block
 from dawn_dist.ir.evaluation import Scope
 from dawn_dist.ir.nests import AttentionNest
 from dawn_dist.ir.tensors import COLUMN, ROW, Attention
@@ -75,6 +78,14 @@ class _Emitter:
             self._fetch([(self.query, self.top, 0)])
 
         def step(first: Value, carried: list[Value]) -> list[Value]:
+            if attention.blocks is None:
+                return add(first, carried)
+            # The same for all of a block's threads, so all of them reach the barriers or none does.
+            rows = (builder.minimum(self.top + row, size(self.queries - 1)) for row in range(0, self.height, BLOCK))
+            state = reduce(operator.or_, (self._block(row, first) for row in rows))
+            return builder.choose(~state.equals(Block.HIDDEN), lambda: add(first, carried), carried)
+
+        def add(first: Value, carried: list[Value]) -> list[Value]:
             highest, total, *sums = carried
             barrier()
             if fits:
@@ -128,14 +139,18 @@ class _Emitter:
         visible = builder.minimum(size(attention.keys), query + 1) if attention.causal else size(attention.keys)
         columns = [self.member + offset for offset in range(0, _SIDE, self.group)]
         scale, scores, highest = softmax.scale(attention, size(attention.depth), self.unit.sum), [], before
-        for column in columns:
+        places = [{ROW: query, COLUMN: builder.minimum(first + each, size(attention.keys - 1))} for each in columns]
+        scopes, state = [self._scope(*attention.scores).bind(place) for place in places], self._block(query, first)
+        for column, scope in zip(columns, scopes, strict=True):
             score = (self.scores + self.row * self.stride + column).load() * scale
-            for number in attention.masks:
-                indices = {ROW: query, COLUMN: builder.minimum(first + column, size(attention.keys - 1))}
-                mask = self._scope(*attention.matrices[number]).bind(indices).value(attention.operands[number])
-                score = softmax.masked(score, mask, attention.masking.fill(number))
-            scores.append(select(first + column < visible, score, -math.inf))
-            highest = softmax.higher(highest, scores[-1])
+            scores.append(softmax.modified(attention, scope, score))
+        scores = builder.choose(
+            state.equals(Block.MIXED), lambda: [*map(partial(softmax.masked, attention), scopes, scores)], scores
+        )
+        visible = select(state.equals(Block.HIDDEN), 0, visible)
+        for number, column in enumerate(columns):
+            scores[number] = select(first + column < visible, scores[number], -math.inf)
+            highest = softmax.higher(highest, scores[number])
         highest = self.frame.combine("arith.maxnumf", highest, self.group)
         decay = softmax.applied(attention, softmax.weight(before, highest))
         self._publish(decay)
@@ -145,6 +160,9 @@ class _Emitter:
             self.weights.at(self.row, column).store(softmax.applied(attention, weight).to_float(self.unit.operand))
             total += weight
         return highest, total
+
+    def _block(self, query: Value, key: Value) -> Value:
+        return softmax.block(self.attention, self._scope(*self.attention.grid), query, key)
 
     def _publish(self, factor: Value) -> None:
         """For the threads that hold this row's sums."""

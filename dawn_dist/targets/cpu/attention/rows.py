@@ -1,0 +1,117 @@
+"""Attention for a few queries, as in each step of generation. Vectors run along keys and values where those lie."""
+
+import math
+from collections.abc import Sequence
+
+from dawn_dist.ir import builder, softmax
+from dawn_dist.ir.builder import Pointer, Value, select
+from dawn_dist.ir.calls import BLOCK
+from dawn_dist.ir.evaluation import Lanes, Scope
+from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
+
+_CHAINS = 4
+"""Vectors of a value that are summed side by side."""
+
+
+class Rows:
+    def __init__(self, head: Head, top: Value, bottom: Value, most: int) -> None:
+        self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
+        self.span = head.frame.vector_width(head.width, _CHAINS)
+        self.stride = rounded_up(head.width, max(self.span, head.lanes))
+        self.scores = head.allocate(BLOCK)
+        self.sums = head.allocate(max(most, 1) * self.stride)
+        self.highest, self.totals = (head.allocate(max(most, 1) * head.lanes) for _ in range(2))
+
+    def __str__(self) -> str:
+        return "one query at a time"
+
+    def start(self) -> None:
+        head, count = self.head, self.bottom - self.top
+        head.fill(self.sums, count * head.frame.size(self.stride), 0.0)
+        head.fill(self.totals, count * head.lanes, 0.0)
+        head.fill(self.highest, count * head.lanes, -math.inf)
+
+    def add(self, keys: Keys) -> None:
+        with builder.loop(self.top, self.bottom) as row:
+            place = (row - self.top) * self.head.lanes
+            before = (self.highest + place).load()
+            highest = self._score(row, keys, before)
+            (self.highest + place).store(highest)
+            decay = softmax.applied(self.attention, softmax.weight(before, highest))
+            self._soften(self.totals + place, keys, highest, decay)
+            self._weigh(self._sums(row), keys, decay)
+
+    def finish(self) -> None:
+        head = self.head
+        with builder.loop(self.top, self.bottom) as row:
+            total = (self.totals + (row - self.top) * head.lanes).load(head.lanes).reduce("add")
+            share, sums = softmax.share(self.attention, total), self._sums(row)
+
+            def write(scope: Scope, _: object) -> None:
+                head.write(scope, row, (sums + scope.indices[COLUMN]).load(head.lanes) * share)
+
+            head.scope(head.queries, head.width).sweep(COLUMN, head.lanes, write)
+
+    def _score(self, row: Value, keys: Keys, before: Value) -> Value:
+        """Stores the scores, and gives the highest."""
+        head, lanes = self.head, self.head.lanes
+
+        def vector(start: Value, current: list[Value]) -> list[Value]:
+            rows = [keys.first + builder.minimum(start + lane, keys.count - 1) for lane in range(lanes)]
+
+            def multiply(scope: Scope, sums: list[Value]) -> list[Value]:
+                query = head.read(QUERY, scope, row)
+                added = [
+                    builder.multiply_add(query, head.read(KEY, scope, k), s) for k, s in zip(rows, sums, strict=True)
+                ]
+                mask = scope.lanes and scope.lanes.mask
+                return [select(mask, *pair) for pair in zip(added, sums, strict=True)] if mask else added
+
+            zeros = [builder.constant(0.0, head.element, lanes)] * lanes
+            products = _totals(
+                head.scope(self.attention.keys, self.attention.depth).sweep(COLUMN, lanes, multiply, zeros)
+            )
+            present = builder.first_lanes(keys.count - start, lanes)
+            place = {ROW: row, COLUMN: keys.first + start}
+            scope = head.scope(*self.attention.scores).bind(place, Lanes(COLUMN, lanes, present))
+            plain = softmax.modified(self.attention, scope, products * head.scale())
+            (score,) = builder.choose(keys.is_masked, lambda: [head.masked(scope.bind({}), plain)], [plain])
+            score = select(present, score, -math.inf)
+            (self.scores + start).store(score)
+            return [softmax.higher(current[0], score)]
+
+        return builder.fold(0, keys.count, lanes, [before.broadcast(lanes)], vector)[0].reduce("maxnumf")
+
+    def _soften(self, total: Pointer, keys: Keys, highest: Value, decay: Value) -> None:
+        lanes = self.head.lanes
+
+        def vector(start: Value, current: list[Value]) -> list[Value]:
+            weight = softmax.weight((self.scores + start).load(lanes), highest)
+            (self.scores + start).store(softmax.applied(self.attention, weight))
+            return [current[0] + weight]
+
+        total.store(builder.fold(0, keys.count, lanes, [total.load(lanes) * decay], vector)[0])
+
+    def _weigh(self, sums: Pointer, keys: Keys, decay: Value) -> None:
+        def columns(scope: Scope, _: object) -> None:
+            def add(key: Value, current: list[Value]) -> list[Value]:
+                value = self.head.read(VALUE, scope, keys.first + key)
+                return [builder.multiply_add((self.scores + key).load(), value, current[0])]
+
+            place = sums + scope.indices[COLUMN]
+            place.store(builder.fold(0, keys.count, 1, [place.load(self.span) * decay], add)[0])
+
+        self.head.matrix(VALUE).sweep(COLUMN, self.span, columns)
+
+    def _sums(self, row: Value) -> Pointer:
+        return self.sums + (row - self.top) * self.head.frame.size(self.stride)
+
+
+def _totals(vectors: Sequence[Value]) -> Value:
+    """Lane n is the sum of the lanes of vector n. Each round halves the lanes that one sum is spread over."""
+    even, odd = (range(start, 2 * len(vectors), 2) for start in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.shuffle(*pair, list(even)) + builder.shuffle(*pair, list(odd)) for pair in pairs]
+    return vectors[0]
