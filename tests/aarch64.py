@@ -13,11 +13,10 @@ import numpy as np
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import OpTable
-from dawn_dist.runtime import validation
+from dawn_dist.runtime import caches, layout, validation
 from dawn_dist.runtime.cpu.tables import Template
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.inputs import bind, gather
-from dawn_dist.runtime.tensors import numpy_type
 
 QEMU, COMPILER, LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-ld"
 SYSROOT = Path("/usr/aarch64-linux-gnu")
@@ -49,9 +48,10 @@ def run(linked, read, inputs):
         failure = LaunchFailedError((plan.load, plan.call)[phase][launch], status)
         raise failure.explain(codec.decode(read(linked.ops), OpTable))
     data = {buffer.slot: results.read(sizes[buffer.nbytes]) for buffer in plan.buffers if buffer.space is Space.OUTPUT}
+    axes = {append.output: append.axis for append in plan.appends}
     return [
-        np.frombuffer(data[slot], numpy_type(spec.dtype)).reshape([sizes[size] for size in spec.shape]).copy()
-        for slot, spec in enumerate(plan.signature.outputs)
+        caches.arranged(np.frombuffer(data[slot], form.dtype), form.shape, axes.get(slot, 0)).copy()
+        for slot, form in enumerate(layout.output_forms(plan, sizes))
     ]
 
 

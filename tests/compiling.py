@@ -67,11 +67,13 @@ class Compiled:
         kinds = {kernel.id: kernel.kind for kernel in self.linked.plan.kernels}
         return [(kinds[each.kernel], self.linked.kernels[each.kernel].report) for each in self.linked.plan.call]
 
+    def simulator(self):
+        return Simulator({name: self.text(f"llvm.ir/{name}") for name in self.linked.kernels}, self.linked.target.chip)
+
     def __call__(self, *inputs):
         arrays = [np.asarray(tensor) for tensor in inputs]
         if self.linked.target.kind != "cpu":
-            kernels = {name: self.text(f"llvm.ir/{name}") for name in self.linked.kernels}
-            with Program(self.linked, self.blobs.get, driver=Simulator(kernels, self.linked.target.chip)) as program:
+            with Program(self.linked, self.blobs.get, driver=self.simulator()) as program:
                 outputs = program(*arrays)
             return list(outputs) if isinstance(outputs, tuple) else [outputs]
         if host.why_not(self.linked.target):

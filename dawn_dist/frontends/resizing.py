@@ -24,8 +24,8 @@ def other_sizes(signature: Signature) -> list[dict[str, int]]:
 
     dimensions = signature.dimensions
     given = tuple(dimension.example for dimension in dimensions)
-    alone = [(*given[:place], 1, *given[place + 1 :]) for place in range(len(given))]
-    wishes = (itertools.repeat(1), *alone, itertools.cycle(_PRIMES), (size + 1 for size in given))
+    alone = [(*given[:place], small, *given[place + 1 :]) for small in (1, 0) for place in range(len(given))]
+    wishes = (itertools.repeat(1), itertools.repeat(0), *alone, itertools.cycle(_PRIMES), (size + 1 for size in given))
     choices = dict.fromkeys(tuple(map(allowed, dimensions, wish)) for wish in wishes)
     names = [dimension.name for dimension in dimensions]
     others = [dict(zip(names, choice, strict=True)) for choice in choices if choice != given]
@@ -43,8 +43,15 @@ def other_inputs(signature: Signature, arrays: Sequence[Array]) -> Iterator[list
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
     """An array of `shape` with only values of `array`, so indices stay in range and padding stays at its end."""
+    if not array.size:
+        return made_up(shape, is_float=array.dtype.kind == "f").astype(array.dtype)
     is_mask = bool(((array == 0) | (array == 1)).all())
     return np.asarray(array.reshape(-1)[picks(array.shape, shape, is_mask=is_mask)], order="C")
+
+
+def made_up(shape: Sequence[int], *, is_float: bool) -> Array:
+    """Values for an input whose example is empty. As a mask, 1 hides nothing, and as an index it is small."""
+    return np.random.default_rng(0).standard_normal(shape) if is_float else np.ones(shape)
 
 
 def picks(given: Sequence[int], shape: Sequence[int], *, is_mask: bool) -> Array:

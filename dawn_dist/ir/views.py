@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from torch_mlir import ir
 
 from dawn_dist.ir import bodies, elements, indexing, tensors
 from dawn_dist.ir.scalars import Apply, Number, Scalar
+from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 
 
@@ -18,8 +19,25 @@ def reshaped(old: Sequence[Size], new: Sequence[Size]) -> tuple[Size, ...]:
 
 @lru_cache(maxsize=1024)
 def _reshaped(old: tuple[Size, ...], new: tuple[Size, ...]) -> tuple[Size, ...]:
-    extents = tensors.axes(new)
-    flat = indexing.dot(tensors.identity(new), indexing.row_major(new))
+    extents, index = tensors.axes(new), tensors.identity(new)
+    groups = _groups(old, new)
+    return tuple(position for was, now in groups for position in _regrouped(old[was], new[now], index[now], extents))
+
+
+def _groups(old: tuple[Size, ...], new: tuple[Size, ...]) -> list[tuple[slice, slice]]:
+    """Runs of axes that hold as many elements before as after. No division has to see through the others' sizes."""
+    before = {shapes.product(new[:axis]): axis for axis in range(len(new))}
+    cuts = [(0, 0)]
+    for axis in range(1, len(old)):
+        if (other := before.get(shapes.product(old[:axis]), 0)) > cuts[-1][1]:
+            cuts.append((axis, other))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise([*cuts, (len(old), len(new))])]
+
+
+def _regrouped(
+    old: tuple[Size, ...], new: tuple[Size, ...], index: Sequence[Size], extents: indexing.Extents
+) -> tuple[Size, ...]:
+    flat = indexing.dot(index, indexing.row_major(new))
     # The number of whole steps that `flat` makes along each axis, and a 0 for the step over the whole tensor.
     steps = [0, *(indexing.simplify(flat // stride, extents) for stride in indexing.row_major(old))]
     return tuple(0 if size == 1 else steps[axis + 1] - steps[axis] * size for axis, size in enumerate(old))

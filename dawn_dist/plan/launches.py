@@ -79,6 +79,21 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Append:
+    """An output that starts with an input, as a decoder's cache does. It is row-major but for `axis`, along which it
+    is longer than the input, and which is outermost in its memory.
+    """
+
+    input: int
+    output: int
+    """Both are places in the signature."""
+    axis: int
+    launch: int
+    """The place in `Plan.call` of the launch that copies the input, which no other reads. It is left out where the
+    output's memory holds the input's elements already."""
+
+
+@dataclass(frozen=True)
 class Plan:
     signature: Signature
     kernels: tuple[Kernel, ...]
@@ -87,6 +102,7 @@ class Plan:
     """Run once: they pack weights and compute whatever depends on nothing else."""
     call: tuple[Launch, ...]
     constraints: tuple[Constraint, ...] = ()
+    appends: tuple[Append, ...] = ()
 
     @property
     def phases(self) -> list[tuple[Launch, ...]]:

@@ -7,8 +7,13 @@ from dawn_dist.plan.binaries import KernelReport, Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest
 
-VERSION = 1
+VERSION = 2
 """Covers these records, the calling conventions of kernels and the pool, and the exported file."""
+
+
+def version_for(plan: Plan) -> int:
+    """The oldest format that can hold it. A reader of format 1 would take a cache for a row-major array."""
+    return 2 if plan.appends else 1
 
 
 @dataclass(frozen=True)

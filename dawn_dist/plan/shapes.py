@@ -239,10 +239,22 @@ def upright(size: Size) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    if size.symbols <= values.keys():
+        # Plain integers all the way, since each call at a new size waits for this.
+        return sum(factor * math.prod([_value(a, values) for a in atoms]) for atoms, factor in size.terms.items())
     result = substitute(size, values)
     if not isinstance(result, int):
         raise ValueError(f"{size} needs a value for {', '.join(sorted(result.symbols))}")
     return result
+
+
+def _value(atom: str, values: Mapping[str, int]) -> int:
+    if not isinstance(atom, Call):
+        return values[atom]
+    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+    return left // right if atom.function == "//" else min(left, right) if atom.function == "min" else max(left, right)
 
 
 @lru_cache(maxsize=4096)

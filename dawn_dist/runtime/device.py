@@ -60,6 +60,6 @@ def load(
         if isinstance(card := vendors.find(linked.target, number), str):
             raise LoadError(f"the program cannot run here: {card}")
         driver = vendors.connect(linked.target, card)
-    elif number is not None or outputs_on_device:
-        raise UsageError("a program that is given its driver takes neither device nor outputs_on_device")
+    elif number is not None:
+        raise UsageError("a program that is given its driver takes no device")
     return GpuExecutable(linked, read, driver, outputs_on_device=outputs_on_device)

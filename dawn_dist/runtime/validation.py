@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from dawn_dist.plan import measured, shapes
-from dawn_dist.plan.launches import Argument, Launch, Plan, Space
+from dawn_dist.plan.launches import Append, Argument, Launch, Plan, Space
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.program import VERSION, Linked
 from dawn_dist.runtime.errors import LoadError
@@ -50,7 +50,7 @@ class Bounds:
 def check_version(version: int) -> None:
     if version > VERSION:
         raise LoadError(f"the program is in format {version}, and this Dawn reads format {VERSION}; upgrade dawn-dist")
-    if version != VERSION:
+    if version < 1:
         raise LoadError(f"the program is in format {version}, which is unknown")
 
 
@@ -79,6 +79,7 @@ def _problems(linked: Linked) -> Iterator[str]:
     outputs = sorted(buffer.slot or 0 for buffer in plan.buffers if buffer.space is Space.OUTPUT)
     if outputs != list(range(len(signature.outputs))):
         yield "its outputs do not have one buffer each"
+    yield from (f"{append} does not fit it" for append in plan.appends if not _fits(append, plan))
     for launch in plan.load:
         yield from _launch_problems(linked, launch, {Space.WEIGHT, Space.CONSTANT}, {Space.CONSTANT})
     for launch in plan.call:
@@ -89,7 +90,7 @@ def _problems(linked: Linked) -> Iterator[str]:
 def _measuring_problems(linked: Linked) -> Iterator[str]:
     plan, known = linked.plan, set[str]()
     for launch in plan.call:
-        if (launch.when or launch.measures) and linked.target.kind != "cpu":
+        if launch.measures and linked.target.kind != "cpu":
             yield f"kernel {launch.kernel} has a size that depends on data, which only a CPU supports"
         if launch.measures:
             name, written = launch.measures.dimension, [(v.dtype, v.offset, v.shape) for v in launch.writes]
@@ -99,6 +100,22 @@ def _measuring_problems(linked: Linked) -> Iterator[str]:
     sizes = (*(b.nbytes for b in plan.buffers), *(c.holds for c in plan.constraints))
     for name in sorted(measured.among(*sizes, *(n for spec in plan.signature.outputs for n in spec.shape)) - known):
         yield f"no launch measures {name!r}"
+
+
+def _fits(append: Append, plan: Plan) -> bool:
+    """The runtime copies the input's bytes into the output itself, and then gives no launch the input."""
+    inputs, outputs = plan.signature.inputs, plan.signature.outputs
+    if not (0 <= append.input < len(inputs) and 0 <= append.output < len(outputs)):
+        return False
+    old, new, axis = inputs[append.input], outputs[append.output], append.axis
+    buffers = {n for n, buffer in enumerate(plan.buffers) if (buffer.space, buffer.slot) == (Space.INPUT, append.input)}
+    readers = [n for n, launch in enumerate(plan.call) if any(view.buffer in buffers for view in launch.reads)]
+    return (
+        readers == [append.launch]
+        and len(plan.phases) == 1
+        and 0 <= axis < len(old.shape)
+        and (old.dtype, old.shape) == (new.dtype, (*new.shape[:axis], old.shape[axis], *new.shape[axis + 1 :]))
+    )
 
 
 def _launch_problems(linked: Linked, launch: Launch, readable: set[Space], writable: set[Space]) -> Iterator[str]:

@@ -84,7 +84,7 @@ WEIGHT = f"blobs/{hashlib.sha256(TABLE.tobytes()).hexdigest()}"
         ({"manifest.json": None}, "a zip file without manifest.json"),
         ({"manifest.json": '{"name": "an extension"}'}, "not that of a Dawn program"),
         ({"manifest.json": '{"format": "dawn-program", "version": 1}'}, "not a valid Manifest"),
-        ({"manifest.json": '{"format": "dawn-program", "version": 2}'}, "in format 2.*upgrade"),
+        ({"manifest.json": '{"format": "dawn-program", "version": 99}'}, "in format 99.*upgrade"),
     ],
 )
 def test_a_wrong_member_is_reported(path, changes, message):

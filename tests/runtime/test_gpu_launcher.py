@@ -379,7 +379,7 @@ assert not {"cuda.bindings", "rocm.bindings", "llvmlite"} & sys.modules.keys()
         (False, {"outputs_on_device": True}, "is for a CPU"),
         (True, {"device": -1}, "a GPU's number"),
         (True, {"device": "cuda:0"}, "a GPU's number"),
-        (True, {"driver": mock.sentinel.driver, "outputs_on_device": True}, "given its driver"),
+        (True, {"driver": mock.sentinel.driver, "device": 0}, "given its driver"),
     ],
 )
 def test_options_that_make_no_sense_are_refused(on_gpu, options, message):

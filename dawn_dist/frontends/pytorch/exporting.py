@@ -22,7 +22,7 @@ Axes: TypeAlias = list[dict[int, Any]]
 """For each tensor of a call, the `Dim` or the hint, such as `Dim.AUTO`, of each axis that has one."""
 
 _TRACED_SIZE = 3
-"""Export takes a size of 1 for a constant, so such a dimension is traced at this size instead."""
+"""Export takes a size of 0 or 1 for a constant, so such a dimension is traced at this size instead."""
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ def _traceable(tensor: torch.Tensor, dims: dict[int, Any]) -> torch.Tensor:
     for axis, dim in dims.items():
         if isinstance(dim, Dim):
             root, size_at = getattr(dim, "root", dim), getattr(dim, "fn", int)
-            if shape[axis] == size_at(1) and root.min <= 1:
+            if any(shape[axis] == size_at(small) for small in range(root.min, 2)):
                 shape[axis] = size_at(int(min(_TRACED_SIZE, root.max)))
-        elif shape[axis] == 1 and dim.type is Dim.DYNAMIC.type:
+        elif shape[axis] <= 1 and dim.type is Dim.DYNAMIC.type:
             shape[axis] = min(_TRACED_SIZE, dim.max or _TRACED_SIZE)
     return values.resize(tensor, shape)
 

@@ -3,7 +3,7 @@
 import keyword
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -19,6 +19,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHo
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import (
     borders,
+    caches,
     control,
     custom_ops,
     guards,
@@ -64,7 +65,7 @@ def import_graph(
     dtype = precision.narrowest(graph)
     results = borders.convert_at_border(graph, inputs, results, border)
     borders.store_state_as_taken(weights, inputs, effects)
-    sizes = _Sizes(program, inputs, names or {})
+    sizes = _Sizes(program, inputs, names or {}, caches.lengths(inputs, results))
     asserted = measuring.mark(graph, sizes.found, sizes.convert)
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
     every = (node for each in (graph, *control.bodies(graph)) for node in each.nodes)
@@ -87,7 +88,14 @@ def import_graph(
 class _Sizes:
     """Turns PyTorch's symbolic sizes into shape expressions with stable names."""
 
-    def __init__(self, program: ExportedProgram, inputs: list[Node], names: Mapping[tuple[int, int], str]) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        inputs: list[Node],
+        names: Mapping[tuple[int, int], str],
+        lengths: Collection[sympy.Symbol],
+    ) -> None:
+        """`lengths` are those of caches."""
         self._named: dict[sympy.Symbol, Dimension] = {}
         self.found: dict[sympy.Symbol, Size] = {}
         """The symbols that depend on data."""
@@ -105,7 +113,7 @@ class _Sizes:
                     self._unused(name),
                     example=int(sympy.solve(size.expr - size.hint, free)[0]),
                     # Export writes "at least 2" for any size, since it reasons about 0 and 1 as it does about 2.
-                    minimum=int(bounds.lower) if bounds.lower > 2 else 1,
+                    minimum=int(bounds.lower) if bounds.lower > 2 else int(bounds.lower == 1 or free not in lengths),
                     maximum=int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
                 )
 

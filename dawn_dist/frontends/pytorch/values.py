@@ -26,6 +26,8 @@ def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A tensor of `shape` with only values of `tensor`, so indices stay in range and padding stays at its end."""
     if tuple(shape) == tensor.shape:
         return tensor
+    if not tensor.numel():
+        return torch.from_numpy(resizing.made_up(shape, is_float=tensor.is_floating_point())).to(tensor.dtype)
     is_mask = bool(((tensor == 0) | (tensor == 1)).all())
     return tensor.reshape(-1)[torch.from_numpy(resizing.picks(tensor.shape, shape, is_mask=is_mask)).contiguous()]
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from ctypes import memmove
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,9 +13,10 @@ from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.program import Linked
+from dawn_dist.runtime import caches
 from dawn_dist.runtime.cpu.code import Code
 from dawn_dist.runtime.cpu.constants import Constants
-from dawn_dist.runtime.cpu.memory import CACHE_LINE, HUGE_PAGE, Block, Recycler, address_of
+from dawn_dist.runtime.cpu.memory import CACHE_LINE, HUGE_PAGE, Block, Recycler, address_of, array_of, cache_of
 from dawn_dist.runtime.cpu.pool import Pool
 from dawn_dist.runtime.cpu.tables import Table, Template
 from dawn_dist.runtime.errors import LoadError
@@ -79,6 +81,7 @@ class CpuExecutable:
         self._template = Template(linked, plan.call)
         self._inputs = slots(plan, Space.INPUT)
         self._outputs = [(buffer, Recycler()) for _, buffer in slots(plan, Space.OUTPUT)]
+        self._appends = {append.output: append for append in plan.appends}
         self._idle: list[_Workspace] = []
 
     def prepare(self, sizes: Sizes) -> Callable[[Sequence[Any]], list[Array]]:
@@ -88,10 +91,11 @@ class CpuExecutable:
         """Each launch is a call from Python of its own, which adds a few microseconds to it."""
         tables, seconds = [template.fill(sizes) for template in self._singles], []
 
-        def one_by_one(_: Table, kernels: int, bases: int, scratch: int) -> None:
-            for table in tables:
+        def one_by_one(whole: Table, kernels: int, bases: int, scratch: int) -> None:
+            for number, table in enumerate(tables):
                 start = time.perf_counter()
-                self._pool.run(table, kernels, bases, scratch)
+                if whole.has_tiles(number):
+                    self._pool.run(table, kernels, bases, scratch)
                 seconds.append(time.perf_counter() - start)
 
         self._call(self._lay_out(sizes), one_by_one, inputs)
@@ -119,15 +123,22 @@ class CpuExecutable:
             workspace = _Workspace(self._constants.bases)
         try:
             workspace.arrange(layout)
-            inputs = [dense(array) for array in inputs]
-            for slot, buffer in self._inputs:
-                workspace.bases[buffer] = address_of(inputs[slot])
-            outputs = []
-            for (buffer, recycler), form in zip(self._outputs, layout.outputs, strict=True):
-                array, workspace.bases[buffer] = recycler.array(*form)
+            outputs, kept = [], {}
+            for slot, ((buffer, recycler), form) in enumerate(zip(self._outputs, layout.outputs, strict=True)):
+                if (append := self._appends.get(slot)) is None:
+                    array, workspace.bases[buffer] = recycler.array(*form)
+                else:
+                    given = inputs[append.input]
+                    if old := cache_of(given, append.axis):
+                        kept[append.input] = append.launch
+                    new = caches.extended(old, form, append.axis, recycler.lend, memmove, was_empty=not given.size)
+                    array, workspace.bases[buffer] = array_of(new), new.room.address
                 outputs.append(array)
+            read = {buffer: dense(inputs[slot]) for slot, buffer in self._inputs if slot not in kept}
+            for buffer, array in read.items():
+                workspace.bases[buffer] = address_of(array)
             scratch = workspace.block.address + layout.scratch
-            run(layout.table, self._kernels_address, workspace.bases_address, scratch)
+            run(layout.table.without(kept.values()), self._kernels_address, workspace.bases_address, scratch)
             return outputs
         finally:
             self._idle.append(workspace)

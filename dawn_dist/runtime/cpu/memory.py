@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dawn_dist.runtime.caches import Cache
 from dawn_dist.runtime.errors import OutOfMemoryError
 from dawn_dist.runtime.layout import round_up
 from dawn_dist.runtime.tensors import Array
@@ -44,6 +45,18 @@ def _huge_pages(nbytes: int) -> Array:
     return memory
 
 
+class Loan:
+    """A block that goes back home when this object is dropped."""
+
+    def __init__(self, block: Block, home: deque[Block]) -> None:
+        self.address, self.nbytes = block.address, block.nbytes
+        self._block, self._home = block, weakref.ref(home)
+
+    def __del__(self) -> None:
+        if (home := self._home()) is not None:
+            home.append(self._block)
+
+
 class Recycler:
     """Makes the arrays of one output. Fresh pages cost a fault and a clearing each, on every call."""
 
@@ -53,22 +66,35 @@ class Recycler:
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> tuple[Array, int]:
         """An uninitialised array that nothing else refers to, and its address."""
+        loan = self.lend(nbytes)
+        return np.asarray(_Base(loan, data=(loan.address, False), shape=shape, typestr=dtype.str)), loan.address
+
+    def lend(self, nbytes: int) -> Loan:
         block = None
         with suppress(IndexError):
             block = self._spare.pop()
         # A small result that the caller keeps must not pin a much larger block.
         if block is None or not nbytes <= block.nbytes <= 2 * nbytes:
             block = Block(nbytes)
-        return np.asarray(_Loan(block, shape, dtype, self._spare)), block.address
+        return Loan(block, self._spare)
 
 
-class _Loan:
-    """The base of an output array, so numpy drops it only after the array and its last view."""
+class _Base:
+    """The base of an output array, so numpy drops `owner` only after the array and its last view."""
 
-    def __init__(self, block: Block, shape: tuple[int, ...], dtype: np.dtype[Any], home: deque[Block]) -> None:
-        self._block, self._home = block, weakref.ref(home)
-        self.__array_interface__ = {"version": 3, "data": (block.address, False), "shape": shape, "typestr": dtype.str}
+    def __init__(self, owner: Loan | Cache[Loan], **interface: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, **interface}
 
-    def __del__(self) -> None:
-        if (home := self._home()) is not None:
-            home.append(self._block)
+
+def array_of(cache: Cache[Loan]) -> Array:
+    shape, dtype, _ = cache.form
+    data, strides = (cache.room.address, cache.read_only), tuple(step * dtype.itemsize for step in cache.strides)
+    return np.asarray(_Base(cache, data=data, shape=shape, typestr=dtype.str, strides=strides))
+
+
+def cache_of(array: Array, axis: int) -> Cache[Loan] | None:
+    """If `array` is just what `array_of` made. The base of a view is that array, and not that array's base."""
+    if not (isinstance(base := array.base, _Base) and isinstance(cache := base.owner, Cache)):
+        return None
+    return cache if (array.shape, array.dtype, axis) == (cache.form.shape, cache.form.dtype, cache.axis) else None

@@ -4,7 +4,7 @@ A launch is its kernel's index, its number of tiles, of arguments and of dims, t
 offset for each argument, then the dims. A table holds no address, so all calls with the same sizes share one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,15 +18,30 @@ from dawn_dist.runtime.validation import Sizes
 
 MAX_TILES = (1 << 31) - 1
 """The pool counts a launch's tiles in 31 bits of a futex."""
+_TILES = 1
+"""The place of that count among a launch's words."""
 
 
 class Table:
-    def __init__(self, launches: Sequence[Launch], words: Array, scratch: int) -> None:
+    def __init__(self, launches: Sequence[Launch], starts: Array, words: Array, scratch: int) -> None:
+        """`starts` has the place of each launch's first word."""
         self.launches = launches
+        self._starts = starts
         self.words = words
         self.address = address_of(words)
         self.scratch = scratch
         """Bytes for each thread, a multiple of the cache line."""
+
+    def has_tiles(self, launch: int) -> bool:
+        return bool(self.words[self._starts[launch] + _TILES] > 0)
+
+    def without(self, launches: Collection[int]) -> "Table":
+        """The same table, in which these launches have no tiles."""
+        if not launches:
+            return self
+        words = self.words.copy()
+        words[self._starts[list(launches)] + _TILES] = 0
+        return Table(self.launches, self._starts, words, self.scratch)
 
 
 class Template:
@@ -38,7 +53,9 @@ class Template:
         self._scratch: set[shapes.Size] = set()
         numbers = {kernel: number for number, kernel in enumerate(linked.kernels)}
         words: list[shapes.Size] = []
-        for launch in launches:
+        self._starts = np.empty(len(launches), np.intp)
+        for number, launch in enumerate(launches):
+            self._starts[number] = len(words)
             tiles, scratch = needs(linked.kernels[launch.kernel].report, launch.dims)
             tiles *= shapes.product(shapes.truth("gt", size, 0) for size in launch.when)
             self._tiles.add(tiles)
@@ -49,12 +66,16 @@ class Template:
                 words += view.buffer, view.offset * view.dtype.itemsize
             words += launch.dims
         self._words = np.array([word if isinstance(word, int) else 0 for word in words], np.int64)
-        self._holes = {place: word for place, word in enumerate(words) if not isinstance(word, int)}
+        holes = {place: word for place, word in enumerate(words) if not isinstance(word, int)}
+        # Thousands of holes share a few expressions, and a decoder fills them anew for each token.
+        self._distinct = {word: number for number, word in enumerate(dict.fromkeys(holes.values()))}
+        self._holes = np.array(list(holes), np.intp)
+        self._fillers = np.array([self._distinct[word] for word in holes.values()], np.intp)
 
     def fill(self, sizes: Sizes) -> Table:
         if (tiles := max((sizes[tiles] for tiles in self._tiles), default=0)) > MAX_TILES:
             raise OverflowError(f"a kernel would have {tiles:,} tiles, and the limit is {MAX_TILES:,}")
         words = self._words.copy()
-        words[list(self._holes)] = [sizes[word] for word in self._holes.values()]
+        words[self._holes] = np.array([sizes[word] for word in self._distinct], np.int64)[self._fillers]
         scratch = max([0, *(sizes[scratch] for scratch in self._scratch)])
-        return Table(self._launches, words, round_up(scratch, CACHE_LINE))
+        return Table(self._launches, self._starts, words, round_up(scratch, CACHE_LINE))

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
+SIMULATED = 12
+"""DLPack leaves this type of device to its users."""
 ON_HOST = frozenset({CPU, CUDA_HOST, ROCM_HOST})
 VERSION = (1, 0)
 
-_PLACES = {CUDA: "NVIDIA GPU", CUDA_MANAGED: "NVIDIA GPU", ROCM: "AMD GPU"}
+_PLACES = {CUDA: "NVIDIA GPU", CUDA_MANAGED: "NVIDIA GPU", ROCM: "AMD GPU", SIMULATED: "simulated GPU"}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
 
@@ -97,27 +99,28 @@ def borrow(array: Any, stream: int) -> View:
     )
 
 
-def lend(view: View, max_version: tuple[int, int] | None) -> object:
-    """A capsule of a dense view, which holds the view's owner until the consumer is done.
+def lend(view: View, max_version: tuple[int, int] | None, *, read_only: bool = False) -> object:
+    """A capsule of a view, which holds the view's owner until the consumer is done.
 
     numpy makes it, from an array that is never read, and only the device is then put right. Its deleter is in C,
     so unlike a callback into Python it is safe in any thread, during an exception and at exit.
     """
-    capsule = np.asarray(_Disguise(view)).__dlpack__(max_version=max_version)
+    capsule = np.asarray(_Disguise(view, read_only)).__dlpack__(max_version=max_version)
     tensor = _tensor(capsule)
     tensor.device_type, tensor.device_id = view.place
     return capsule
 
 
 class _Disguise:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, read_only: bool) -> None:
         self._view = view
-        typestr = np.dtype(view.type_name).str
+        dtype = np.dtype(view.type_name)
         self.__array_interface__ = {
             "version": 3,
-            "data": (view.address, False),
+            "data": (view.address, read_only),
             "shape": view.shape,
-            "typestr": typestr,
+            "strides": None if view.strides is None else tuple(step * dtype.itemsize for step in view.strides),
+            "typestr": dtype.str,
         }
 
 

@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,7 @@ import numpy as np
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
-from dawn_dist.runtime import layout
+from dawn_dist.runtime import caches, layout
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import arrays, constants, dlpack
 from dawn_dist.runtime.gpu.arrays import Lender
@@ -21,7 +21,7 @@ from dawn_dist.runtime.gpu.hardware import Hardware
 from dawn_dist.runtime.gpu.launches import Launches
 from dawn_dist.runtime.gpu.resources import Resources
 from dawn_dist.runtime.gpu.workspace import Workspace
-from dawn_dist.runtime.inputs import Input, dense, host_only
+from dawn_dist.runtime.inputs import Input, host_only
 from dawn_dist.runtime.validation import Sizes
 
 _ISSUE_MS = 0.1
@@ -61,16 +61,19 @@ class GpuExecutable:
         self._workspace = Workspace(resources, addresses)
         self._inputs = layout.slots(linked.plan, Space.INPUT)
         self._outputs = [buffer for _, buffer in layout.slots(linked.plan, Space.OUTPUT)]
-        self._lenders = [Lender(resources, hardware) for _ in self._outputs] if hardware and outputs_on_device else None
+        self._lenders = [Lender(resources, hardware) for _ in self._outputs] if outputs_on_device else []
+        self._appends = {append.output: append for append in linked.plan.appends}
 
     def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
-        if self._hardware is None:
+        if self._hardware is None and not arrays.is_output_of(self._resources, value):
             return host_only(spec, value, place)
         # The producer adds a wait to the stream, which must not be capturing for another thread just then.
         with self._resources.held():
             return arrays.borrow(self._hardware, spec, value, place)
 
     def prepare(self, sizes: Sizes) -> Callable[[Sequence[Input]], Sequence[object]]:
+        if self._appends and self._lenders:
+            return partial(self._extend, self._lay_out(sizes))
         return partial(self._call, self._lay_out(sizes), self._resources.driver.replay)
 
     def time_launches(self, sizes: Sizes, inputs: Sequence[Input]) -> list[float]:
@@ -118,42 +121,63 @@ class GpuExecutable:
         return _Layout(key, launches, nbytes | launches.nbytes, layout.output_forms(plan, sizes))
 
     def _call(self, call: _Layout, run: Callable[[object], None], inputs: Sequence[Input]) -> Sequence[object]:
+        with self._calling() as driver:
+            self._copy_in(inputs, call.nbytes)
+            if call.launches:
+                run(self._workspace.graph(call.key, partial(self._record, call.launches)))
+            outputs = [self._copy_out(slot, form) for slot, form in enumerate(call.outputs)]
+            call.launches.finish(driver, self._workspace.addresses)
+            return outputs
+
+    def _extend(self, call: _Layout, inputs: Sequence[Input]) -> Sequence[object]:
+        """A call whose caches stay where they are. It has no graph, since the next has other sizes."""
+        with self._calling() as driver:
+            grown, rooms, kept = {}, {}, []
+            for slot, append in self._appends.items():
+                given = inputs[append.input]
+                if old := arrays.cache_of(given, append.axis):
+                    kept.append(append)
+                grown[slot], rooms[self._outputs[slot]] = self._lenders[slot].extend(
+                    old, call.outputs[slot], append.axis, was_empty=0 in given.shape
+                )
+            slots = {append.input for append in kept}
+            unused = {*rooms, *(buffer for slot, buffer in self._inputs if slot in slots)}
+            self._copy_in(inputs, {buffer: size for buffer, size in call.nbytes.items() if buffer not in unused})
+            launches, addresses = call.launches.without({a.launch for a in kept}), self._workspace.addresses | rooms
+            launches.clear(driver, addresses)
+            launches.issue(driver, self._functions, addresses)
+            outputs = [grown.get(slot) or self._copy_out(slot, form) for slot, form in enumerate(call.outputs)]
+            launches.finish(driver, addresses)
+            return outputs
+
+    @contextmanager
+    def _calling(self) -> Iterator[Driver]:
         with self._resources.held() as driver:
             try:
-                self._workspace.fit(call.nbytes)
-                addresses = self._workspace.addresses
-                for slot, buffer in self._inputs:
-                    _copy_in(driver, addresses[buffer], inputs[slot], call.nbytes[buffer])
-                if call.launches:
-                    run(self._workspace.graph(call.key, partial(self._record, call.launches)))
-                outputs = [self._copy_out(slot, form) for slot, form in enumerate(call.outputs)]
-                call.launches.finish(driver, addresses)
+                yield driver
             except BaseException:
                 # The caller is about to get its inputs back, and the stream may not have read them yet.
                 with suppress(Exception):
                     driver.synchronize()
                 raise
-            return outputs
+
+    def _copy_in(self, inputs: Sequence[Input], nbytes: Mapping[int, int]) -> None:
+        """Makes room for these buffers, and fills those that are inputs."""
+        self._workspace.fit(nbytes)
+        for slot, buffer in self._inputs:
+            if buffer in nbytes:
+                arrays.copy_in(self._resources.driver, self._workspace.addresses[buffer], inputs[slot], nbytes[buffer])
 
     def _copy_out(self, slot: int, form: layout.Form) -> object:
         address = self._workspace.addresses[self._outputs[slot]]
-        if self._lenders is not None:
+        if self._lenders:
             return self._lenders[slot].copy(address, form)
         output = np.empty(form.shape, form.dtype)
         if form.nbytes:
             self._resources.driver.download(output, address)
-        return output
+        return caches.arranged(output, form.shape, self._appends[slot].axis) if slot in self._appends else output
 
     def _record(self, launches: Launches, calls: int = 1) -> None:
         for _ in range(calls):
             launches.clear(self._resources.driver, self._workspace.addresses)
             launches.issue(self._resources.driver, self._functions, self._workspace.addresses)
-
-
-def _copy_in(driver: Driver, address: int, value: Input, nbytes: int) -> None:
-    if not nbytes:
-        return
-    if isinstance(value, dlpack.View):
-        driver.copy(address, value.address, nbytes)
-    else:
-        driver.upload(address, dense(value))

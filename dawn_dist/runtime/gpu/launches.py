@@ -1,6 +1,7 @@
 """A plan's launches at known sizes, in the calling convention of `plan/binaries.py`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,7 +44,7 @@ class Launches:
             report = linked.kernels[launch.kernel].report
             assert report.gpu is not None, "validation refuses a GPU kernel without its report"
             blocks, nbytes = (sizes[size] for size in needs(report, launch.dims))
-            if blocks <= 0:
+            if blocks <= 0 or sizes.skips(launch):
                 continue
             limit = _MAX_ROCM_THREADS // report.gpu.threads if linked.target.kind == "rocm" else _MAX_BLOCKS
             if blocks > min(limit, _MAX_BLOCKS):
@@ -56,6 +57,11 @@ class Launches:
 
     def __bool__(self) -> bool:
         return bool(self._steps)
+
+    def without(self, numbers: Collection[int]) -> "Launches":
+        rest = copy.copy(self)
+        rest._steps = [step for step in self._steps if step.number not in numbers]
+        return rest
 
     def clear(self, driver: Driver, addresses: Mapping[int, int]) -> None:
         if self._steps:

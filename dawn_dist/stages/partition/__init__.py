@@ -10,17 +10,19 @@ from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.stages.partition import blocks, fusion
+from dawn_dist.stages.partition import blocks, caches, fusion
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.lowering import Lowering
+from dawn_dist.stages.partition.shifting import Shift
 from dawn_dist.targets import registry
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
-    signature = codec.decode(blobs.get(request.inputs["import.signature"]), Signature)
+    shift = Shift(codec.decode(blobs.get(request.inputs["import.signature"]), Signature))
     with modules.context():
         module = modules.parse(blobs.get(request.inputs["linalg.ir"]))
         activity.begin("read-linalg")
+        signature = shift.apply(module)
         graph = read_graph(module)
         outputs = _outputs(graph, signature)
         counts = _counts(graph, signature, request.resolved_target)
@@ -28,15 +30,16 @@ def run(request: Request, blobs: Blobs) -> Parts:
         activity.begin("fuse")
         order = blocks.with_tables(graph.tensors)
         chosen = fusion.choose([*order, *outputs], {*outputs, *graph.checks, *counts}, weights)
+        live = [tensor for tensor in (*order, *outputs) if tensor in chosen.live]
+        found = {} if counts else caches.find(live, graph.arguments[len(weights) :], outputs)
         activity.begin("make-kernels")
-        lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target))
+        lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target), found)
         lowering.lower(order, outputs)
     activity.begin("share-buffers")
     buffers, (load, call) = lowering.buffers.share(lowering.load, lowering.call)
     texts = lowering.kernels.texts
-    plan = Plan(
-        signature, tuple(texts), buffers, load, call, tuple(dict.fromkeys(signature.constraints + graph.constraints))
-    )
+    constraints = tuple(dict.fromkeys(signature.constraints + graph.constraints))
+    plan = shift.undo(Plan(signature, tuple(texts), buffers, load, call, constraints, tuple(lowering.appends)))
     kernels = {f"kernel/{kernel.id}": blobs.put(text.encode()) for kernel, text in texts.items()}
     return {"plan": blobs.put(codec.encode(plan)), **kernels}
 

@@ -7,7 +7,7 @@ A kernel that must run all the same is given one more than the dimension.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from dawn_dist.ir import scalars
+from dawn_dist.ir import indexing, scalars
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.scalars import Reduce
 from dawn_dist.plan import measured, shapes
@@ -15,7 +15,9 @@ from dawn_dist.plan.shapes import Size
 
 
 def at_risk(extents: Iterable[Size]) -> tuple[Size, ...]:
-    return tuple(dict.fromkeys(extent for extent in extents if measured.among(extent)))
+    """Those that may be 0: what is measured, the length of a cache, or `n - 1`."""
+    dynamic = (extent for extent in extents if not isinstance(extent, int))
+    return tuple(dict.fromkeys(n for n in dynamic if measured.among(n) or not indexing.at_most(1, n, {})))
 
 
 def none_left(extents: Sequence[Size]) -> Size:

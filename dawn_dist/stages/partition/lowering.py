@@ -1,6 +1,6 @@
 """Visits the stored tensors in order, and gives each a place in memory and the launches that fill it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from dawn_dist.ir import halves, indexing, nests, scalars, tensors
@@ -8,10 +8,11 @@ from dawn_dist.ir.nests import Depthwise, Nest
 from dawn_dist.ir.scalars import Load, Number, Reduce, Scalar
 from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded, Tensor
 from dawn_dist.plan import shapes
-from dawn_dist.plan.launches import Launch, Measurement
+from dawn_dist.plan.launches import Append, Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.stages.partition import empties, forms
 from dawn_dist.stages.partition.buffers import Buffers
+from dawn_dist.stages.partition.caches import Found
 from dawn_dist.stages.partition.fusion import Fusion
 from dawn_dist.stages.partition.launches import Kernels, is_flat, strided_view, whole_view
 from dawn_dist.stages.partition.loops import Loops, step
@@ -22,13 +23,15 @@ _SHORTEST_RUN = 8
 
 
 class Lowering:
-    def __init__(self, fusion: Fusion, buffers: Buffers, backend: Backend) -> None:
+    def __init__(self, fusion: Fusion, buffers: Buffers, backend: Backend, caches: Mapping[Tensor, Found]) -> None:
         self.fusion = fusion
         self.buffers = buffers
         self.panel = backend.panel
         self.kernels = Kernels(backend.alignment)
         self.load: list[Launch] = []
         self.call: list[Launch] = []
+        self.appends: list[Append] = []
+        self._caches = caches
         self._placed: dict[Tensor, Memory | Padded] = {}
         self._flat: dict[Memory, Memory] = {}
         self._copies: dict[Hashable, Memory] = {}
@@ -39,8 +42,12 @@ class Lowering:
             is_stored = tensor in self.fusion.live and not (tensor in self.fusion.fused or tensor in pieces)
             if is_stored and tensor not in self._placed:
                 self._placed[tensor] = self._place(tensor)
+        grown = {cache.output: tensors.memory_of(self._placed[whole]) for whole, cache in self._caches.items()}
+        for slot, memory in grown.items():
+            self.buffers.make_output(memory, slot)
         for slot, output in enumerate(outputs):
-            self.buffers.make_output(self._output(output), slot)
+            if slot not in grown:
+                self.buffers.make_output(self._output(output), slot)
 
     def _place(self, tensor: Tensor) -> Memory | Padded:
         if isinstance(tensor, Memory):
@@ -95,7 +102,12 @@ class Lowering:
         values = [self._inlined(piece.tensor.value, tensors.axes(piece.tensor.shape)) for piece in pieces]
         prepared = [self._prepared(piece.tensor.shape, value) for piece, value in zip(pieces, values, strict=True)]
         largest = max(range(len(pieces)), key=lambda number: indexing.estimate(pieces[number].tensor.count))
-        whole = self._allocate(tensor, forms.layout(*prepared[largest]))
+        order = forms.layout(*prepared[largest])
+        if cache := self._caches.get(tensor):
+            order = sorted(range(len(tensor.shape)), key=lambda axis: axis != cache.axis)
+            # The first piece is the input, so the next launch is its copy.
+            self.appends.append(Append(cache.input, cache.output, cache.axis, len(self.call)))
+        whole = self._allocate(tensor, order)
         for piece, (nest, index) in zip(pieces, prepared, strict=True):
             strides = tuple(stride * step for stride, step in zip(whole.strides, piece.steps, strict=True))
             self._compute(
