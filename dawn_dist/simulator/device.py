@@ -29,9 +29,14 @@ class Simulator:
     def allocate(self, nbytes: int) -> int:
         return self._memory.allocate(nbytes, 0, "an allocation", writable=True)
 
-    def allocate_view(self, nbytes: int, skipped: int, name: str, *, writable: bool = True) -> int:
-        """Memory that starts `skipped` bytes past an aligned address. Errors call it `name`."""
-        return self._memory.allocate(nbytes, skipped, name, writable=writable)
+    def allocate_view(
+        self, nbytes: int, skipped: int, name: str, *, writable: bool = True, poisoned: bool = True
+    ) -> int:
+        """Memory that starts `skipped` bytes past an aligned address. Errors call it `name`.
+
+        Unless it is `poisoned`, it holds zeros, and only the pages that are written cost anything.
+        """
+        return self._memory.allocate(nbytes, skipped, name, writable=writable, poisoned=poisoned)
 
     def free(self, address: int) -> None:
         region, span = self._find(address, 0)

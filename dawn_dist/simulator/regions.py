@@ -7,6 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from dawn_dist.plan.binaries import GPU_ALIGNMENT
+from dawn_dist.runtime import capacity
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator.limits import ALLOCATION_SHIFT, STATIC_SHIFT
 
@@ -64,9 +65,11 @@ class Memory:
         self._regions: dict[int, Region] = {}
         self._next = STATIC_REGIONS
 
-    def allocate(self, nbytes: int, skipped: int, name: str, *, writable: bool) -> int:
+    def allocate(self, nbytes: int, skipped: int, name: str, *, writable: bool, poisoned: bool = True) -> int:
+        capacity.require(nbytes + sum(region.nbytes for region in self._regions.values()))
         start = ((2 * self._next + 1) << (ALLOCATION_SHIFT - 1)) + GPU_ALIGNMENT + skipped
-        contents, written = np.full(nbytes, POISON, np.uint8), np.zeros(nbytes, np.bool_) if writable else None
+        contents = np.full(nbytes, POISON, np.uint8) if poisoned else np.zeros(nbytes, np.uint8)
+        written = np.zeros(nbytes, np.bool_) if writable else None
         self._next += 1
         if self._next > len(self.table):
             self.table = np.concatenate([self.table, np.zeros_like(self.table)])

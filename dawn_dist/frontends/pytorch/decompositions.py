@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg)
+_ON_SIZES = {torch.sym_min: torch.ops.prim.min.int, torch.sym_max: torch.ops.prim.max.int}
+"""Upstream's importer knows only the second of each."""
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -34,6 +36,9 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         for target in _CHECKS:
             for node in graph.find_nodes(op="call_function", target=target):
                 graph.erase_node(node)
+        for target, op in _ON_SIZES.items():
+            for node in graph.find_nodes(op="call_function", target=target):
+                node.target = op
         empties.fold(graph)
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or node.meta.get("val") is None)
         widen(graph)
