@@ -1,6 +1,6 @@
 """Refuses memory that this process could never be given.
 
-Linux grants more than it has, and takes no account of a cgroup's limit. The process is killed once it touches the pages.
+Linux grants more than it has, and takes no account of a cgroup's limit. It kills the process that touches the pages.
 """
 
 import math

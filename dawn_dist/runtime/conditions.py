@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 
 from dawn_dist.plan import codec, measured, shapes
-from dawn_dist.plan.launches import Plan
+from dawn_dist.plan.launches import Plan, Space
 from dawn_dist.plan.model import OpTable
+from dawn_dist.plan.program import Linked
+from dawn_dist.plan.shapes import Size
+from dawn_dist.runtime import capacity, loading
 from dawn_dist.runtime.errors import InputShapeError
 from dawn_dist.runtime.validation import Bounds, Sizes
 
@@ -12,9 +15,11 @@ from dawn_dist.runtime.validation import Bounds, Sizes
 class Conditions:
     """Each is checked as soon as its dimensions are known: before the first phase, or before a later one."""
 
-    def __init__(self, plan: Plan, ops: bytes) -> None:
-        self._plan, self._ops = plan, ops
+    def __init__(self, linked: Linked, ops: bytes) -> None:
+        self._plan = plan = linked.plan
+        self._ops = ops
         self._bounds = [Bounds(plan, launches) for launches in plan.phases]
+        self._memory = _host_memory(plan) if linked.target.kind == "cpu" else {}
 
     def check(self, sizes: Sizes, phase: int = 0) -> None:
         known = sizes.dimensions.keys()
@@ -31,6 +36,7 @@ class Conditions:
                 raise InputShapeError(f"with {self.describe(sizes, known)}, {spec.name!r} would have shape {shape}")
         if known:
             self._bounds[phase].check(sizes)
+        capacity.require(sum(sizes[nbytes] for names, nbytes in self._memory.items() if names <= known))
 
     def describe(self, sizes: Sizes, names: Iterable[str]) -> str:
         """A measured dimension's name means nothing to the user, so its op goes with it."""
@@ -42,3 +48,13 @@ class Conditions:
 
     def _op(self, op: int) -> str:
         return codec.decode(self._ops, OpTable)[op].describe()
+
+
+def _host_memory(plan: Plan) -> dict[frozenset[str], Size]:
+    """The bytes that a call holds at once, apart from its inputs, by the measured dimensions that they depend on."""
+    totals: dict[frozenset[str], Size] = {frozenset(): sum(loading.kept(plan).values())}
+    for buffer in plan.buffers:
+        if buffer.space in (Space.TEMPORARY, Space.OUTPUT):
+            names = measured.among(buffer.nbytes)
+            totals[names] = totals.get(names, 0) + buffer.nbytes
+    return totals

@@ -8,6 +8,7 @@ import numpy as np
 from dawn_dist.errors import unknown
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, Signature, TensorSpec
+from dawn_dist.runtime import capacity
 from dawn_dist.runtime.errors import InputShapeError, InputTypeError, LoadError
 from dawn_dist.runtime.gpu import dlpack
 from dawn_dist.runtime.tensors import Array, numpy_type
@@ -36,6 +37,7 @@ def dense(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
+    capacity.require(array.nbytes)
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 

@@ -54,7 +54,7 @@ class Program:
         except LaunchFailedError as failure:
             raise failure.explain(codec.decode(self._ops, OpTable)) from None
         # Nothing here refers back to the program, so dropping it ends its threads at once, without a collection.
-        prepare = partial(_prepare, self.signature, Conditions(linked.plan, self._ops), executable)
+        prepare = partial(_prepare, self.signature, Conditions(linked, self._ops), executable)
         self._call_for: Callable[[inputs.Shapes], Call] = lru_cache(REMEMBERED_SHAPES)(prepare)
         self._executable: Executable | None = executable
         self.state, self._turn = _first_state(linked, read), threading.Lock()

@@ -56,6 +56,16 @@ def test_each_class_of_kernel(name, device):
         assert_matches(compiled, Function(FUNCTIONS[name]), [torch.randn(*sizes, 8)])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_product_that_is_left_with_no_terms(device):
+    def function(x):
+        return x[1:].mT @ x[1:] + 1
+
+    compiled = check(function, torch.randn(9, 8), chip=device, dynamic_shapes=({0: Dim.DYNAMIC},))
+    for rows in (1, 2):
+        assert_matches(compiled, Function(function), [torch.randn(rows, 8)])
+
+
 def test_pooling_that_rounds_up():
     model = nn.MaxPool2d(3, 2, ceil_mode=True)
     compiled = check(model, torch.randn(1, 2, 9, 8), dynamic_shapes=({2: Dim.DYNAMIC},))

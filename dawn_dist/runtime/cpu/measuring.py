@@ -93,7 +93,7 @@ class _Workspace:
 class MeasuringExecutable(CpuExecutable):
     def __init__(self, linked: Linked, read: Callable[[Digest], bytes], threads: int) -> None:
         super().__init__(linked, read, threads)
-        self._conditions = Conditions(linked.plan, read(linked.ops))
+        self._conditions = Conditions(linked, read(linked.ops))
         phases = (_Phase(linked, number, self._conditions, threads) for number in range(len(linked.plan.phases)))
         self._layouts = [lru_cache(_REMEMBERED_SIZES)(phase.lay_out) for phase in phases]
         self._spare: list[_Workspace] = []

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dawn_dist.runtime import capacity
 from dawn_dist.runtime.caches import Cache
 from dawn_dist.runtime.errors import OutOfMemoryError
 from dawn_dist.runtime.layout import round_up
@@ -34,6 +35,7 @@ class Block:
 
 
 def _huge_pages(nbytes: int) -> Array:
+    capacity.require(nbytes)
     try:
         # Private, or a forked child would share its temporaries with its parent.
         mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

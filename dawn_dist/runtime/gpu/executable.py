@@ -12,7 +12,7 @@ import numpy as np
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
-from dawn_dist.runtime import caches, layout
+from dawn_dist.runtime import caches, capacity, layout
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import arrays, constants, dlpack
 from dawn_dist.runtime.gpu.arrays import Lender
@@ -172,6 +172,7 @@ class GpuExecutable:
         address = self._workspace.addresses[self._outputs[slot]]
         if self._lenders:
             return self._lenders[slot].copy(address, form)
+        capacity.require(form.nbytes)
         output = np.empty(form.shape, form.dtype)
         if form.nbytes:
             self._resources.driver.download(output, address)

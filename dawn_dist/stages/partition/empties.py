@@ -1,11 +1,13 @@
-"""A measured dimension may be 0, while a kernel may take each of its own to be at least 1.
+"""What becomes of a launch when one of its sizes is 0.
 
-So a launch with nothing to write is skipped, and so is a product with no terms, for which another launch stands in.
-A kernel that must run all the same is given one more than the dimension.
+One with nothing to write is skipped. So is a product with no terms, or an attention with no keys, and another launch
+stands in for it. A kernel takes each of its own dimensions to be at least 1, so one that must run with a measured
+dimension at 0 is given one more than that dimension.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from dawn_dist.ir import indexing, scalars
 from dawn_dist.ir.nests import Nest
@@ -17,12 +19,12 @@ from dawn_dist.plan.shapes import Size
 def at_risk(extents: Iterable[Size]) -> tuple[Size, ...]:
     """Those that may be 0: what is measured, the length of a cache, or `n - 1`."""
     dynamic = (extent for extent in extents if not isinstance(extent, int))
-    return tuple(dict.fromkeys(n for n in dynamic if measured.among(n) or not indexing.at_most(1, n, {})))
+    return tuple(dict.fromkeys(n for n in dynamic if not indexing.at_most(1, n, {})))
 
 
 def none_left(extents: Sequence[Size]) -> Size:
     """Positive just where one of these is 0."""
-    return 1 - shapes.product(extents)
+    return 1 - reduce(shapes.minimum, extents)
 
 
 def terms(nest: Nest) -> tuple[Size, ...]:

@@ -28,7 +28,7 @@ def _places(mask: Tensor) -> Tensor:
 def _digits(places: Tensor, shape: Sequence[int]) -> list[Tensor]:
     digits = []
     for size in reversed(shape[1:]):
-        rest = places.div(size, rounding_mode="trunc")
+        rest = places.div(places.new_full((), size), rounding_mode="trunc")
         digits.append(places - rest * size)
         places = rest
     return [places, *reversed(digits)]
