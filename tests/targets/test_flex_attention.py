@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.export import Dim
@@ -153,3 +154,28 @@ def test_an_index_outside_a_captured_tensor_is_an_error():
     compiled = check(model, *inputs, torch.tensor(0), chip=compiling.HERE)
     with pytest.raises(ProgramError, match="index"):
         compiled(*inputs, torch.tensor(1))
+
+
+def test_half_precision_runs_on_matrix_units():
+    module = compiling.Function(partial(flex_attention, score_mod=MODIFIERS["alibi"], block_mask=blocks(MASKS["causal"])))
+    inputs = [tensor.half() for tensor in heads()]
+    parts, blobs = compiling.imported(module, inputs)
+    (expected,) = compiling.reference(parts, blobs)
+    for chip, unit in zip(DEVICES, ("register tiles", "mma", "mfma"), strict=True):
+        compiled = compiling.finish(parts, blobs, chip)
+        assert unit in next(report.schedule for kind, report in compiled.launched if kind == "attention")
+        np.testing.assert_allclose(compiled(*inputs)[0], expected, atol=4e-3)
+
+
+def test_torch_compile(tmp_path):
+    model = partial(flex_attention, score_mod=MODIFIERS["soft-capped"], block_mask=blocks(MASKS["document"]))
+    compiled = torch.compile(lambda *qkv: model(*qkv), backend="dawn", options={"store": str(tmp_path)}, fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*heads()), model(*heads()))
+
+
+def test_a_model_that_compiles_its_own_attention():
+    fast = torch.compile(flex_attention)
+    parts, blobs = compiling.imported(compiling.Function(partial(fast, score_mod=MODIFIERS["soft-capped"])), heads(9, 9))
+    (got,) = compiling.finish(parts, blobs)(*heads(9, 9))
+    assert comparison.compare(got, flex_attention(*heads(9, 9), MODIFIERS["soft-capped"]).numpy()).mismatch is None

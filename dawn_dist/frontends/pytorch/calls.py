@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.func import functional_call
 from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
@@ -115,10 +116,13 @@ class Call:
     def outputs(self) -> tuple[torch.Tensor, ...]:
         """The module's, then the inputs that it changed, and then its new state. The module keeps its old state."""
         call, copies = self.on_copies(), (tensor.detach().clone() for tensor in self.first_state)
-        if state := {**(self.state or {}), **dict(zip(self.effects.state, copies, strict=True))}:
-            results = torch.func.functional_call(self.module, state, call.args, dict(call.kwargs), tie_weights=False)
-        else:
-            results = self.module(*call.args, **call.kwargs)
+        state = {**(self.state or {}), **dict(zip(self.effects.state, copies, strict=True))}
+        # A model may compile parts of itself, and the reference is what eager PyTorch answers.
+        with torch.compiler.set_stance("force_eager"), flex.eager_by_the_lists():
+            if state:
+                results = functional_call(self.module, state, call.args, dict(call.kwargs), tie_weights=False)
+            else:
+                results = self.module(*call.args, **call.kwargs)
         boxed = [torch.tensor(x, dtype=kind) if (kind := type_of_number(x)) else x for x in pytree.tree_leaves(results)]
         return tensors_in(
             [boxed, [call.tensors[i] for i in self.effects.inputs], [state[n] for n in self.effects.state]]

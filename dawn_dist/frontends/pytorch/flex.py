@@ -149,5 +149,7 @@ def eager_by_the_lists() -> Iterator[None]:
         sees = _sees(_BlockMask.of(block_mask), key.shape[-2])
         return original(query, key, value, score_mod, (*block_mask[:-1], sees), *rest)
 
-    with mock.patch.object(upstream, "_math_attention_inner", inner):
+    # Without the flag, even an eager call goes through Dynamo.
+    untraced = mock.patch("torch.nn.attention.flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+    with untraced, mock.patch.object(upstream, "_math_attention_inner", inner):
         yield

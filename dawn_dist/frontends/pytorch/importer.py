@@ -15,7 +15,7 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.pytorch import flex, precision, reference
+from dawn_dist.frontends.pytorch import precision, reference
 from dawn_dist.frontends.pytorch.borders import Border, effects_of
 from dawn_dist.frontends.pytorch.calls import Call
 from dawn_dist.frontends.pytorch.decompositions import decompose
@@ -127,7 +127,7 @@ def _inference() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), flex.eager_by_the_lists(), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
             # PyTorch trips over a deprecation of its own whenever it copies an exported program.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)

@@ -93,6 +93,8 @@ class _QuickProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
     This does the same arithmetic through the float32 BLAS, so only the order of the sums differs.
     """
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
