@@ -157,7 +157,9 @@ def test_an_index_outside_a_captured_tensor_is_an_error():
 
 
 def test_half_precision_runs_on_matrix_units():
-    module = compiling.Function(partial(flex_attention, score_mod=MODIFIERS["alibi"], block_mask=blocks(MASKS["causal"])))
+    module = compiling.Function(
+        partial(flex_attention, score_mod=MODIFIERS["alibi"], block_mask=blocks(MASKS["causal"]))
+    )
     inputs = [tensor.half() for tensor in heads()]
     parts, blobs = compiling.imported(module, inputs)
     (expected,) = compiling.reference(parts, blobs)
@@ -176,6 +178,8 @@ def test_torch_compile(tmp_path):
 
 def test_a_model_that_compiles_its_own_attention():
     fast = torch.compile(flex_attention)
-    parts, blobs = compiling.imported(compiling.Function(partial(fast, score_mod=MODIFIERS["soft-capped"])), heads(9, 9))
+    parts, blobs = compiling.imported(
+        compiling.Function(partial(fast, score_mod=MODIFIERS["soft-capped"])), heads(9, 9)
+    )
     (got,) = compiling.finish(parts, blobs)(*heads(9, 9))
     assert comparison.compare(got, flex_attention(*heads(9, 9), MODIFIERS["soft-capped"]).numpy()).mismatch is None
