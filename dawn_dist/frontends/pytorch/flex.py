@@ -56,7 +56,7 @@ class _Spelt(HigherOrderOperator):
         return _attend(*args)
 
 
-_SPELT = _Spelt("dawn_flex_attention")
+_SPELT = _Spelt("dawn_flex_attention")  # type: ignore[no-untyped-call]
 
 
 @contextmanager

@@ -79,7 +79,7 @@ class Kernels:
         return self._known[structure]
 
 
-def _structure(value: Scalar) -> Hashable:
+def _structure(value: Scalar) -> object:
     position = {node: number for number, node in enumerate(scalars.walk(value))}
     return tuple((type(node), node.label, *map(position.get, node.operands)) for node in position)
 

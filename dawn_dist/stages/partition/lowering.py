@@ -123,7 +123,7 @@ class Lowering:
         output = self._allocate(attention, order)
         # With a modifier, the masks are arithmetic that the kernel does. Otherwise they are views like the rest.
         fused = (*attention.masks, attention.modifier) if attention.modifier else ()
-        viewed = [*zip(attention.operands, attention.matrices, strict=True)]
+        viewed: list[tuple[Scalar, tuple[Size, Size]]] = [*zip(attention.operands, attention.matrices, strict=True)]
         viewed += [(mask, attention.scores) for mask in attention.masks if not fused]
         viewed += [(attention.blocks, attention.grid)] if attention.blocks else []
         matrices = [{ROW: rows, COLUMN: columns} for _, (rows, columns) in viewed]
