@@ -6,8 +6,9 @@ writes there. Any other makes a copy. So no array ever changes, and those that m
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -33,13 +34,14 @@ class Room(Protocol):
 R = TypeVar("R", bound=Room)
 
 
-def strides(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+@lru_cache(maxsize=16)
+def strides(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     """In elements: row-major, but with `axis` outermost."""
     rest = [1 if other == axis else size for other, size in enumerate(shape)]
     return tuple(math.prod(rest if other == axis else rest[other + 1 :]) for other in range(len(shape)))
 
 
-def arranged(flat: Array, shape: Sequence[int], axis: int) -> Array:
+def arranged(flat: Array, shape: tuple[int, ...], axis: int) -> Array:
     """A view of elements that lie with `axis` outermost."""
     return np.ndarray(shape, flat.dtype, flat, strides=[step * flat.itemsize for step in strides(shape, axis)])
 

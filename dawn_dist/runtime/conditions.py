@@ -20,6 +20,7 @@ class Conditions:
         self._ops = ops
         self._bounds = [Bounds(plan, launches) for launches in plan.phases]
         self._memory = _host_memory(plan) if linked.target.kind == "cpu" else {}
+        self._granted = 0.0
 
     def check(self, sizes: Sizes, phase: int = 0) -> None:
         known = sizes.dimensions.keys()
@@ -36,7 +37,10 @@ class Conditions:
                 raise InputShapeError(f"with {self.describe(sizes, known)}, {spec.name!r} would have shape {shape}")
         if known:
             self._bounds[phase].check(sizes)
-        capacity.require(sum(sizes[nbytes] for names, nbytes in self._memory.items() if names <= known))
+        # Finding the limit reads several files, and a decoder comes here for each token.
+        if (needed := sum(sizes[nbytes] for names, nbytes in self._memory.items() if names <= known)) > self._granted:
+            capacity.require(needed)
+            self._granted = min(needed + needed // 8, capacity.limit())
 
     def describe(self, sizes: Sizes, names: Iterable[str]) -> str:
         """A measured dimension's name means nothing to the user, so its op goes with it."""

@@ -1,5 +1,6 @@
 """What every device works out alike from a plan: where buffers lie, and how much each launch needs."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ def slots(plan: Plan, space: Space) -> list[tuple[int, int]]:
 
 
 def output_form(spec: TensorSpec, sizes: Sizes) -> Form:
-    return Form(tuple(sizes[size] for size in spec.shape), numpy_type(spec.dtype), sizes[spec.nbytes])
+    shape, dtype = tuple([sizes[size] for size in spec.shape]), numpy_type(spec.dtype)
+    return Form(shape, dtype, math.prod(shape) * dtype.itemsize)
 
 
 def output_forms(plan: Plan, sizes: Sizes) -> list[Form]:

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
-from tests.compiling import check
+from tests.compiling import Function, assert_matches, check
 
 
 def assert_register_tiled(compiled, count=1):
@@ -53,6 +53,15 @@ def test_the_sums_stay_in_registers_and_use_the_chips_vectors(cpu):
     assert multiply[cpu] in assembly
     assert report.spills == 0
     assert report.registers >= 10
+
+
+def test_dynamic_rows_at_every_edge_of_a_tile_and_a_block():
+    torch.manual_seed(0)
+    weights, function = [torch.randn(101, 1500) / 40], lambda w, x: F.linear(x, w).relu()
+    compiled = check(function, torch.randn(3, 1500), weights=weights, dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert assert_register_tiled(compiled)[0].spills == 0
+    for rows in (*range(1, 18), 63, 64, 65, 129, 256, 257, 2100):
+        assert_matches(compiled, Function(function, weights), [torch.randn(rows, 1500)])
 
 
 def test_a_batched_operand_is_packed_once_for_each_batch():

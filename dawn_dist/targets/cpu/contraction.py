@@ -3,11 +3,14 @@
 A tile is a block of rows and one register tile's columns. It goes through the sum in chunks whose part of the panels
 stays in the second-level cache, while the next chunk is fetched. After the last chunk comes the epilogue.
 
-Nothing is masked before the epilogue: a register tile at an edge repeats the last row, or the last panel.
+Nothing is masked before the epilogue: a register tile at an edge repeats the last row, or the last panel. Where the
+rows are dynamic, each call cuts them into blocks as a static kernel would, and the last few get a lower register tile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, elements, indexing, modules, tensors
@@ -51,11 +54,12 @@ class Blocking:
     run: str
     """The innermost loop of the sum."""
     tile: RegisterTile
+    blocks: Size
+    """The rows' register tiles are dealt evenly to so many."""
     block: int
-    """Rows in a tile."""
+    """The most register tiles in a block."""
     chunk: int
     """Windows in a chunk, or steps of the run if the sum has no other loop."""
-    rows_outermost: bool
 
 
 def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
@@ -82,11 +86,11 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     if chosen:
         tile, depth = _parse(chosen, tile)
 
-    row_tiles = ceildiv(estimate(height), tile.rows)
+    row_tiles = ceildiv(height, tile.rows)
     other_tiles = estimate(shapes.product(batch.values()) * ceildiv(width, tile.columns))
-    blocks = min(ceildiv(_ENOUGH_TILES, other_tiles), row_tiles // _FEWEST_BLOCK_TILES)
-    blocks = max(blocks, ceildiv(estimate(height), _MOST_BLOCK_ROWS))
-    block = ceildiv(row_tiles, blocks) * tile.rows
+    blocks = shapes.minimum(ceildiv(_ENOUGH_TILES, other_tiles), row_tiles // _FEWEST_BLOCK_TILES)
+    blocks = shapes.maximum(blocks, ceildiv(height, _MOST_BLOCK_ROWS))
+    block = estimate(ceildiv(row_tiles, blocks)) if isinstance(height, int) else ceildiv(_MOST_BLOCK_ROWS, tile.rows)
 
     # Beside the chunk, the cache holds the next one and the block's rows of the left operand.
     most = depth or chip.l2_bytes // 8 // (tile.columns * elements.itemsize(right.element))
@@ -94,7 +98,7 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
         chunk = _even_part(shapes.product(windows.values()), max(1, most // max(1, estimate(nest.extents[run]))))
     else:
         chunk = _even_part(ceildiv(nest.extents[run], UNROLL), most // UNROLL) * UNROLL
-    return Blocking(product, batch, rows, column, windows, run, tile, block, chunk, estimate(height - width) > 0)
+    return Blocking(product, batch, rows, column, windows, run, tile, blocks, block, chunk)
 
 
 def _parse(text: str, like: RegisterTile) -> tuple[RegisterTile, int]:
@@ -128,7 +132,22 @@ def _even_part(count: Size, most: int) -> int:
 
 def emit(frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
     _Emitter(frame, nest, blocking).emit()
-    frame.describe(f"{blocking.tile} register tiles, {blocking.block // blocking.tile.rows} to a block")
+    about = "" if isinstance(blocking.blocks, int) else "up to "
+    frame.describe(f"{blocking.tile} register tiles, {about}{blocking.block} to a block")
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """The next chunk's panels, as the block's `number`th register tile sees them."""
+
+    panels: Sequence[Pointer]
+    pace: Value | None
+    number: Value
+
+    def fetch(self, steps_done: Value) -> None:
+        if self.pace is not None:
+            for panel in self.panels:
+                (panel + steps_done * self.pace).prefetch()
 
 
 class _Emitter:
@@ -143,23 +162,21 @@ class _Emitter:
             tensors.address(self.product.right), {blocking.column: symbol(_PANEL_LOOP) * PANEL}
         )
         self.sums = frame.allocate(
-            self.tile.element, (blocking.block if self.is_chunked else self.tile.rows) * self.tile.columns
+            self.tile.element, (blocking.block if self.is_chunked else 1) * self.tile.rows * self.tile.columns
         )
         self.padding = self._padding()
 
     def emit(self) -> None:
         blocking, tile, size = self.blocking, self.tile, self.frame.size
-        blocks, groups = ceildiv(self.height, blocking.block), ceildiv(self.width, tile.columns)
-        if blocking.rows_outermost:
-            *batch, block, group = self.frame.split([*blocking.batch.values(), blocks, groups])
-            next_group = (group + 1) % size(groups)
-        else:
-            *batch, group, block = self.frame.split([*blocking.batch.values(), groups, blocks])
-            next_group = group + (block + 1) // size(blocks)
+        groups = ceildiv(self.width, tile.columns)
+        *batch, number = self.frame.split([*blocking.batch.values(), blocking.blocks * groups])
+        blocks = size(blocking.blocks)
+        block, group, next_group = self._place(number, blocks, size(groups))
         extents = {**self.nest.extents, _PANEL_LOOP: ceildiv(self.width, PANEL)}
         scope = self.frame.scope(extents).bind(dict(zip(blocking.batch, batch, strict=True)))
-        top = block * blocking.block
-        bottom = builder.minimum(top + blocking.block, size(self.height))
+        row_tiles = size(ceildiv(self.height, tile.rows))
+        top, bottom = (end * row_tiles // blocks * tile.rows for end in (block, block + 1))
+        pace = self._pace((bottom - top) // tile.rows)
 
         with builder.loop(0, size(self.length), blocking.chunk) as start:
             stop = builder.minimum(start + blocking.chunk, size(self.length))
@@ -168,25 +185,54 @@ class _Emitter:
             upcoming = self._panels(scope, builder.select(is_last, next_group, group), builder.select(is_last, 0, stop))
             with builder.loop(top, bottom, tile.rows) as row:
                 saved = self.sums + ((row - top) * tile.columns if self.is_chunked else 0)
+                ahead = _Ahead(upcoming, pace, (row - top) // tile.rows)
                 with modules.location_of(self.product.sum.origins):
-                    sums = builder.choose(start > 0, lambda: tile.load(saved, tile.columns), tile.zeros())
-                    sums = self._multiply(scope, sums, row, group, (start, stop), upcoming, (row - top) // tile.rows)
-                    tile.store(sums, saved, tile.columns)
+                    for fitting in self._tiles_for(size(self.height) - row):
+                        sums = builder.choose(start > 0, partial(fitting.load, saved, tile.columns), fitting.zeros())
+                        sums = self._multiply(scope, fitting, sums, row, group, (start, stop), ahead)
+                        fitting.store(sums, saved, tile.columns)
                 with builder.when(is_last):
                     self._epilogue(scope, saved, row, group * tile.columns)
+
+    def _place(self, number: Value, blocks: Value, groups: Value) -> list[Value]:
+        """A tile's block, its group of columns, and the next tile's group. The longer side is outermost, so that
+        threads share the smaller operand.
+        """
+        by_rows = number // groups, number % groups, (number + 1) % groups
+        by_columns = number % blocks, number // blocks, (number + 1) // blocks
+        is_tall = self.frame.size(self.height) > self.frame.size(self.width)
+        return [builder.select(is_tall, *pair) for pair in zip(by_rows, by_columns, strict=True)]
+
+    def _tiles_for(self, rows_left: Value) -> Iterator[RegisterTile]:
+        """Each is given in the branch where it is the lowest that covers the rows. A decoder's step has one row."""
+        if isinstance(self.height, int):
+            yield self.tile
+            return
+        heights = sorted({1, ceildiv(self.tile.rows, 2), self.tile.rows})
+        rows = builder.minimum(rows_left, self.tile.rows)
+        for lower, height in pairwise([0, *heights]):
+            with builder.when((rows > lower) & (rows <= height)):
+                yield replace(self.tile, rows=height)
+
+    def _pace(self, tiles: Value) -> Value | None:
+        """Elements of the next chunk's panels to fetch for each step, which spreads them over a block of `tiles`."""
+        most = CACHE_LINE // elements.itemsize(self.product.right.element) // UNROLL
+        if ceildiv(PANEL, self.blocking.block) > most:
+            return None
+        return builder.minimum((tiles + (PANEL - 1)) // tiles, most)
 
     def _multiply(
         self,
         scope: Scope,
+        tile: RegisterTile,
         sums: Sequence[Value],
         row: Value,
         group: Value,
         span: tuple[Value, Value],
-        upcoming: Sequence[Pointer],
-        number: Value,
+        ahead: _Ahead,
     ) -> list[Value]:
-        """Adds one chunk to the register tile that starts at `row`, which is the block's `number`th."""
-        blocking, tile, size = self.blocking, self.tile, self.frame.size
+        """Adds one chunk to the register tile that starts at `row`."""
+        blocking, size, number = self.blocking, self.frame.size, ahead.number
         run = self.nest.extents[blocking.run]
         steps = [
             indexing.stride(tensors.address(side), blocking.run) or 0
@@ -211,7 +257,7 @@ class _Emitter:
                 (size(steps[0]), size(steps[1])),
                 part,
                 whole_trips=run % UNROLL == 0,
-                each_trip=lambda k: self._prefetch(upcoming, done + k),
+                each_trip=lambda k: ahead.fetch(done + k),
             )
 
         start, stop = span
@@ -226,15 +272,6 @@ class _Emitter:
                 window, current, (0, size(run)), (number * blocking.chunk + window - start) * size(run)
             ),
         )
-
-    def _prefetch(self, upcoming: Sequence[Pointer], steps_done: Value) -> None:
-        """Spreads the fetching of the next chunk evenly over the block's work on this one."""
-        tiles = self.blocking.block // self.tile.rows
-        line = CACHE_LINE // elements.itemsize(self.product.right.element)
-        pace = ceildiv(PANEL, tiles)
-        if pace * UNROLL <= line:
-            for panel in upcoming:
-                (panel + steps_done * pace).prefetch()
 
     def _panels(self, scope: Scope, group: Value, position: Operand) -> list[Pointer]:
         """Where a group's panels are at a position in the sum: a window, or if there is none a step of the run."""
