@@ -14,8 +14,9 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,28 +42,42 @@ class Row:
         return statistics.median(self.dawn) / statistics.median(self.peer)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("zoo", nargs="?", default=str(HERE.parent / "examples/zoo.toml"))
-    parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="the models to time")
+def parser_for(description: str, rounds: int) -> argparse.ArgumentParser:
+    """With the options of every benchmark that compiles a zoo and times it in rounds."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--store", default=os.environ.get("DAWN_STORE", ".dawn"))
     parser.add_argument("--cache", type=Path, default=Path("build/benchmarks"), help="where exported models are kept")
-    parser.add_argument("--threads", type=int, help="for both engines (default: the CPUs that this process may use)")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of calls for each engine in each round")
-    parser.add_argument("--from-onnx", action="store_true", help="compare Dawn's two front ends instead")
+    parser.add_argument("--threads", type=int, help="for every engine (default: the CPUs that this process may use)")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     try:
-        models = read_models([options.zoo], only=options.only)
         os.environ["DAWN_THREADS"] = str(host.threads(options.threads))
+    except UsageError as error:
+        parser.error(str(error))
+    options.cache.mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def main() -> None:
+    parser = parser_for(__doc__, rounds=5)
+    parser.add_argument("zoo", nargs="?", default=str(HERE.parent / "examples/zoo.toml"))
+    parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="the models to time")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of calls for each engine in each round")
+    parser.add_argument("--from-onnx", action="store_true", help="compare Dawn's two front ends instead")
+    options = parse(parser)
+    try:
+        models = read_models([options.zoo], only=options.only)
     except UsageError as error:
         parser.error(str(error))
 
     selection = [f"--only={glob}" for glob in options.only]
     dawn("compile", options.zoo, "--target=cpu", "--require=verified", f"--store={options.store}", *selection)
-    options.cache.mkdir(parents=True, exist_ok=True)
     if options.from_onnx:
         print(report_front_ends([row for model in models for row in race_front_ends(model, options)]))
     else:
@@ -99,14 +114,21 @@ def in_turns(
     model: Model, engines: Mapping[str, Sequence[Path]], options: argparse.Namespace
 ) -> dict[str, list[float]]:
     """An engine is a program, and for ONNX Runtime a model as well."""
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    for number in range(options.rounds):
+
+    def turn(program: Path, *onnx: Path) -> float:
+        return float(python(HERE / "time_engine.py", program, str(options.seconds), *onnx).split()[-1])
+
+    return take_turns(model.name, {name: partial(turn, *paths) for name, paths in engines.items()}, options.rounds)
+
+
+def take_turns(title: str, turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each turn gives milliseconds. Their order is reversed each round."""
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    for number in range(rounds):
         for name in reversed(times) if number % 2 else times:
-            program, *onnx = engines[name]
-            printed = python(HERE / "time_engine.py", program, str(options.seconds), *onnx)
-            times[name].append(float(printed.split()[-1]))
-        latest = ", ".join(f"{name} {rounds[-1]:.2f} ms" for name, rounds in times.items())
-        print(f"{model.name}, round {number + 1}: {latest}", file=sys.stderr)
+            times[name].append(turns[name]())
+        latest = ", ".join(f"{name} {each[-1]:.2f} ms" for name, each in times.items())
+        print(f"{title}, round {number + 1}: {latest}", file=sys.stderr)
     return times
 
 

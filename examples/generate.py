@@ -38,10 +38,14 @@ class Decoder(torch.nn.Module):
         return (ids, cache), ({0: batch, 1: Dim("new")}, [{0: batch, 2: past}] * len(cache))
 
 
-def compile_decoder(model: transformers.PreTrainedModel, store: str | None = None):
-    decoder = Decoder(model)
-    inputs, dynamic_shapes = decoder.example()
-    return dawn_dist.compile(decoder, inputs, store=store, dynamic_shapes=dynamic_shapes)
+def load_model(name: str = MODEL) -> transformers.PreTrainedModel:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def build() -> tuple[Decoder, tuple[object, ...]]:
+    """As a source in a zoo file."""
+    decoder = Decoder(load_model())
+    return decoder, decoder.example()[0]
 
 
 def greedy(program, prompt: np.ndarray) -> Iterator[np.ndarray]:
@@ -70,8 +74,9 @@ def main() -> None:
     options = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    program = compile_decoder(model, options.store)
+    decoder = Decoder(load_model(options.model))
+    inputs, dynamic_shapes = decoder.example()
+    program = dawn_dist.compile(decoder, inputs, store=options.store, dynamic_shapes=dynamic_shapes)
     tokens = (int(token) for (token,) in greedy(program, encode(tokenizer, options.prompt)))
     print(tokenizer.decode(list(takewhile(lambda t: t != tokenizer.eos_token_id, islice(tokens, options.tokens)))))
 

@@ -1,8 +1,6 @@
 """The six real models, through the command line. They are 1.8 GB of downloads."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,19 +11,6 @@ pytestmark = pytest.mark.slow
 
 ZOO = Path(__file__).parents[2] / "examples/zoo.toml"
 MODELS = ["minilm", "bert", "distilgpt2", "smollm2", "resnet50", "vit"]
-
-
-@pytest.fixture(scope="module")
-def dawn(tmp_path_factory):
-    store = tmp_path_factory.mktemp("store")
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "dawn_dist", *map(str, arguments), "--store", store]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return run
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,17 @@
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def dawn(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "dawn_dist", *map(str, arguments), "--store", store]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
