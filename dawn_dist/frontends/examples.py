@@ -3,6 +3,7 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,16 @@ def read(source: Source) -> dict[str, Array]:
             raise ValueError(error) from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise StageError(f"{path} is cut short, damaged or not of plain arrays: {error}", step="inputs") from None
+
+
+def by_name(given: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
+    """`numpy.savez` names the arrays that it is given by position. Those are the inputs of these `names`, in order."""
+    places = {f"arr_{number}": name for number, name in enumerate(names) if f"arr_{number}" not in names}
+    if (extra := f"arr_{len(names)}") in given and extra not in names:
+        raise StageError(
+            f"there are more example inputs than the model's {len(names)}: {', '.join(names)}", step="inputs"
+        )
+    return {places.get(name, name): array for name, array in given.items()}
 
 
 def generate(spec: Input, below: int = SMALL_INDEX, *, token_types: int = 2, pad: int | None = None) -> Array:

@@ -59,8 +59,11 @@ def compile_one(
 def _with_examples(model: ModelRequest, example_inputs: object, file: Path) -> ModelRequest:
     """The import runs in another process, which reads them from a file."""
     if not isinstance(example_inputs, Mapping):
-        raise UsageError('the example inputs of a source are given by name, as in {"x": array}')
+        listed = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
+        example_inputs = {f"arr_{number}": value for number, value in enumerate(listed)}
     arrays: dict[str, Any] = {name: np.asarray(value) for name, value in example_inputs.items()}
+    if any(array.dtype.kind not in "biuf" for array in arrays.values()):
+        raise UsageError('the example inputs of a source are arrays of numbers, as in (array,) or {"x": array}')
     np.savez(file, **arrays)
     source = dataclasses.replace(Source.from_options(model.options), inputs=(), examples=str(file))
     return replace(model, options=source.to_options())

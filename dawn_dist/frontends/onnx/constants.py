@@ -11,10 +11,8 @@ from onnx.reference import ReferenceEvaluator
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
+from dawn_dist.frontends.onnx.graphs import Value
 from dawn_dist.runtime.tensors import Array
-
-MOST_INLINE = 64
-"""Elements. A larger constant is a weight, and arithmetic that makes one is left to the program's load."""
 
 _SETTINGS = {"Pow": (1,), "Where": (1, 2), "Clip": (1, 2), "Pad": (2,)}
 """The operands that are not learnt, if they are scalars."""
@@ -57,6 +55,21 @@ def held_by(node: NodeProto) -> TensorProto:
     if attribute.name not in _LISTED:
         raise ValueError(f"{attribute.name} is not supported")
     return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), _LISTED[attribute.name]))
+
+
+def worked_out(value: Value) -> Array | None:
+    """The elements of a value of any size, if they follow from constants and weights by shape arithmetic."""
+    if value.weight is not None:
+        return array(value.weight)
+    if (operation := value.operation) is None or operation.node is None:
+        return None if value.known is None or value.known.dtype == object else value.known
+    operands = []
+    for operand in operation.operands:
+        operands.append(operand and worked_out(operand))
+        if operand and operands[-1] is None:
+            return None
+    results = evaluate(operation.node, operation.version, operands)
+    return results[operation.results.index(value)] if results else None
 
 
 def evaluate(node: NodeProto, opset: int, operands: Sequence[Array | None]) -> list[Array] | None:

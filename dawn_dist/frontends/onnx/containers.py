@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from dawn_dist.frontends.onnx import graphs
+from dawn_dist.frontends.onnx import expressions, graphs
 from dawn_dist.frontends.onnx.graphs import Value
+from dawn_dist.lowerings.onnx.sizes import NotStaticError, fixed
 
 Translate = Callable[[NodeProto, list[Any]], Sequence[Any]]
 
@@ -33,27 +34,34 @@ def resolve(node: NodeProto, operands: list[Any], translate: Translate) -> list[
         case "SequenceLength":
             return [graphs.constant(name, np.array(len(first), np.int64))]
         case "SequenceAt":
-            return [first[_numbers(others[0])]]
+            return [first[_place(_numbers(others[0]), first)]]
         case "SequenceInsert":
             place = _numbers(others[1]) if others[1:] else len(first)
             return [(*first[:place], others[0], *first[place:])]
         case "SequenceErase":
-            place = range(len(first))[_numbers(others[0]) if others else -1]
+            place = _place(_numbers(others[0]) if others else -1, first)
             return [first[:place] + first[place + 1 :]]
         case "ConcatFromSequence":
             if given.get("new_axis"):
                 first = [apply("Unsqueeze", each, _listed([given["axis"]]))[0] for each in first]
             return list(apply("Concat", *first, axis=given["axis"]))
         case "SplitToSequence":
-            axis, sizes = given.get("axis", 0), _numbers(others[0]) if others else 1
-            if isinstance(sizes, int):
-                sizes = [min(sizes, first.shape[axis] - start) for start in range(0, first.shape[axis], sizes)]
-            pieces = apply("Split", first, _listed(sizes), outputs=len(sizes), axis=axis)
+            axis, split = given.get("axis", 0), others[0] if others else graphs.constant(name, np.array(1))
+            if not split.shape:
+                step, whole = _numbers(split), fixed(first.shape[axis])
+                split = _listed([min(step, whole - start) for start in range(0, whole, step)])
+            pieces = apply("Split", first, split, outputs=fixed(split.shape[0]), axis=axis)
             is_kept = others or given.get("keepdims", 1)
             return [tuple(each if is_kept else apply("Squeeze", each, _listed([axis]))[0] for each in pieces)]
         case "OptionalHasElement":
             return [graphs.constant(name, np.array(first is not None))]
     return [first]
+
+
+def _place(position: int, sequence: Sequence[Value]) -> int:
+    if not -len(sequence) <= position < len(sequence):
+        raise ValueError(f"a sequence of {len(sequence)} tensors has no position {position}")
+    return position % len(sequence)
 
 
 def _listed(numbers: Sequence[int]) -> Value:
@@ -63,4 +71,6 @@ def _listed(numbers: Sequence[int]) -> Value:
 def _numbers(value: Value) -> Any:
     if value.known is None:
         raise ValueError(f"its operand {value.name!r} must be a constant")
+    if dimensions := expressions.symbols(value.known):
+        raise NotStaticError(dimensions)
     return value.known.tolist()

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import onnx.defs
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
 from dawn_dist.errors import StageError
@@ -79,7 +79,29 @@ def code_of(dtype: DType) -> int:
 
 
 def _type(value: Value | None) -> TypeProto:
-    return helper.make_tensor_type_proto(code_of(value.dtype), value.shape) if value else TypeProto()
+    if not isinstance(value, Value):
+        return TypeProto()
+    return helper.make_tensor_type_proto(code_of(value.dtype), [n if isinstance(n, int) else None for n in value.shape])
+
+
+def objection(node: NodeProto, operands: Sequence[Value | None], opsets: Opsets) -> str | None:
+    """What ONNX itself finds wrong with a node, given the types of its operands."""
+    schema = schema_of(node, opsets)
+    if schema is None or files.subgraphs(node) or any(isinstance(operand, tuple) for operand in operands):
+        return None
+    given = dict(zip(node.input, operands, strict=False))
+    known = {name: x.known for name, x in given.items() if x and x.known is not None and x.known.dtype != object}
+    try:
+        onnx.shape_inference.infer_node_outputs(
+            schema,
+            node,
+            {name: _type(given.get(name)) for name in node.input},
+            {name: numpy_helper.from_array(array) for name, array in known.items()},
+            opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
+        )
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return " ".join(str(error).split())
+    return None
 
 
 def bound(function: FunctionProto, call: NodeProto) -> list[NodeProto]:

@@ -6,11 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from dawn_dist.frontends.imported import dtype_of
+from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
+
+MOST_INLINE = 64
+"""Elements. A larger constant is a weight, and arithmetic that makes one is left to the program's load."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,21 @@ class Value:
     """A constant of the code if it is `known`, a `weight`, the result of an `operation`, or else an argument."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: DType
     known: Array | None = None
     weight: TensorProto | None = None
     operation: Operation | None = None
+    ratios: Array | None = None
+    """What an operation makes, if those are fractions of sizes, which only the translation can work with."""
+
+    @property
+    def elements(self) -> Array | None:
+        return self.ratios if self.known is None else self.known
+
+    @property
+    def is_small(self) -> bool:
+        return isinstance(count := shapes.product(self.shape), int) and count <= MOST_INLINE
 
 
 @dataclass(eq=False)
@@ -43,6 +58,7 @@ class Operation:
     attributes: dict[str, Any]
     bodies: dict[str, Graph] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
+    node: NodeProto | None = None
 
 
 @dataclass(eq=False)
@@ -66,8 +82,8 @@ class Graph:
             ]
 
 
-def constant(name: str, array: Array) -> Value:
-    return Value(name, array.shape, dtype_of(array), known=array)
+def constant(name: str, array: Array, dtype: DType | None = None) -> Value:
+    return Value(name, array.shape, dtype or dtype_of(array), known=array)
 
 
 def ancestors(values: Iterable[Value]) -> list[Value]:

@@ -6,10 +6,9 @@ from pathlib import Path
 from onnx.reference.ops import load_op
 
 from dawn_dist import activity
-from dawn_dist.errors import StageError
 from dawn_dist.frontends import examples
 from dawn_dist.frontends.imported import Imported, Put, stored
-from dawn_dist.frontends.onnx import constants, files, graphs, inputs, reference, translation, writing
+from dawn_dist.frontends.onnx import constants, dimensions, files, graphs, inputs, reference, translation, writing
 from dawn_dist.frontends.onnx.graphs import Operation, Value
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir import modules
@@ -23,28 +22,31 @@ def preload() -> None:
 
 
 def import_source(source: Source, put: Put) -> Imported:
-    if source.dynamic:
-        raise StageError("an ONNX model is compiled for the sizes of its example inputs; remove `dynamic`")
     activity.begin("load")
     path = Path(source.location)
-    model, given = files.load(path), examples.read(source)
+    model = files.load(path)
+    given = examples.by_name(examples.read(source), inputs.names(model.graph))
     arrays = inputs.choose(model.graph, source.inputs, given)
+    stated = {*given, *(spec.name for spec in source.inputs)}
+    declared = dimensions.declare(model.graph, source, {name: array.shape for name, array in arrays.items()}, stated)
     activity.begin("import-graph")
     with modules.context():
-        graph = translation.translate(model, arrays, given)
+        translated = translation.translate(model, declared, given)
+        graph, varying = translated.graph, translated.inputs.dimensions
         values = graphs.ancestors(graph.results)
         weights = {value: value.weight for value in reversed(values) if value.weight is not None}
         ids = {operation: op_id for op_id, operation in enumerate(graph.walk(), start=1)}
-        text = writing.write(graph, list(weights), ids)
+        text = writing.write(graph, list(weights), ids, varying)
     outputs = tuple(
         TensorSpec(o.name, x.dtype, x.shape) for o, x in zip(model.graph.output, graph.results, strict=True)
     )
-    signature = Signature(_specs(weights), _specs(graph.arguments), outputs)
+    signature = Signature(_specs(weights), _specs(graph.arguments), outputs, varying, translated.constraints)
     activity.begin("weights")
     blobs = Weights(tuple(stored(constants.array(tensor), put).blob for tensor in weights.values()))
     used = {value.dtype for value in values}
     narrowest = next((dtype for dtype in DType if dtype.is_float and dtype in used), DType.F32)
-    answers = reference.make(model, path, arrays, given, narrowest, put)
+    arrays = inputs.at_shapes(model.graph, arrays, translated.inputs.example_shapes)
+    answers = reference.make(model, path, signature, arrays, given, narrowest, put)
     return Imported(text, signature, OpTable(tuple(_describe(*each) for each in ids.items())), blobs, answers)
 
 

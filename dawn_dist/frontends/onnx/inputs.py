@@ -1,4 +1,4 @@
-"""A model's example inputs, which fix its symbolic dimensions."""
+"""A model's example inputs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,10 +19,16 @@ _PASSING = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeez
 """Indices are the same after these."""
 
 
-def choose(graph: GraphProto, specs: Sequence[Input], given: Mapping[str, Array]) -> dict[str, Array]:
-    """In the graph's order. An input that has an initializer is a weight."""
+def names(graph: GraphProto) -> list[str]:
+    """An input that has an initializer is a weight."""
     weights = {tensor.name for tensor in graph.initializer}
-    declared = {each.name: each for each in graph.input if each.name not in weights}
+    return [each.name for each in graph.input if each.name not in weights]
+
+
+def choose(graph: GraphProto, specs: Sequence[Input], given: Mapping[str, Array]) -> dict[str, Array]:
+    """In the graph's order."""
+    wanted = set(names(graph))
+    declared = {each.name: each for each in graph.input if each.name in wanted}
     outputs = [each.name for each in graph.output]
     stated = {spec.name: spec for spec in specs}
     stated |= {n: Input(n, dtype_of_array(a), a.shape) for n, a in given.items() if n in declared or n not in outputs}
@@ -41,6 +47,14 @@ def choose(graph: GraphProto, specs: Sequence[Input], given: Mapping[str, Array]
         return examples.generate(spec, rows or examples.SMALL_INDEX, token_types=min(rows or 2, 2))
 
     return {name: given[name] if name in given else made_up(name) for name in declared}
+
+
+def at_shapes(
+    graph: GraphProto, arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Array]:
+    """Made up again, where a default size has had to change."""
+    specs = [Input(name, dtype_of_array(arrays[name]), shape) for name, shape in shapes.items()]
+    return choose(graph, specs, {name: array for name, array in arrays.items() if array.shape == shapes[name]})
 
 
 def border_type(value: ValueInfoProto) -> DType:

@@ -1,13 +1,16 @@
-"""What a model should answer: the outputs in its examples file, or else ONNX Runtime's."""
+"""What a model should answer: the outputs in its examples file, or else ONNX Runtime's. If the model is
+dynamic, also ONNX Runtime's at other sizes.
+"""
 
 import copy
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -15,12 +18,15 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put, stored
 from dawn_dist.frontends.onnx import files
-from dawn_dist.plan.model import DType, Example, Reference
+from dawn_dist.plan.model import DType, Example, Reference, Signature
 from dawn_dist.runtime import comparison
 from dawn_dist.runtime.tensors import Array
+
+_Run: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
@@ -35,25 +41,62 @@ def runtime() -> Any:
 
 
 def make(
-    model: ModelProto, path: Path, inputs: Mapping[str, Array], given: Mapping[str, Array], dtype: DType, put: Put
+    model: ModelProto,
+    path: Path,
+    signature: Signature,
+    inputs: Mapping[str, Array],
+    given: Mapping[str, Array],
+    dtype: DType,
+    put: Put,
 ) -> Reference:
     """`dtype` is the narrowest floating type that the model computes in."""
+    _declare_dynamic(model, signature)
+    own = cache(lambda: _load(_rounding(model)) if dtype.is_half else _load(model, path))
+    wide = cache(lambda: _load(_widened(model)))
+
+    def answer(feeds: Mapping[str, Array]) -> list[Array]:
+        return own()[0](_wide_inputs(feeds) if dtype.is_half else feeds)
+
+    def example(feeds: Mapping[str, Array], outputs: list[Array]) -> Example:
+        errors: Sequence[float | None] = ()
+        if dtype.is_half:
+            outputs, errors = _in_float32(lambda: wide()[0](_wide_inputs(feeds)), outputs, dtype)
+        taken, answered = (tuple(stored(array, put) for array in side) for side in (feeds.values(), outputs))
+        return Example(taken, answered, tuple(errors))
+
     names = [output.name for output in model.graph.output]
     if lacking := [name for name in names if name not in given]:
         if any(name in given and name not in inputs for name in names):
             raise StageError(f"the examples file has some outputs, but not {', '.join(lacking)}", step="inputs")
         with blamed("running the model in ONNX Runtime", "reference"):
-            outputs, framework = _answer_in_halves(model, inputs) if dtype.is_half else _answer(model, inputs, path)
+            outputs, framework = answer(inputs), own()[1]
     else:
         outputs, framework = [given[name] for name in names], "the examples file"
-    errors: Sequence[float | None] = ()
-    if dtype.is_half:
-        outputs, errors = _in_float32(model, inputs, outputs, dtype)
-    taken, answered = (tuple(stored(array, put) for array in side) for side in (inputs.values(), outputs))
-    return Reference((Example(taken, answered, tuple(errors)),), framework, dtype)
+    found = [example(inputs, outputs)]
+    for arrays in resizing.other_inputs(signature, list(inputs.values())):
+        feeds = dict(zip(inputs, arrays, strict=True))
+        try:
+            outputs = answer(feeds)
+        except Exception:
+            continue  # The values were made up, and may mean nothing at this size.
+        found.append(example(feeds, outputs))
+    if not lacking and found[1:]:
+        framework += f", and {own()[1]} at other sizes"
+    return Reference(tuple(found), framework, dtype)
 
 
-def _answer(model: ModelProto, inputs: Mapping[str, Array], path: Path | None = None) -> tuple[list[Array], str]:
+def _declare_dynamic(model: ModelProto, signature: Signature) -> None:
+    """ONNX Runtime holds a model to the sizes that it states, and `dynamic` may have set some of them free."""
+    declared = {each.name: each.type.tensor_type.shape.dim for each in model.graph.input}
+    pairs = (pair for spec in signature.inputs for pair in zip(declared[spec.name], spec.shape, strict=False))
+    for axis in (freed := [axis for axis, size in pairs if axis.dim_value > 0 and not isinstance(size, int)]):
+        axis.Clear()
+    for graph in files.all_graphs(model) if freed else ():
+        for value in (*graph.output, *graph.value_info):
+            value.type.tensor_type.ClearField("shape")
+
+
+def _load(model: ModelProto, path: Path | None = None) -> tuple[_Run, str]:
     """ONNX's own implementation answers for a model that ONNX Runtime cannot load, such as one of a newer opset."""
     engine = runtime()
     options = engine.SessionOptions()
@@ -65,14 +108,17 @@ def _answer(model: ModelProto, inputs: Mapping[str, Array], path: Path | None = 
         given = str(path) if is_huge and path else model.SerializeToString()
         session = engine.InferenceSession(given, options, providers=["CPUExecutionProvider"])
     except Exception as refusal:
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            results = ReferenceEvaluator(model).run(None, dict(inputs))
-            return list(map(np.asarray, results)), f"the reference implementation of onnx {onnx.__version__}"
-        raise refusal
-    return session.run(None, dict(inputs)), f"onnxruntime {engine.__version__}"
+        return partial(_evaluate, model, refusal), f"the reference implementation of onnx {onnx.__version__}"
+    return lambda inputs: session.run(None, dict(inputs)), f"onnxruntime {engine.__version__}"
 
 
-def _answer_in_halves(model: ModelProto, inputs: Mapping[str, Array]) -> tuple[list[Array], str]:
+def _evaluate(model: ModelProto, refusal: Exception, inputs: Mapping[str, Array]) -> list[Array]:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return list(map(np.asarray, ReferenceEvaluator(model).run(None, dict(inputs))))
+    raise refusal
+
+
+def _rounding(model: ModelProto) -> ModelProto:
     """On a CPU, ONNX Runtime keeps float32 from one half-precision node to the next, so the rounding is spelt out."""
     typed = onnx.shape_inference.infer_shapes(model).graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*typed.value_info, *typed.output)}
@@ -87,7 +133,7 @@ def _answer_in_halves(model: ModelProto, inputs: Mapping[str, Array]) -> tuple[l
                 nodes.append(helper.make_node("Cast", [half], [name], to=TensorProto.FLOAT))
     del wide.graph.node[:]
     wide.graph.node.extend(nodes)
-    return _answer(wide, _wide_inputs(inputs))
+    return wide
 
 
 def _wide_inputs(inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -95,14 +141,14 @@ def _wide_inputs(inputs: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _in_float32(
-    model: ModelProto, inputs: Mapping[str, Array], halves: Sequence[Array], dtype: DType
+    answer: Callable[[], list[Array]], halves: Sequence[Array], dtype: DType
 ) -> tuple[list[Array], list[float | None]]:
     """The answer without half precision, and how far `halves` is from it. Where it has no such answer, as after an
     overflow or a cast of bits, a program is held to `halves` itself.
     """
     outputs, errors = list(halves), list[float | None]([0.0] * len(halves))
     with suppress(Exception):
-        for slot, exact in enumerate(_answer(_widened(model), _wide_inputs(inputs))[0]):
+        for slot, exact in enumerate(answer()):
             if math.isfinite(error := comparison.compare_half(halves[slot], exact, dtype).error):
                 outputs[slot], errors[slot] = exact, error
     return outputs, errors

@@ -1,28 +1,31 @@
-"""Walks a model's nodes with the shapes of its example inputs: expands functions, works out what follows from shapes
-and constants, and learns the type of all else from the rule that will lower it.
+"""Walks a model's nodes with the shapes of its inputs: expands functions, works out what follows from shapes and
+constants, and learns the type of all else from the rule that will lower it.
 """
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.defs import OpSchema
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.frontends.imported import dtype_of as dtype_of_array
-from dawn_dist.frontends.onnx import constants, containers, files, functions, graphs, origins
-from dawn_dist.frontends.onnx.constants import MOST_INLINE
-from dawn_dist.frontends.onnx.graphs import Graph, Operation, Origin, Value
+from dawn_dist.frontends.onnx import constants, containers, expressions, files, functions, graphs, origins
+from dawn_dist.frontends.onnx.dimensions import InputShapes
+from dawn_dist.frontends.onnx.graphs import MOST_INLINE, Graph, Operation, Origin, Value
 from dawn_dist.frontends.onnx.inputs import border_type
-from dawn_dist.lowerings.onnx import dialect, table, tensors
+from dawn_dist.ir import builder
+from dawn_dist.lowerings.onnx import dialect, sizes, table, tensors
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of
 from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor
+from dawn_dist.plan import shapes
+from dawn_dist.plan.model import Constraint, DType
+from dawn_dist.runtime.inputs import describe
 from dawn_dist.runtime.tensors import Array
 
 _RESOLVED = ("Constant", "Identity", "Shape", "Size", "CastLike", *containers.OPS)
@@ -32,43 +35,76 @@ _NO_SEQUENCES = "a sequence cannot pass through it, since its tensors must be kn
 
 
 class _DataDependentError(StageError):
-    """A shape depends on the values of these `inputs`, or of these `weights`."""
+    """A shape depends on the values of these `inputs`, or of these `weights`, or on these `dimensions` in a way that
+    no expression says.
+    """
 
     def __init__(self, node: str, operand: Value) -> None:
-        roots = [each for each in graphs.ancestors([operand]) if each.operation is None and each.known is None]
+        ancestors = graphs.ancestors([operand])
+        self.dimensions = {name for each in ancestors for size in each.shape for name in shapes.symbols(size)}
+        self.dimensions.update(*(expressions.symbols(each.known) for each in ancestors if each.known is not None))
+        roots = [each for each in ancestors if each.operation is None and each.known is None]
         self.inputs = {each.name for each in roots if each.weight is None}
         self.weights = [each for each in roots if each.weight is not None]
         cause = f"the values of {', '.join(sorted(self.inputs))}" if self.inputs else "a large tensor"
         super().__init__(f"{node}: its operand {operand.name!r} must be a constant, but depends on {cause}")
 
 
-def translate(model: ModelProto, inputs: Mapping[str, Array], given: Collection[str]) -> Graph:
-    """Needs an MLIR context. A small weight that turns out to decide a shape becomes a constant of the code. So does a
-    short input whose value the user has `given`, and each call checks that it has that value.
+@dataclass(frozen=True)
+class Translation:
+    graph: Graph
+    inputs: InputShapes
+    constraints: tuple[Constraint, ...]
+
+
+def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]) -> Translation:
+    """Needs an MLIR context, and starts again whenever it learns something about the model's inputs or weights.
+
+    A small weight that turns out to decide a shape becomes a constant of the code. So does a short input whose value
+    the user has `given`, and each call checks that it has that value.
     """
     for output in model.graph.output:
         border_type(output)
-    short = {name for name, array in inputs.items() if array.ndim < 2 and array.size <= MOST_INLINE}
+    types = {each.name: border_type(each) for each in model.graph.input if each.name in inputs.shapes}
+    short = {name for name, s in inputs.example_shapes.items() if len(s) < 2 and math.prod(s) <= MOST_INLINE}
     inline, fixed, module = constants.literals(model.graph), set[str](), ir.Module.create()
     while True:
-        graph = Graph([Value(name, array.shape, dtype_of_array(array)) for name, array in inputs.items()])
-        values = {x.name: _fix(graph, x, inputs[x.name]) if x.name in fixed else x for x in graph.arguments}
+        graph = Graph([Value(name, shape, types[name]) for name, shape in inputs.shapes.items()])
+        values = {x.name: _fix(graph, x, given[x.name]) if x.name in fixed else x for x in graph.arguments}
+        knowledge, is_met = sizes.Knowledge(inputs.dimensions), True
         try:
-            with ir.InsertionPoint(module.body):
+            with ir.InsertionPoint(module.body), sizes.knowing(knowledge):
+                knowledge.values = {name: builder.constant(size) for name, size in inputs.example.items()}
                 scope = _Scope(dict(values), functions.opsets_of(model), graph)
-                graph.results = _Translator(model, inline).graph(model.graph, scope)
+                graph.results = _Translator(model, inline, knowledge).graph(model.graph, scope)
+        except sizes.UnmetError:
+            is_met = False
+        except sizes.NotStaticError as error:
+            revised = inputs.revised(knowledge.conditions)
+            inputs = revised if revised != inputs else inputs.pinned(error.dimensions, knowledge.subject)
+            continue
         except _DataDependentError as error:
-            weights = {each.name for each in error.weights if math.prod(each.shape) <= MOST_INLINE}
-            if not error.inputs <= short or (weights <= inline and error.inputs <= fixed):
+            weights = {each.name for each in error.weights if each.is_small}
+            if not error.inputs <= short or (weights <= inline and error.inputs <= fixed and not error.dimensions):
                 raise
             if not error.inputs.issubset(given):
                 raise StageError(
                     f"{error}; give them in an `examples` file, and the program is fixed to those"
                 ) from None
+            varying = {name for each in error.inputs for size in inputs.shapes[each] for name in shapes.symbols(size)}
+            is_stuck = weights <= inline and error.inputs <= fixed
+            inputs = inputs.pinned(error.dimensions if is_stuck else varying, knowledge.subject)
             inline, fixed = inline | weights, fixed | error.inputs
-        else:
-            graph.prune()
-            return graph
+            continue
+        if (revised := inputs.revised(knowledge.conditions)) != inputs:
+            inputs = revised
+            continue
+        constraints = tuple(Constraint(c.holds, f"{op} needs {c}") for c, op in knowledge.conditions.items())
+        if not is_met:
+            example = describe({name: inputs.example[name] for name in sorted(shapes.symbols(constraints[-1].holds))})
+            raise StageError(f"{constraints[-1].message}, but the example inputs have {example}", step="inputs")
+        graph.prune()
+        return Translation(graph, inputs, constraints)
 
 
 def _fix(graph: Graph, argument: Value, array: Array) -> Value:
@@ -92,9 +128,10 @@ class _Scope:
 
 
 class _Translator:
-    def __init__(self, model: ModelProto, inline: set[str]) -> None:
+    def __init__(self, model: ModelProto, inline: set[str], knowledge: sizes.Knowledge) -> None:
         self.model = model
         self.inline = inline
+        self.knowledge = knowledge
         self.functions = {(functions.domain_of(f), f.name, f.overload): f for f in model.functions}
 
     def graph(self, graph: GraphProto, scope: _Scope) -> list[Value]:
@@ -113,7 +150,7 @@ class _Translator:
 
     def stored(self, name: str, tensor: TensorProto, *, is_code: bool) -> Value:
         value = Value(name, tuple(tensor.dims), dtype_of(tensor.data_type))
-        if name in self.inline or math.prod(value.shape) <= (MOST_INLINE if is_code else 0):
+        if name in self.inline or math.prod(tensor.dims) <= (MOST_INLINE if is_code else 0):
             return replace(value, known=constants.array(tensor))
         return replace(value, weight=tensor)
 
@@ -124,11 +161,19 @@ class _Translator:
             operands = [self.find(n, scope) if n and scope.values.get(n, n) is not None else None for n in node.input]
             while operands and operands[-1] is None:
                 operands.pop()
+            outer = self.knowledge.subject
+            self.knowledge.subject = subject = f"{functions.full_name(node)} ({origin.name})"
             try:
                 results = self.node(node, operands, origin, scope)
-            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError) as error:
-                cause = error if isinstance(error, ValueError) else f"it is malformed ({error!r})"
-                raise StageError(f"{functions.full_name(node)} ({origin.name}): {cause}") from error
+            except ValueError as error:
+                raise StageError(f"{subject}: {error}") from error
+            except (TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError) as error:
+                # Rules take a node to be valid. If ONNX finds that it is, the fault is Dawn's.
+                if (objection := functions.objection(node, operands, scope.opsets)) is None:
+                    error.add_note(f"while translating {subject}")
+                    raise
+                raise StageError(f"{subject}: it is malformed: {objection}") from error
+            self.knowledge.subject = outer
             scope.values.update({name: result for name, result in zip(node.output, results, strict=False) if name})
 
     def node(self, node: NodeProto, operands: list[Value | None], origin: Origin, scope: _Scope) -> Sequence[Any]:
@@ -144,8 +189,9 @@ class _Translator:
             return resolved
         if not domain and table.has(node.op_type):
             results = self.operation(node, schema, operands, origin, scope)
-            is_small = all(math.prod(result.shape) <= MOST_INLINE for result in results)
-            folded = self.folded(node, operands, scope) if is_small else []
+            if not all(result.is_small for result in results):
+                return results
+            folded = self.folded(node, operands, scope) or self.expressed(node, operands, results, scope)
             return folded if [(x.shape, x.dtype) for x in folded] == [(x.shape, x.dtype) for x in results] else results
         if functions.has_standard(schema):
             function = functions.standard(schema, node, operands, scope.opsets[domain])
@@ -162,25 +208,44 @@ class _Translator:
             case "Identity":
                 return operands
             case "Size":
-                return [graphs.constant(name, np.array(math.prod(operands[0].shape), np.int64))]
+                return [_sizes(name, shapes.product(operands[0].shape))]
             case "Shape":
                 start, end = (given[side].i if side in given else None for side in ("start", "end"))
-                return [graphs.constant(name, np.array(operands[0].shape[start:end], np.int64))]
+                return [_sizes(name, operands[0].shape[start:end])]
             case "CastLike":
                 cast = helper.make_node("Cast", node.input[:1], node.output, to=functions.code_of(operands[1].dtype))
                 return self.node(cast, operands[:1], origin, scope)
             case "Cast" if dtype_of(given["to"].i) is operands[0].dtype:
                 return operands
             case "If" if operands[0].known is not None:
-                branch = given["then_branch" if operands[0].known.item() else "else_branch"].g
+                branch = given["then_branch" if sizes.choose("ne", operands[0].known.item(), 0) else "else_branch"].g
                 return self.graph(branch, scope.inside({}, scope.graph))
+            case "NonZero" if (mask := constants.worked_out(operands[0])) is not None:
+                places = np.array(np.nonzero(np.atleast_1d(mask)), np.int64)
+                return [self.stored(name, numpy_helper.from_array(places), is_code=True)]
         return None
 
     def folded(self, node: NodeProto, operands: Sequence[Value | None], scope: _Scope) -> list[Value]:
-        if functions.domain_of(node) or any(operand and operand.known is None for operand in operands):
+        if functions.domain_of(node) or any(x and (x.known is None or expressions.symbols(x.known)) for x in operands):
             return []
         arrays = constants.evaluate(node, scope.opsets[""], [x.known if x else None for x in operands])
         return list(map(graphs.constant, node.output, arrays or ()))
+
+    def expressed(
+        self, node: NodeProto, operands: Sequence[Value | None], results: Sequence[Value], scope: _Scope
+    ) -> list[Value]:
+        """The results as shape expressions, if the operands are such."""
+        given = [operand and operand.elements for operand in operands]
+        if not (operands and operands[0]) or any(x and x.elements is None for x in operands):
+            return []
+        if not any(each is not None and expressions.symbols(each) for each in given):
+            return []
+        arrays = expressions.evaluate(node, scope.opsets[""], given, operands[0].dtype, results[0].dtype) or []
+        if all(map(expressions.is_whole, arrays)):
+            return [graphs.constant(x.name, array, x.dtype) for x, array in zip(results, arrays, strict=False)]
+        for result, array in zip(results, arrays, strict=False):
+            result.ratios = array
+        return []
 
     def call(
         self, function: FunctionProto, node: NodeProto, operands: Sequence[Value | None], origin: Origin, outer: _Scope
@@ -195,7 +260,7 @@ class _Translator:
     def operation(
         self, node: NodeProto, schema: OpSchema, operands: list[Value | None], origin: Origin, scope: _Scope
     ) -> list[Value]:
-        operation = Operation(origin, node.op_type, schema.since_version, list(operands), {})
+        operation = Operation(origin, node.op_type, schema.since_version, list(operands), {}, node=node)
         bodies = {}
         for each in (*(attribute.default_value for attribute in schema.attributes.values()), *node.attribute):
             if each.type == AttributeProto.GRAPH:
@@ -214,7 +279,7 @@ class _Translator:
                 made = table.lower(described, [given[x] if x else None for x in operation.operands])
             except NotConstantError as error:
                 operand = next(value for value, tensor in given.items() if tensor is error.tensor)
-                raise _DataDependentError(f"{functions.full_name(node)} ({origin.name})", operand) from None
+                raise _DataDependentError(self.knowledge.subject, operand) from None
         operation.results = [
             Value(n, x.shape, x.dtype, operation=operation) for n, x in zip(node.output, made, strict=False)
         ]
@@ -246,6 +311,10 @@ class _Translator:
 
         missing = [first, *(node for node in files.all_nodes(self.model) if not is_supported(node))]
         return UnsupportedError(dict.fromkeys(map(functions.full_name, missing)))
+
+
+def _sizes(name: str, listed: Any) -> Value:
+    return graphs.constant(name, expressions.array(listed, DType.I64), DType.I64)
 
 
 def _stand_in(value: Value) -> Tensor:

@@ -8,17 +8,27 @@ from torch_mlir import ir
 
 from dawn_dist.frontends.onnx.graphs import Graph, Operation, Value
 from dawn_dist.ir import modules
+from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
 from dawn_dist.ir.builder import create
 from dawn_dist.lowerings import dialects
-from dawn_dist.lowerings.onnx import dialect
+from dawn_dist.lowerings.onnx import dialect, sizes
+from dawn_dist.plan.model import Dimension
 
 
-def write(graph: Graph, weights: Sequence[Value], ids: Mapping[Operation, int]) -> str:
+def write(graph: Graph, weights: Sequence[Value], ids: Mapping[Operation, int], dimensions: Sequence[Dimension]) -> str:
     module, arguments = ir.Module.create(), [*weights, *graph.arguments]
     module.operation.attributes[dialects.ATTRIBUTE] = ir.StringAttr.get("onnx")
     kind = ir.TypeAttr.get(ir.FunctionType.get(_types(arguments), _types(graph.results)))
     with ir.InsertionPoint(module.body):
         function = create("func.func", regions=1, sym_name=ir.StringAttr.get("main"), function_type=kind)
+    if dimensions:
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([layout_attributes(each.shape) for each in arguments])
+        function.attributes[DIMENSIONS] = ir.DictAttr.get(
+            {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions}
+        )
+        function.attributes[dialect.LEAST] = ir.DictAttr.get(
+            {d.name: dialect.write_attribute(d.minimum) for d in dimensions}
+        )
     _Writer(ids, {}).block(function.regions[0], arguments, graph, "func.return")
     return modules.text(module)
 
@@ -32,6 +42,8 @@ def _node(
 ) -> Any:
     attributes = {dialect.ATTRIBUTE_PREFIX + name: dialect.write_attribute(value) for name, value in given.items()}
     attributes["name"] = ir.StringAttr.get(dialect.OP_PREFIX + op)
+    if not all(sizes.are_static(*result.shape) for result in results):
+        attributes[SHAPES] = ir.ArrayAttr.get([sizes_attribute(result.shape) for result in results])
     return ir.Operation.create(dialect.OPERATOR, _types(results), list(operands), attributes, regions=regions)
 
 

@@ -27,5 +27,6 @@ def import_source(source: Source, put: Put) -> Imported:
         raise StageError(f"{source} should be an archive of torch.export.save, but it is {found}", step="load")
     with blamed(f"loading {source}", "load"):
         program = torch.export.load(source.location)
-    given = examples.read(source) or values.generate(source.inputs, program.graph_module)
+    names = list(map(str, program.graph_signature.user_inputs))
+    given = examples.by_name(examples.read(source), names) or values.generate(source.inputs, program.graph_module)
     return importer.import_live(program, given or None, None, put)

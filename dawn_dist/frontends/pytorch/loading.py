@@ -47,7 +47,7 @@ def _load_checkpoint(source: Source) -> Loaded:
         folder = Path(source.location)
         module, missing = checkpoint.load_checkpoint(folder, source.architecture, DType.F32)
         # Their `forward` takes any keyword, and would ignore a misspelt one.
-        given = examples.read(source)
+        given = examples.by_name(examples.read(source), _parameters(module))
         _check_names(module, [*given, *(spec.name for spec in source.inputs)])
         call = Call.of(module, given or values.generate(source.inputs or checkpoint.infer_inputs(module), module))
         checkpoint.refuse_random_weights(module, missing, call.arguments)
@@ -74,14 +74,19 @@ def _call(source: Source, built: object) -> Call:
                 "example_inputs), or only the module if the zoo file gives its `inputs`",
                 step="build",
             )
+    given = examples.by_name(given, _parameters(module))
     if inspect.getfullargspec(module.forward).varkw is None:
         _check_names(module, [*given, *(spec.name for spec in source.inputs)])
     return Call.of(module, given or values.generate(source.inputs, module))
 
 
-def _check_names(module: torch.nn.Module, names: Sequence[str]) -> None:
+def _parameters(module: torch.nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
-    known = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+
+
+def _check_names(module: torch.nn.Module, names: Sequence[str]) -> None:
+    known = _parameters(module)
     for name in names:
         if name not in known:
             raise StageError(f"inputs of {type(module).__name__}: {unknown('input', name, known)}", step="inputs")

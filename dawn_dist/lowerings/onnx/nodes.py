@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from dawn_dist.errors import StageError
+from dawn_dist.errors import StageError, unknown
 from dawn_dist.lowerings.onnx.tensors import Tensor
 from dawn_dist.plan.model import DType
 
+T = TypeVar("T")
 Body: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 """An attribute that is a graph. Each call builds it again, at the current insertion point."""
 
@@ -36,6 +37,16 @@ class Node:
     def listed(self, name: str, operand: Tensor | None) -> list[Any]:
         """What older opsets give as an attribute, and newer ones as an operand."""
         return list(self.get(name, ())) if operand is None else operand.numbers()
+
+    def sizes(self, name: str, operand: Tensor | None) -> list[Any]:
+        """The same, where shape expressions will do."""
+        return list(self.get(name, ())) if operand is None else operand.sizes()
+
+    def pick(self, name: str, options: Mapping[str, T], default: str | None = None) -> T:
+        """The option that an attribute names."""
+        if (chosen := self.get(name, default)) not in options:
+            raise ValueError(unknown(name, str(chosen), options))
+        return options[chosen]
 
 
 Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]

@@ -92,7 +92,7 @@ def is_nan(value: Value) -> Value:
     return compare("uno", value, value)
 
 
-def as_index(value: Value, size: int) -> Value:
+def as_index(value: Value, size: int | Value) -> Value:
     """A signed position, which counts from the end if it is negative."""
     position = value.cast("index_cast", "index")
     return select(position < 0, position + size, position)

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.ir import modules
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
+from dawn_dist.ir.builder import Value, constant, create
 from dawn_dist.ir.steps import Step, module_passes
-from dawn_dist.lowerings.onnx import dialect, table
+from dawn_dist.lowerings.onnx import dialect, sizes, table
 from dawn_dist.lowerings.onnx.nodes import Node
+from dawn_dist.lowerings.onnx.repetition import holding
 from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor
+from dawn_dist.plan import shapes
+from dawn_dist.plan.model import Dimension
 
 
 def refuse_unknown_ops(module: ir.Module) -> None:
@@ -26,17 +29,44 @@ def refuse_unknown_ops(module: ir.Module) -> None:
 
 def lower_nodes(module: ir.Module) -> None:
     old = modules.main_function(module)
-    signature = old.attributes["function_type"].value
-    taken, given = ([Tensor(*dialect.read_type(k)) for k in kinds] for kinds in (signature.inputs, signature.results))
-    kind = ir.FunctionType.get([each.type for each in taken], [each.type for each in given])
-    with ir.InsertionPoint(old):
-        new = create("func.func", regions=1, sym_name=old.attributes["sym_name"], function_type=ir.TypeAttr.get(kind))
-    block = new.regions[0].blocks.append(*kind.inputs)
-    arguments = [Tensor(each.shape, each.dtype, value) for each, value in zip(taken, block.arguments, strict=True)]
-    with ir.InsertionPoint(block):
-        create("func.return", [result.value for result in _lower_block(old.regions[0].blocks[0], {}, arguments)])
+    with sizes.knowing(knowledge := sizes.Knowledge(_dimensions(old))):
+        signature = old.attributes["function_type"].value
+        stated = old.attributes.get("arg_attrs") or [{}] * len(signature.inputs)
+        taken = [
+            Tensor(*dialect.read_type(kind, given[SHAPE] if SHAPE in given else None))
+            for kind, given in zip(signature.inputs, stated, strict=True)
+        ]
+        with ir.InsertionPoint(old):
+            new = create("func.func", regions=1, sym_name=old.attributes["sym_name"])
+        block = new.regions[0].blocks.append(*(each.type for each in taken))
+        arguments = holding(taken, block.arguments)
+        with ir.InsertionPoint(block):
+            knowledge.values = {each.name: _value_of(each, arguments) for each in knowledge.dimensions}
+            results = _lower_block(old.regions[0].blocks[0], {}, arguments)
+            create("func.return", [result.value for result in results])
+    kind = ir.FunctionType.get([each.type for each in taken], [each.type for each in results])
+    new.attributes["function_type"] = ir.TypeAttr.get(kind)
+    if knowledge.dimensions:
+        new.attributes["arg_attrs"] = ir.ArrayAttr.get([layout_attributes(each.shape) for each in taken])
+        new.attributes[DIMENSIONS] = old.attributes[DIMENSIONS]
     old.erase()
     new.verify()
+
+
+def _dimensions(function: ir.OpView) -> tuple[Dimension, ...]:
+    found = []
+    for entry in function.attributes.get(DIMENSIONS) or ():
+        example, *largest = (shapes.evaluate(size, {}) for size in read_sizes(entry.attr))
+        found.append(Dimension(entry.name, example, function.attributes[dialect.LEAST][entry.name].value, *largest))
+    return tuple(found)
+
+
+def _value_of(dimension: Dimension, arguments: Sequence[Tensor]) -> Value:
+    for argument in arguments:
+        if (size := shapes.symbol(dimension.name)) in argument.shape:
+            axis = constant(argument.shape.index(size))
+            return Value.of(create("tensor.dim", [argument.value, axis.raw], [ir.IndexType.get()]).result)
+    raise StageError(f"no input has the dimension {dimension.name!r} as a size")
 
 
 def _lower_block(block: ir.Block, tensors: dict[ir.Value, Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -52,7 +82,8 @@ def _lower_block(block: ir.Block, tensors: dict[ir.Value, Tensor], arguments: Se
 
 
 def _lower_node(op: ir.Operation, tensors: dict[ir.Value, Tensor]) -> list[Tensor]:
-    stated = [dialect.read_type(result.type) for result in op.results]
+    listed = op.attributes.get(SHAPES) or [None] * len(op.results)
+    stated = [dialect.read_type(result.type, shape) for result, shape in zip(op.results, listed, strict=True)]
     attributes = {
         name.removeprefix(dialect.ATTRIBUTE_PREFIX): dialect.read_attribute(op.attributes[name])
         for name in op.attributes
@@ -62,11 +93,13 @@ def _lower_node(op: ir.Operation, tensors: dict[ir.Value, Tensor]) -> list[Tenso
         attributes[name.value] = partial(_lower_block, region.blocks[0], tensors)
     try:
         if _name(op) == dialect.CONSTANT:
-            return [Tensor(*stated[0], known=np.reshape(attributes[dialect.VALUE], stated[0][0]))]
+            return [Tensor(*stated[0], known=dialect.read_constant(attributes[dialect.VALUE], stated[0][0]))]
         node = Node(_name(op), op.attributes[dialect.VERSION].value, attributes, len(stated))
         results = table.lower(node, [tensors.get(operand) for operand in op.operands])
     except NotConstantError:
         raise StageError("a shape depends on an operand that is no constant", op=modules.line(op.location)) from None
+    except (sizes.NotStaticError, sizes.UnmetError):
+        raise StageError("it does not allow the dynamic sizes of its operands", op=modules.line(op.location)) from None
     except ValueError as error:
         raise StageError(str(error), op=modules.line(op.location)) from None
     for result, (shape, dtype) in zip(results, stated, strict=True):

@@ -1,4 +1,4 @@
-"""Tensors of static shape, and the one way that rules make them: a function from an index to an element.
+"""Tensors, and the one way that rules make them: a function from an index to an element.
 
     generate(x.shape[::-1], x.dtype, lambda i: x[i[::-1]] * 2.0)
 
@@ -8,7 +8,6 @@ becomes an operand with an indexing map.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,13 +21,14 @@ from torch_mlir import ir
 from dawn_dist.ir import builder
 from dawn_dist.ir.builder import Value, create, segments
 from dawn_dist.ir.tensors import axis_name, identity
-from dawn_dist.lowerings.onnx import scalars
+from dawn_dist.lowerings.onnx import bounds, scalars, sizes
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Call, Size
 from dawn_dist.runtime.tensors import Array
 
 Index: TypeAlias = tuple[Size, ...]
+Shape: TypeAlias = tuple[Size, ...]
 Position: TypeAlias = Size | Value
 
 _MOST_LISTED = 8
@@ -45,15 +45,15 @@ class NotConstantError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Either a value of the IR, or a constant whose elements are `known`."""
+    """Either a value of the IR, or a constant whose elements are `known`. Those may be shape expressions."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: DType
     made: ir.Value | None = None
     known: Array | None = None
 
     def __post_init__(self) -> None:
-        if min(self.shape, default=0) < 0:
+        if not all(sizes.insist("le", 0, size) for size in self.shape):
             raise ValueError(f"its result would have the shape {list(self.shape)}")
 
     @property
@@ -61,12 +61,21 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def count(self) -> int:
-        return math.prod(self.shape)
+    def count(self) -> Size:
+        return shapes.product(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return sizes.are_static(*self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        """The same at every call."""
+        return self.known is not None and self.known.dtype != object
 
     @property
     def type(self) -> ir.Type:
-        return ir.RankedTensorType.get(list(self.shape), builder.type_of(scalars.element(self.dtype)))
+        return ir.RankedTensorType.get(builder.static_sizes(self.shape), builder.type_of(scalars.element(self.dtype)))
 
     @property
     def value(self) -> ir.Value:
@@ -77,8 +86,8 @@ class Tensor:
             return empty(self.shape, self.dtype).made
         if self._uniform is not None:
             return generate(self.shape, self.dtype, self.__getitem__).made
-        elements = [scalars.constant(number, self.dtype).raw for number in self.numbers()]
-        if self.count <= _MOST_LISTED:
+        elements = [scalar(number, self.dtype).raw for number in self.sizes()]
+        if len(elements) <= _MOST_LISTED or not self.is_constant:
             return create("tensor.from_elements", elements, [self.type]).result
         dense = ir.DenseElementsAttr.get([each.owner.attributes["value"] for each in elements], self.type)
         for each in elements:
@@ -90,6 +99,8 @@ class Tensor:
         """The one value that all the elements of a constant have."""
         if self.known is None or not self.count:
             return None
+        if not self.is_constant:
+            return self.known.item(0) if len(set(self.sizes())) == 1 else None
         distinct = self.known[tuple(slice(None if step else 1) for step in self.known.strides)]
         return self.known.item(0) if len({each.tobytes() for each in np.ravel(distinct)}) == 1 else None
 
@@ -97,10 +108,18 @@ class Tensor:
         """For a constant that is read many times, or in a loop."""
         return Tensor(self.shape, self.dtype, self.value)
 
-    def numbers(self) -> list[Any]:
+    def sizes(self) -> list[Any]:
+        """Its elements, for a rule that takes shape expressions as well as numbers."""
         if self.known is None and self.count:
             raise NotConstantError(self)
         return [] if self.known is None else list(self.known.ravel().tolist())
+
+    def size(self) -> Any:
+        (only,) = self.sizes()
+        return only
+
+    def numbers(self) -> list[Any]:
+        return list(map(sizes.fixed, self.sizes()))
 
     def number(self) -> Any:
         (only,) = self.numbers()
@@ -115,12 +134,12 @@ class Tensor:
         """A position that comes from data is checked when the kernel runs."""
         if len(index) != self.rank:
             raise ValueError(f"an operand has rank {self.rank}, and must have rank {len(index)}")
-        sizes = tuple(position for position in index if not isinstance(position, Value))
-        if len(sizes) == len(index):
+        plain = tuple(position for position in index if not isinstance(position, Value))
+        if len(plain) == len(index):
             if (uniform := self._uniform) is not None:
-                return scalars.constant(uniform, self.dtype)
-            if _nests and _nests[-1].can_map(self, sizes):
-                return _nests[-1].operand(self, sizes)
+                return scalar(uniform, self.dtype)
+            if _nests and _nests[-1].can_map(self, plain):
+                return _nests[-1].operand(self, plain)
         with _nests[-1].outside if _nests else ir.InsertionPoint.current:
             source = self.value
         return Value.of(
@@ -130,66 +149,91 @@ class Tensor:
     def broadcast_at(self, index: Index) -> Value:
         """Its element in a broadcast to the shape that `index` runs over."""
         own = index[len(index) - self.rank :]
-        return self[[0 if size == 1 else position for size, position in zip(self.shape, own, strict=True)]]
+        return self[[0 if sizes.are_equal(size, 1) else k for size, k in zip(self.shape, own, strict=True)]]
 
-    def __add__(self, other: Tensor | float) -> Tensor:
+    def __add__(self, other: Tensor | float | Size) -> Tensor:
         return self._with(operator.add, other)
 
-    def __sub__(self, other: Tensor | float) -> Tensor:
+    def __sub__(self, other: Tensor | float | Size) -> Tensor:
         return self._with(operator.sub, other)
 
-    def __mul__(self, other: Tensor | float) -> Tensor:
+    def __mul__(self, other: Tensor | float | Size) -> Tensor:
         return self if other == 1 else self._with(operator.mul, other)
 
-    def __truediv__(self, other: Tensor | float) -> Tensor:
+    def __truediv__(self, other: Tensor | float | Size) -> Tensor:
         return self._with(lambda left, right: scalars.divide(left, right, self.dtype), other)
 
-    def _with(self, op: Callable[[Value, Value], Value], other: Tensor | float) -> Tensor:
+    def _with(self, op: Callable[[Value, Value], Value], other: Tensor | float | Size) -> Tensor:
         other = other if isinstance(other, Tensor) else full((), self.dtype, other)
         if other.dtype is not self.dtype:
             raise ValueError(f"its operands have the types {self.dtype} and {other.dtype}")
         return elementwise(op, self, other)
 
 
-def full(shape: Sequence[int], dtype: DType, number: float) -> Tensor:
-    return Tensor(tuple(shape), dtype, known=np.broadcast_to(np.array(number), shape))
+def scalar(number: float | Size, dtype: DType) -> Value:
+    if isinstance(number, shapes.Expr):
+        return scalars.convert(at(number).cast("index_cast", "i64"), DType.I64, dtype)
+    return scalars.constant(number, dtype)
+
+
+def full(shape: Sequence[Size], dtype: DType, number: float | Size) -> Tensor:
+    if not sizes.are_static(*shape):
+        return generate(shape, dtype, lambda _: scalar(number, dtype))
+    return Tensor(tuple(shape), dtype, known=np.broadcast_to(np.array(number), list(map(sizes.fixed, shape))))
 
 
 def table(numbers: Array, dtype: DType) -> Tensor:
     return Tensor(numbers.shape, dtype, known=numbers).written()
 
 
-def empty(shape: Sequence[int], dtype: DType) -> Tensor:
-    return Tensor(tuple(shape), dtype, create("tensor.empty", [], [Tensor(tuple(shape), dtype).type]).result)
+def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
+    kind = Tensor(tuple(shape), dtype).type
+    return Tensor(tuple(shape), dtype, create("tensor.empty", dynamic(shape), [kind]).result)
+
+
+def dynamic(listed: Sequence[Size]) -> list[ir.Value]:
+    """The operands that go with `static`."""
+    return builder.dynamic_sizes(listed, sizes.values())
+
+
+def static(listed: Sequence[Size]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(builder.static_sizes(listed))
 
 
 def at(position: Position) -> Value:
     """A position as an `index`."""
     if isinstance(position, Value):
         return position
-    return builder.constant(position) if isinstance(position, int) else _nests[-1].evaluate(position)
+    if isinstance(position, int):
+        return builder.constant(position)
+    return _nests[-1].evaluate(position) if _nests else builder.evaluate(position, sizes.values())
 
 
-def generate(shape: Sequence[int], dtype: DType, element: Callable[[Index], Value]) -> Tensor:
+def extent(size: Size) -> int | Value:
+    """A size, ready for arithmetic with an `index`."""
+    return size if isinstance(size, int) else at(size)
+
+
+def generate(shape: Sequence[Size], dtype: DType, element: Callable[[Index], Value]) -> Tensor:
     result = empty(shape, dtype)
     return result if result.count == 0 else _Nest(shape).build(result, element, None)
 
 
 def combine(
-    kind: str, shape: Sequence[int], over: Sequence[int], dtype: DType, term: Callable[[Index, Index], Value]
+    kind: str, shape: Sequence[Size], over: Sequence[Size], dtype: DType, term: Callable[[Index, Index], Value]
 ) -> Tensor:
     """Each element is the `add`, `mul`, `max` or `min` of its terms. `term` gets its index, and one within `over`."""
     start, rank = full(shape, dtype, scalars.neutral(kind, dtype)), len(shape)
     if 0 in (*shape, *over):
         return start
-    if math.prod(over) == 1:
+    if shapes.product(over) == 1:
         return generate(shape, dtype, lambda i: term(i, (0,) * len(over)))
     return _Nest((*shape, *over)).build(start, lambda i: term(i[:rank], i[rank:]), scalars.combiner(kind, dtype))
 
 
 def elementwise(function: Callable[..., Value], *operands: Tensor, dtype: DType | None = None) -> Tensor:
     """With numpy's broadcasting. The result has the first operand's type unless one is given."""
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    shape = sizes.broadcast(*(operand.shape for operand in operands))
     return generate(shape, dtype or operands[0].dtype, lambda i: function(*(x.broadcast_at(i) for x in operands)))
 
 
@@ -209,7 +253,7 @@ class _Nest:
 
     block: ir.Block
 
-    def __init__(self, extents: Sequence[int]) -> None:
+    def __init__(self, extents: Sequence[Size]) -> None:
         self.extents = {axis_name(loop): extent for loop, extent in enumerate(extents)}
         self.outside = ir.InsertionPoint.current
         self.inputs: list[tuple[ir.Value, Index]] = []
@@ -250,13 +294,24 @@ class _Nest:
         return Tensor(start.shape, start.dtype, generic.result)
 
     def can_map(self, tensor: Tensor, index: Index) -> bool:
-        """A map has no `min` or `max`, and a loop that is a whole position must run over the whole axis."""
+        """A map is affine, and a loop that is a whole position must run over the whole axis. Nothing checks a map
+        when the kernel runs, and Linalg verifies only static ones, so any other must be proved to stay in range.
+        """
         for position, size in zip(index, tensor.shape, strict=True):
-            if "min(" in str(position) or "max(" in str(position):
+            if not self._is_affine(position):
                 return False
-            if self.extents.get(shapes.sole_atom(position) or "", size) != size:
+            if (loop := shapes.sole_atom(position)) in self.extents:
+                if not sizes.are_equal(self.extents[loop], size):
+                    return False
+            elif not sizes.are_static(size, *(self.extents[loop] for loop in shapes.symbols(position))) and not (
+                sizes.at_most(0, position, self.extents) and sizes.at_most(position + 1, size, self.extents)
+            ):
                 return False
         return True
+
+    def _is_affine(self, size: Size) -> bool:
+        plain = all(call.function == "//" and isinstance(call.right, int) for call in bounds.calls(size))
+        return plain and shapes.symbols(size) <= self.extents.keys()
 
     def operand(self, tensor: Tensor, index: Index) -> Value:
         with self.outside:
@@ -269,7 +324,7 @@ class _Nest:
             for loop, name in enumerate(self.extents)
             if name in shapes.symbols(size)
         }
-        return builder.evaluate(size, values, self.extents)
+        return builder.evaluate(size, {**sizes.values(), **values}, self.extents)
 
     def _affine(self, size: Size) -> ir.AffineExpr:
         def of_atom(atom: str) -> ir.AffineExpr:

@@ -1,11 +1,11 @@
-"""If, Loop and Scan. `import` has already taken the branch of an If whose condition is a constant."""
+"""If, Loop and Scan. `import` has already taken the branch of an If whose condition follows from shapes."""
 
 from collections.abc import Sequence
 
 from torch_mlir import ir
 
 from dawn_dist.ir.builder import Value, create
-from dawn_dist.lowerings.onnx import arrays, dialect, repetition
+from dawn_dist.lowerings.onnx import arrays, dialect, repetition, sizes
 from dawn_dist.lowerings.onnx.nodes import Body, Node, rule
 from dawn_dist.lowerings.onnx.repetition import holding
 from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor, at, elementwise, full, generate, scratch
@@ -27,6 +27,7 @@ def _counter(number: int | Value) -> Tensor:
 
 @rule(dialect.EXPECT)
 def _expect(_: Node, x: Tensor, wanted: Tensor) -> list[Tensor]:
+    sizes.fixed(x.count)
     same = arrays.reduce("min", elementwise(Value.equals, x, wanted, dtype=DType.BOOL), range(x.rank))
     create("cf.assert", [_only(same).raw], msg=ir.StringAttr.get("an input differs from the one compiled for"))
     return []
@@ -50,13 +51,13 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     body: Body = node["body"]
     with scratch():
         again, *results = body([_counter(at(0)), _TRUE, *state])
-    never_stops = condition is None or (again.known is not None and again.number())
+    never_stops = condition is None or (again.is_constant and again.number())
     is_counted = all(x is None or x.known is not None for x in (limit, condition))
     if limit is not None and never_stops and (is_counted or len(results) > len(state)):
-        count = max(limit.number(), 0) if condition is None or condition.number() else 0
+        count = sizes.maximum(limit.size(), 0) if condition is None or sizes.choose("ne", condition.size(), 0) else 0
         return repetition.repeat(count, state, lambda number, now: body([_counter(number), _TRUE, *now])[1:])
     if len(results) > len(state):
-        raise ValueError("the length of its stacked outputs depends on data, and shapes must be static")
+        raise ValueError("the length of its stacked outputs depends on data")
     if limit is None and never_stops:
         raise ValueError("it has no trip count, and its condition never ends it")
     return _while(body, limit, condition, state)
@@ -105,8 +106,9 @@ def _scan_one(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     def step(number: int | Value, state: list[Tensor]) -> list[Tensor]:
         return list(node["body"]([*state, *(arrays.take(x, 0, number) for x in inputs)]))
 
-    (count,) = {x.shape[0] for x in inputs}
-    results = repetition.repeat(count, operands[:kept], step)
+    if (lengths := sizes.common_shape(*(x.shape[:1] for x in inputs))) is None:
+        raise ValueError("the inputs that it scans differ in length")
+    results = repetition.repeat(lengths[0], operands[:kept], step)
     for place, x in enumerate(results[kept:]):
         x = arrays.flip(x, 0) if setting("scan_output_directions", place) else x
         results[kept + place] = arrays.move_axis(x, 0, setting("scan_output_axes", place))

@@ -5,29 +5,35 @@ from functools import partial
 
 from dawn_dist.ir.builder import Value, apply, select
 from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.onnx import arrays, scalars
+from dawn_dist.lowerings.onnx import arrays, scalars, sizes
 from dawn_dist.lowerings.onnx.arrays import replaced
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Position, Tensor, at, elementwise, full, generate
+from dawn_dist.lowerings.onnx.tensors import Index, Position, Tensor, at, elementwise, extent, full, generate
 from dawn_dist.plan.model import DType
+from dawn_dist.plan.shapes import Size
 
 
 @rule("Gather")
 def _gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     axis = x.axis(node["axis"])
     size, end = x.shape[axis], axis + indices.rank
+    only = _within(indices.size(), size) if indices.known is not None and indices.count == 1 else None
 
     def position(i: Index) -> Position:
-        if indices.known is not None and indices.count == 1 and -size <= indices.number() < size:
-            return int(indices.number() % size)
-        return scalars.as_index(indices[i], size)
+        return scalars.as_index(indices[i], extent(size)) if only is None else only
 
     shape = replaced(x.shape, axis, *indices.shape)
     return arrays.view(x, shape, lambda i: (*i[:axis], position(i[axis:end]), *i[end:]))
 
 
+def _within(position: Size, size: Size) -> Size | None:
+    """None if it is out of range at every size."""
+    position = position + size if sizes.choose("le", position, -1) else position
+    return position if sizes.insist("le", 0, position) and sizes.insist("le", position + 1, size) else None
+
+
 def _along(x: Tensor, indices: Tensor, axis: int, i: Sequence[Position]) -> Sequence[Position]:
-    return replaced(i, axis, scalars.as_index(indices[i], x.shape[axis]))
+    return replaced(i, axis, scalars.as_index(indices[i], extent(x.shape[axis])))
 
 
 @rule("GatherElements")
@@ -38,14 +44,15 @@ def _gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 def _listed(x: Tensor, indices: Tensor, shared: int, i: Sequence[Position]) -> Sequence[Position]:
     """The last axis of `indices` lists the positions that follow the `shared` ones."""
     outer, inner = i[: indices.rank - 1], i[indices.rank - 1 :]
-    positions = [scalars.as_index(indices[*outer, k], x.shape[shared + k]) for k in range(indices.shape[-1])]
+    listed = range(sizes.fixed(indices.shape[-1]))
+    positions = [scalars.as_index(indices[*outer, k], extent(x.shape[shared + k])) for k in listed]
     return *(0 if size == 1 else k for size, k in zip(x.shape, outer[:shared], strict=False)), *positions, *inner
 
 
 @rule("GatherND")
 def _gather_slices(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     shared = node.get("batch_dims", 0)
-    shape = (*indices.shape[:-1], *x.shape[shared + indices.shape[-1] :])
+    shape = (*indices.shape[:-1], *x.shape[shared + sizes.fixed(indices.shape[-1]) :])
     return arrays.view(x, shape, partial(_listed, x, indices, shared))
 
 
@@ -83,17 +90,19 @@ def _update_cache(node: Node, cache: Tensor, update: Tensor, starts: Tensor | No
 
     def place(i: Sequence[Position]) -> Sequence[Position]:
         position = at(i[axis]) + (starts[i[:1]].cast("index_cast", "index") if starts else 0)
-        return replaced(i, axis, position % cache.shape[axis] if node["mode"] == "circular" else position)
+        return replaced(i, axis, position % extent(cache.shape[axis]) if node["mode"] == "circular" else position)
 
     return scatter(cache, update, place)
 
 
 @rule("OneHot")
 def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    size, axis, indices = int(depth.number()), node["axis"] % (indices.rank + 1), arrays.cast(indices, DType.I64)
+    size = int(depth.number()) if depth.is_constant else depth.size()
+    axis, indices = node["axis"] % (indices.rank + 1), arrays.cast(indices, DType.I64)
 
     def element(i: Index) -> Value:
-        return select(scalars.as_index(indices[replaced(i, axis)], size).equals(at(i[axis])), values[1,], values[0,])
+        position = scalars.as_index(indices[replaced(i, axis)], extent(size))
+        return select(position.equals(at(i[axis])), values[1,], values[0,])
 
     return generate((*indices.shape[:axis], size, *indices.shape[axis:]), values.dtype, element)
 
@@ -111,8 +120,8 @@ def _reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
 
 @rule("TopK")
 def _top(node: Node, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
-    axis, count = x.axis(node["axis"]), node["k"] if k is None else k.number()
-    if not 0 <= count <= x.shape[axis]:
+    axis, count = x.axis(node["axis"]), node["k"] if k is None else k.size()
+    if not (sizes.insist("le", 0, count) and sizes.insist("le", count, x.shape[axis])):
         raise ValueError(f"an axis of size {x.shape[axis]} does not have {count} elements")
 
     def precedes(left: list[Value], right: list[Value]) -> Value:

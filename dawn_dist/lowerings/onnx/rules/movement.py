@@ -8,9 +8,9 @@ import numpy as np
 
 from dawn_dist.ir import builder
 from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, scalars
+from dawn_dist.lowerings.onnx import arrays, scalars, sizes
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, elementwise, full, generate
+from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, elementwise, extent, full, generate, scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
@@ -18,24 +18,32 @@ from dawn_dist.plan.shapes import Size
 
 @rule("Reshape")
 def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    copies = not node.get("allowzero")
-    return arrays.reshape(x, [x.shape[a] if copies and size == 0 else size for a, size in enumerate(shape.numbers())])
+    def meant(axis: int, size: Size) -> Size:
+        """A 0 stands for the size that the axis has."""
+        is_literal = node.get("allowzero") or x.shape[axis : axis + 1] == (size,) or sizes.choose("ne", size, 0)
+        if not is_literal and axis >= x.rank:
+            raise ValueError(f"a tensor of rank {x.rank} has no axis {axis} to keep")
+        return size if is_literal else x.shape[axis]
+
+    return arrays.reshape(x, list(itertools.starmap(meant, enumerate(shape.sizes()))))
 
 
 @rule("Flatten")
 def _flatten(node: Node, x: Tensor) -> Tensor:
-    return arrays.reshape(x, (math.prod(x.shape[: node["axis"]]), math.prod(x.shape[node["axis"] :])))
+    return arrays.reshape(x, (shapes.product(x.shape[: node["axis"]]), shapes.product(x.shape[node["axis"] :])))
 
 
 @rule("Squeeze")
 def _squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    dropped = [x.axis(axis) for axis in node.listed("axes", axes)] or [a for a in range(x.rank) if x.shape[a] == 1]
+    dropped = [x.axis(axis) for axis in node.listed("axes", axes)]
+    dropped = dropped or [axis for axis, size in enumerate(x.shape) if sizes.choose("eq", size, 1)]
     return arrays.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @rule("Unsqueeze")
 def _unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return arrays.reshape(x, np.expand_dims(np.broadcast_to(0, x.shape), node.listed("axes", axes)).shape)
+    kept, marks = iter(x.shape), np.expand_dims(np.empty([0] * x.rank), node.listed("axes", axes)).shape
+    return arrays.reshape(x, [mark or next(kept) for mark in marks])
 
 
 @rule("Transpose")
@@ -45,13 +53,13 @@ def _transpose(node: Node, x: Tensor) -> Tensor:
 
 @rule("Expand")
 def _expand(_: Node, x: Tensor, shape: Tensor) -> Tensor:
-    wanted = np.broadcast_shapes(x.shape, tuple(shape.numbers()))
+    wanted = sizes.broadcast(x.shape, shape.sizes())
     return x if wanted == x.shape else generate(wanted, x.dtype, x.broadcast_at)
 
 
 @rule("Tile")
 def _tile(_: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = repeats.numbers()
+    counts = repeats.sizes()
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     return arrays.view(x, shape, lambda i: [k if counts[a] == 1 else k % x.shape[a] for a, k in enumerate(i)])
 
@@ -65,58 +73,82 @@ def _concat(node: Node, *pieces: Tensor) -> Tensor:
 def _split(node: Node, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
     axis = x.axis(node["axis"])
     size, even = x.shape[axis], shapes.ceildiv(x.shape[axis], node.outputs)
-    sizes = node.listed("split", split) or [max(0, min(even, size - k * even)) for k in range(node.outputs)]
-    if sum(sizes) != size or min(sizes) < 0:
-        raise ValueError(f"an axis of size {size} cannot be split into {sizes}")
-    return [arrays.part(x, axis, end - n, n) for end, n in zip(itertools.accumulate(sizes), sizes, strict=True)]
+    lengths = node.sizes("split", split) or [_clamped(size - k * even, 0, even) for k in range(node.outputs)]
+    if not (sizes.insist("eq", shapes.total(lengths), size) and all(sizes.insist("le", 0, n) for n in lengths)):
+        raise ValueError(f"an axis of size {size} cannot be split into {lengths}")
+    return [arrays.part(x, axis, end - n, n) for end, n in zip(itertools.accumulate(lengths), lengths, strict=True)]
+
+
+def _clamped(size: Size, low: Size, high: Size) -> Size:
+    return sizes.minimum(sizes.maximum(size, low), high)
 
 
 @rule("Slice")
 def _slice(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     names = ("starts", "ends", "axes", "steps")
-    starts, ends, axes, steps = itertools.starmap(node.listed, itertools.zip_longest(names, operands))
-    ranges = [range(size) for size in x.shape]
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(ends), strict=True):
-        # Unlike in Python, a start before the first element is the first element, whichever way the slice goes.
-        ranges[axis] = ranges[axis][max(start, -x.shape[axis]) : end : step]
-    shape = list(map(len, ranges))
-    return arrays.view(x, shape, lambda i: [each.start + each.step * k for each, k in zip(ranges, i, strict=True)])
+    starts, ends, axes, steps = itertools.starmap(node.sizes, itertools.zip_longest(names, operands))
+    firsts, shape, strides = list[Size]([0] * x.rank), list(x.shape), [1] * x.rank
+    for given, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(ends), strict=True):
+        axis = x.axis(sizes.fixed(given))
+        strides[axis] = sizes.fixed(step)
+        firsts[axis], shape[axis] = _span(x.shape[axis], start, end, step)
+    return arrays.sliced(x, firsts, shape, strides)
+
+
+def _span(size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
+    """The first position and the count. Unlike in Python, a start before the first element is the first element,
+    whichever way the slice goes.
+    """
+    if step == 0:
+        raise ValueError("a slice's step cannot be zero")
+    backwards = int(step < 0)
+
+    def place(position: Size, lowest: int) -> Size:
+        if sizes.choose("le", position, -1):
+            return sizes.maximum(position, lowest - size) + size
+        return sizes.minimum(position, size - backwards)
+
+    first, last = sizes.minimum(place(start, 0), size - backwards), place(end, -backwards)
+    return first, shapes.ceildiv(sizes.maximum(first - last if backwards else last - first, 0), abs(step))
 
 
 @rule("Pad")
 def _pad(
     node: Node, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    amounts, low, high = node.listed("pads", pads), [0] * x.rank, [0] * x.rank
+    amounts, low, high = node.sizes("pads", pads), list[Size]([0] * x.rank), list[Size]([0] * x.rank)
     chosen = range(x.rank) if axes is None else map(x.axis, axes.numbers())
     for axis, before, after in zip(chosen, amounts[: len(amounts) // 2], amounts[len(amounts) // 2 :], strict=True):
-        if (size := before + x.shape[axis] + after) < 0:
+        if not sizes.insist("le", 0, size := before + x.shape[axis] + after):
             raise ValueError(f"it cuts more than the {x.shape[axis]} elements of axis {axis}")
-        x = arrays.part(x, axis, max(-before, 0), max(x.shape[axis] + min(before, 0) + min(after, 0), 0))
-        low[axis] = min(max(before, 0), size)
+        kept = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
+        x = arrays.part(x, axis, sizes.maximum(-before, 0), sizes.maximum(kept, 0))
+        low[axis] = _clamped(before, 0, size)
         high[axis] = size - low[axis] - x.shape[axis]
     if node["mode"] != "constant":
         for axis in (axis for axis in range(x.rank) if low[axis] or high[axis]):
-            place = partial(_beyond_edge, node["mode"], x.shape[axis], low[axis])
+            if not sizes.insist("le", 1, x.shape[axis]):
+                raise ValueError(f"axis {axis} has no elements to repeat")
+            place = partial(_beyond_edge, node, x.shape[axis], low[axis])
             x = arrays.along(x, axis, low[axis] + x.shape[axis] + high[axis], place)
         return x
-    if fill is None or fill.known is not None:
+    if fill is None or fill.is_constant:
         return arrays.pad(x, low, high, next(iter(fill.numbers() if fill else ()), node.get("value", 0)))
     padded, ends = arrays.pad(x, low, high, 0), list(zip(low, x.shape, strict=True))
 
     def element(i: Index) -> Value:
-        inside = builder.every(*(at(k - start).within(size) for k, (start, size) in zip(i, ends, strict=True)))
+        inside = builder.every(*(at(k - start).within(extent(n)) for k, (start, n) in zip(i, ends, strict=True)))
         return padded[i] if inside is None else select(inside, padded[i], fill[[0] * fill.rank])
 
     return generate(padded.shape, x.dtype, element)
 
 
-def _beyond_edge(mode: str, size: int, low: int, position: Size) -> Size:
-    if mode == "edge" or size == 1:
+def _beyond_edge(node: Node, size: Size, low: Size, position: Size) -> Size:
+    period = node.pick("mode", {"edge": 1, "wrap": size, "reflect": sizes.maximum(2 * size - 2, 1)})
+    if period == 1:
         return shapes.minimum(shapes.maximum(position - low, 0), size - 1)
-    period = {"wrap": size, "reflect": 2 * size - 2}[mode]
     phase = (position + -low % period) % period
-    return phase if mode == "wrap" else shapes.minimum(phase, period - phase)
+    return phase if node["mode"] == "wrap" else shapes.minimum(phase, period - phase)
 
 
 @rule("DepthToSpace")
@@ -158,12 +190,24 @@ def _eye(node: Node, x: Tensor) -> Tensor:
 def _filled(_: Node, shape: Tensor, value: Tensor | None = None) -> Tensor:
     """`import` makes the value an operand, as it does any attribute that is a tensor."""
     value = value or full((), DType.F32, 0)
-    return full(shape.numbers(), value.dtype, value.number())
+    return full(shape.sizes(), value.dtype, value.number())
 
 
 @rule("Range")
 def _range(_: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    first, step, wide = start.number(), delta.number(), scalars.widened(start.dtype)
-    count = math.ceil((limit.number() - first) / step) if wide.is_float else len(range(first, limit.number(), step))
-    counted = generate([max(count, 0)], DType.I64, lambda i: at(i[0]).cast("index_cast", "i64"))
-    return arrays.cast(elementwise(lambda k: k * step + first, arrays.cast(counted, wide)), start.dtype)
+    first, last, step, wide = start.size(), limit.size(), delta.number(), scalars.widened(start.dtype)
+    if step == 0:
+        raise ValueError("its step cannot be zero")
+    if sizes.are_static(first, last):
+        count = math.ceil((last - first) / step) if wide.is_float else len(range(first, last, step))
+    else:
+        begin, end, stride = (each if not isinstance(each, float) else int(each) for each in (first, last, step))
+        if (begin, end, stride) != (first, last, step):
+            raise sizes.NotStaticError(shapes.symbols(begin) | shapes.symbols(end))
+        count = shapes.ceildiv(end - begin if stride > 0 else begin - end, abs(stride))
+
+    def element(k: Value) -> Value:
+        return k * step + (first if sizes.are_static(first) else scalar(first, wide))
+
+    counted = generate([sizes.maximum(count, 0)], DType.I64, lambda i: at(i[0]).cast("index_cast", "i64"))
+    return arrays.cast(elementwise(element, arrays.cast(counted, wide)), start.dtype)

@@ -3,10 +3,11 @@
 import string
 
 from dawn_dist.ir.builder import Value
-from dawn_dist.lowerings.onnx import arrays
+from dawn_dist.lowerings.onnx import arrays, sizes
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.tensors import Index, Tensor
 from dawn_dist.plan.model import DType
+from dawn_dist.plan.shapes import Size
 
 
 @rule("MatMul")
@@ -34,17 +35,15 @@ def _einsum(node: Node, *operands: Tensor) -> Tensor:
     if not arrow:
         wanted = "..." + "".join(sorted(name for name in given if name.isalpha() and given.count(name) == 1))
     wanted = wanted.replace("...", string.digits[: max(unnamed)][::-1])
-    sizes: dict[str, int] = {}
+    extents: dict[str, Size] = {}
     for term, x in zip(terms, operands, strict=True):
         for name, size in zip(term, x.shape, strict=True):
-            if size != 1 and sizes.get(name, 1) not in (1, size):
-                raise ValueError(f"the axis {name} has the sizes {sizes[name]} and {size}")
-            sizes[name] = sizes.get(name, 1) if size == 1 else size
-    summed = [name for name in sizes if name not in wanted]
+            (extents[name],) = sizes.broadcast([extents.get(name, 1)], [size])
+    summed = [name for name in extents if name not in wanted]
 
     def factors(i: Index, inner: Index) -> list[Value]:
         place = dict(zip((*wanted, *summed), i + inner, strict=True))
         return [x.broadcast_at(tuple(place[name] for name in term)) for term, x in zip(terms, operands, strict=True)]
 
-    dtype = operands[0].dtype
-    return arrays.cast(arrays.contract([sizes[n] for n in wanted], [sizes[n] for n in summed], dtype, factors), dtype)
+    dtype, (shape, over) = operands[0].dtype, ([extents[name] for name in names] for names in (wanted, summed))
+    return arrays.cast(arrays.contract(shape, over, dtype, factors), dtype)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, repetition, scalars
+from dawn_dist.lowerings.onnx import arrays, repetition, scalars, sizes
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules.arithmetic import ACTIVATIONS
-from dawn_dist.lowerings.onnx.tensors import Tensor, at, elementwise, full
+from dawn_dist.lowerings.onnx.tensors import Tensor, at, elementwise, extent, full
+from dawn_dist.plan import shapes
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -81,7 +82,7 @@ def _run(cell: _Cell, inputs: Tensor, start: list[Tensor], lengths: Tensor | Non
     steps = inputs.shape[0]
 
     def step(number: int | Value, old: list[Tensor]) -> list[Tensor]:
-        time = steps - 1 - number if backwards else number
+        time = extent(steps - 1) - number if backwards else number
         new: list[Tensor] = getattr(cell, cell.node.op.lower())(arrays.take(inputs, 0, time), *old)
         if lengths is None:
             return [*new, new[0]]
@@ -102,7 +103,9 @@ def _layer(node: Node, x: Tensor, *operands: Tensor | None) -> list[Tensor]:
     weight, recurrence, bias, lengths, hidden, cell_state, peepholes = given[:7]
     if weight is None or recurrence is None:
         raise ValueError("it lacks its weights")
-    batch_first, (directions, rows, size), count = node.get("layout", 0), recurrence.shape, len(_USUAL[node.op])
+    directions, rows, size = map(sizes.fixed, recurrence.shape)
+    batch_first, count = node.get("layout", 0), len(_USUAL[node.op])
+    sizes.fixed(shapes.total(each.count for each in (weight, bias, peepholes) if each))
     sequence, activations = arrays.move_axis(arrays.widen(x), batch_first, 0), _activations(node, directions)
     zeros, runs = full((sequence.shape[1], size), sequence.dtype, 0), []
     for side in range(directions):

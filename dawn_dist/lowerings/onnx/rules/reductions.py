@@ -9,7 +9,8 @@ from dawn_dist.lowerings import algorithms
 from dawn_dist.lowerings.onnx import arrays, scalars
 from dawn_dist.lowerings.onnx.arrays import replaced
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, elementwise, generate
+from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, elementwise, generate, scalar
+from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 
 
@@ -66,7 +67,7 @@ def _place_of(kind: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
 
     def term(i: Index, k: Index) -> Value:
         found = is_extreme(x[replaced(i, axis, *k)], extreme[i], x.dtype)
-        return select(found, at(k[0]).cast("index_cast", "i64"), 0 if last else x.shape[axis])
+        return select(found, at(k[0]).cast("index_cast", "i64"), scalar(0 if last else x.shape[axis], DType.I64))
 
     return combine(choice, extreme.shape, [x.shape[axis]], DType.I64, term)
 
@@ -82,7 +83,7 @@ def _softmax(node: Node, x: Tensor) -> Tensor:
     """Before opset 13, a row is all the axes from `axis` on."""
     rows, axis = arrays.widen(x), x.axis(node["axis"])
     if node.version < 13:
-        rows = arrays.reshape(rows, (*x.shape[:axis], math.prod(x.shape[axis:])))
+        rows = arrays.reshape(rows, (*x.shape[:axis], shapes.product(x.shape[axis:])))
     if node.op == "Hardmax":
         top = _place_of("max", rows, axis)
         result = generate(

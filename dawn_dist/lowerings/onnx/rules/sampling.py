@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dawn_dist.ir import builder
 from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings.onnx import arrays, scalars, tensors
+from dawn_dist.lowerings.onnx import arrays, scalars, sizes, tensors
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules import windows
 from dawn_dist.lowerings.onnx.rules.resizing import cubic_far, cubic_near
@@ -70,7 +70,7 @@ def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
 
     def element(i: Index) -> Value:
         axes = []
-        for axis, size in enumerate(x.shape[2:]):
+        for axis, size in enumerate(map(sizes.fixed, x.shape[2:])):
             twice = grid[i[0], *i[2:], x.rank - 3 - axis] + 1.0
             place = (twice * float(size - 1) if aligned else twice * float(size) - 1.0) * 0.5
             axes.append(_taps(place, size, mode, node["padding_mode"], aligned))
@@ -84,7 +84,8 @@ def _deformed(
     node: Node, x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, mask: Tensor | None = None
 ) -> Tensor:
     """Samples what each tap of each window sees, and then multiplies that by the weight."""
-    (batch, channels, *space), (filters, depth, *kernel) = x.shape, weight.shape
+    batch, (channels, *space) = x.shape[0], map(sizes.fixed, x.shape[1:])
+    filters, depth, *kernel = map(sizes.fixed, weight.shape)
     slides, source, counts = windows.slides_of(node, space, kernel), arrays.widen(x), offsets.shape[2:]
     moved = arrays.reshape(arrays.widen(offsets), (batch, node["offset_group"], *kernel, len(space), *counts))
     scales = mask and arrays.reshape(arrays.widen(mask), (batch, node["offset_group"], *kernel, *counts))
@@ -92,7 +93,7 @@ def _deformed(
     def sample(i: Index) -> Value:
         group, taps, places = i[1] // (channels // node["offset_group"]), i[2 : x.rank], i[x.rank :]
         axes = [
-            _taps(_real(s.place(places[a], taps[a]) - s.low, source) + moved[i[0], group, *taps, a, *places], s.size)
+            _taps(_real(s.place(places[a], taps[a]) - s.low, source) + moved[i[0], group, *taps, a, *places], space[a])
             for a, s in enumerate(slides)
         ]
         value = reduce(Value.__add__, _terms(source, i[:2], axes))
@@ -125,7 +126,7 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
         def visit(axes: list[list[_Tap]], total: Value) -> Value:
             if len(axes) == len(grids):
                 return reduce(merge, _terms(source, plane, axes), total)
-            (start, step, samples), size = grids[len(axes)], x.shape[2 + len(axes)]
+            (start, step, samples), size = grids[len(axes)], sizes.fixed(x.shape[2 + len(axes)])
 
             def along(k: Value, now: list[Value]) -> list[Value]:
                 place = start + (_real(k, source) + 0.5) * step

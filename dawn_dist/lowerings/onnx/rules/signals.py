@@ -3,7 +3,7 @@
 import math
 
 from dawn_dist.ir.builder import Value, apply
-from dawn_dist.lowerings.onnx import arrays
+from dawn_dist.lowerings.onnx import arrays, sizes
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, generate
 from dawn_dist.plan.model import DType
@@ -11,7 +11,7 @@ from dawn_dist.plan.model import DType
 
 def _transform(x: Tensor, axis: int, length: int, *, inverse: bool, one_sided: bool) -> Tensor:
     wide, half = arrays.widen(x), length // 2 + 1
-    terms = min(x.shape[axis], half if inverse and one_sided else length)
+    terms = sizes.minimum(x.shape[axis], half if inverse and one_sided else length)
     shape = (half if one_sided and not inverse else length, 1 if inverse and one_sided else 2)
 
     def entry(i: Index) -> Value:
@@ -37,14 +37,14 @@ def _transform(x: Tensor, axis: int, length: int, *, inverse: bool, one_sided: b
 def _dft(node: Node, x: Tensor, length: Tensor | None = None, along: Tensor | None = None) -> Tensor:
     axis = x.axis(along.number() if along else node.get("axis", -2))
     natural = 2 * (x.shape[axis] - 1) if node["inverse"] and node["onesided"] else x.shape[axis]
-    size = length.number() if length else natural
+    size = length.number() if length else sizes.fixed(natural)
     return _transform(x, axis, size, inverse=node["inverse"], one_sided=node["onesided"])
 
 
 @rule("STFT")
 def _stft(node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None) -> Tensor:
     x = arrays.reshape(x, (*x.shape[:2], -1))
-    hop, size = step.number(), window.count if window else length.number() if length else x.shape[1]
+    hop, size = step.number(), sizes.fixed(window.count if window else length.number() if length else x.shape[1])
     shape = (x.shape[0], (x.shape[1] - size) // hop + 1, size, x.shape[2])
     frames = arrays.view(x, shape, lambda i: (i[0], i[1] * hop + i[2], i[3]))
     frames = frames * arrays.on_axis(window, 2, 4) if window else frames

@@ -7,11 +7,11 @@ from functools import partial
 
 from dawn_dist.ir import builder, indexing
 from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, scalars
+from dawn_dist.lowerings.onnx import arrays, scalars, sizes
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules.indexing import scatter
 from dawn_dist.lowerings.onnx.rules.reductions import is_extreme, norm
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, full, generate
+from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, extent, full, generate
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size, ceildiv
@@ -21,44 +21,46 @@ from dawn_dist.plan.shapes import Size, ceildiv
 class Slide:
     """How a window moves along one axis."""
 
-    size: int
-    kernel: int
+    size: Size
+    kernel: Size
     stride: int
     dilation: int
-    low: int = 0
-    high: int = 0
+    low: Size = 0
+    high: Size = 0
     rounds_up: bool = False
 
     @property
-    def reach(self) -> int:
+    def reach(self) -> Size:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
-    def count(self) -> int:
+    def count(self) -> Size:
         """A window may hang over the padding's end, but never starts beyond the tensor's."""
         room = self.low + self.size + self.high - self.reach
         steps = ceildiv(room, self.stride) if self.rounds_up else room // self.stride
-        if steps < 0:
+        if not sizes.insist("le", 0, steps):
             raise ValueError(f"a window of {self.reach} does not fit an axis of size {self.size}")
-        return steps + 1 - (self.rounds_up and steps * self.stride >= self.low + self.size)
+        starts = ceildiv(self.low + self.size, self.stride)
+        return sizes.maximum(steps, sizes.minimum(steps + 1, starts)) if self.rounds_up else steps + 1
 
     @property
-    def overhang(self) -> int:
-        """The padding at the end that some window covers."""
-        return max(0, (self.count - 1) * self.stride + self.reach - self.low - self.size)
+    def overhang(self) -> Size:
+        """The padding at the end that some window covers, or where that varies, the most that one might."""
+        covered = (self.count - 1) * self.stride + self.reach - self.low - self.size
+        return max(0, covered) if isinstance(covered, int) else self.high + self.rounds_up * (self.stride - 1)
 
     def place(self, window: Size, tap: Size) -> Size:
         """In the padded axis."""
         return window * self.stride + tap * self.dilation
 
 
-def slides_of(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[Slide]:
-    rank, mode = len(sizes), node.get("auto_pad", "NOTSET")
+def slides_of(node: Node, space: Sequence[Size], kernel: Sequence[Size]) -> list[Slide]:
+    rank, mode = len(space), node.get("auto_pad", "NOTSET")
     pads = node.get("pads") or [0] * 2 * rank
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
     slides = []
     for size, taps, stride, dilation, *ends in zip(
-        sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True
+        space, kernel, strides, dilations, pads[:rank], pads[rank:], strict=True
     ):
         if mode.startswith("SAME"):
             ends = _halves(mode, (ceildiv(size, stride) - 1) * stride + (taps - 1) * dilation + 1 - size)
@@ -66,8 +68,8 @@ def slides_of(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[S
     return slides
 
 
-def _halves(mode: str, total: int) -> list[int]:
-    total = max(total, 0)
+def _halves(mode: str, total: Size) -> list[Size]:
+    total = sizes.maximum(total, 0)
     return [total // 2, total - total // 2][:: 1 if mode == "SAME_UPPER" else -1]
 
 
@@ -80,8 +82,8 @@ def _places(slides: Sequence[Slide], windows: Index, taps: Index) -> list[Size]:
 
 
 def _correlate(x: Tensor, weight: Tensor, groups: int, slides: Sequence[Slide]) -> Tensor:
-    filters, depth = weight.shape[:2]
-    if x.shape[1] != depth * groups or filters % groups:
+    filters, depth = map(sizes.fixed, weight.shape[:2])
+    if filters % groups or not sizes.insist("eq", x.shape[1], depth * groups):
         raise ValueError(
             f"a weight of shape {list(weight.shape)} does not fit {x.shape[1]} channels in {groups} groups"
         )
@@ -124,7 +126,7 @@ def _convolve_transposed(node: Node, x: Tensor, weight: Tensor, bias: Tensor | N
     return biased(_correlate(x, turned, groups, slides), bias, x.dtype)
 
 
-def _spread(x: Tensor, axis: int, stride: int, start: int, size: int) -> Tensor:
+def _spread(x: Tensor, axis: int, stride: int, start: Size, size: Size) -> Tensor:
     """Zeros, with the elements of `x` at every `stride` from `start`."""
 
     def element(i: Index) -> Value:
@@ -152,15 +154,16 @@ def _max_pool(node: Node, x: Tensor) -> list[Tensor]:
         inner = [place - each.low for place, each in zip(places, slides, strict=True)]
         found = is_extreme(padded[*i[:2], *places], highest[i], x.dtype)
         for place, size in zip(inner, space, strict=True):
-            found &= at(place).within(size)
-        return select(found, at(indexing.dot(inner, indexing.row_major(space))), x.count).cast("index_cast", "i64")
+            found &= at(place).within(extent(size))
+        flat = at(indexing.dot(inner, indexing.row_major(space)))
+        return select(found, flat, extent(x.count)).cast("index_cast", "i64")
 
     def numbered(i: Index) -> Value:
         place = first[i].cast("index_cast", "index")
         if node.get("storage_order"):
-            digits = builder.unravel(place, space)
-            place = at(0) + sum(digit * math.prod(space[:axis]) for axis, digit in enumerate(digits))
-        return (place + at((i[0] * x.shape[1] + i[1]) * math.prod(space))).cast("index_cast", "i64")
+            digits = builder.unravel(place, list(map(extent, space)))
+            place = at(0) + sum(digit * extent(shapes.product(space[:axis])) for axis, digit in enumerate(digits))
+        return (place + at((i[0] * x.shape[1] + i[1]) * shapes.product(space))).cast("index_cast", "i64")
 
     if node.outputs == 1:
         return [highest]
@@ -177,7 +180,7 @@ def _average_pool(node: Node, x: Tensor) -> Tensor:
     def counted(i: Index, k: Index) -> Value:
         inside = builder.constant(-1, "i1")
         for place, (start, size) in zip(_places(slides, i, k), ends, strict=True):
-            inside &= at(place - start).within(size)
+            inside &= at(place - start).within(extent(size))
         return scalars.convert(inside, DType.BOOL, total.dtype)
 
     if not any(each.low or each.overhang for each in slides):
@@ -205,15 +208,15 @@ def _global_maximum(_: Node, x: Tensor) -> Tensor:
 def _max_unpool(node: Node, x: Tensor, indices: Tensor, shape: Tensor | None = None) -> Tensor:
     slides = slides_of(node, x.shape[2:], node["kernel_shape"])
     natural = [*x.shape[:2], *((s.size - 1) * s.stride + s.kernel - s.low - s.high for s in slides)]
-    wanted, indices = shape.numbers() if shape else natural, indices.written()
-    flat = scatter(full([math.prod(wanted)], x.dtype, 0), x, lambda i: [indices[i].cast("index_cast", "index")])
+    wanted, indices = shape.sizes() if shape else natural, indices.written()
+    flat = scatter(full([shapes.product(wanted)], x.dtype, 0), x, lambda i: [indices[i].cast("index_cast", "index")])
     return arrays.reshape(flat, wanted)
 
 
 @rule("Col2Im")
 def _fold_columns(node: Node, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
-    sizes, kernel = image.numbers(), block.numbers()
-    slides, rank = slides_of(node, sizes, kernel), len(sizes)
+    space, kernel = image.sizes(), block.numbers()
+    slides, rank = slides_of(node, space, kernel), len(space)
     columns = arrays.reshape(x, (x.shape[0], -1, *kernel, *(each.count for each in slides)))
     result = scatter(
         full((*columns.shape[:2], *(s.low + s.size + s.high for s in slides)), x.dtype, 0),
