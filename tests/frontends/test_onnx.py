@@ -6,6 +6,7 @@ import pytest
 
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.notation import parse_input
+from dawn_dist.plan.shapes import symbol
 from dawn_dist.runtime.errors import KernelCheckError
 from tests.frontends.imports import import_source
 from tests.onnx_models import load, parse, random, save
@@ -116,7 +117,7 @@ def test_shape_arithmetic_leaves_no_op_and_the_rest_keep_their_names(tmp_path):
         ["/block/head.0/Reshape"] y = Reshape(x, wanted) }"""
     (op,) = load(save(tmp_path, text, first=np.array([0]))).imported.ops.ops
     assert (op.name, op.kind, op.module) == ("/block/head.0/Reshape", "onnx.Reshape", "block.head.0")
-    assert op.shapes == ((1, 2, 3),)
+    assert op.shapes == ((symbol("n"), 2, 3),)
 
 
 def test_functions_are_expanded_with_their_attributes(tmp_path):
@@ -127,10 +128,10 @@ def test_functions_are_expanded_with_their_attributes(tmp_path):
 
 
 def test_all_missing_ops_are_named_at_once(tmp_path):
-    text = "(float[4] x) => (float[] y) { n = NonZero(x) \n r = RandomNormalLike(x) \n y = own.Thing(n, r) }"
+    text = "(float[4] x) => (float[] y) { n = Unique(x) \n r = RandomNormalLike(x) \n y = own.Thing(n, r) }"
     with pytest.raises(UnsupportedError) as refusal:
         load(save(tmp_path, text))
-    assert refusal.value.missing == ("onnx.NonZero", "onnx.RandomNormalLike", "own.Thing")
+    assert refusal.value.missing == ("onnx.Unique", "onnx.RandomNormalLike", "own.Thing")
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,9 @@ def worked_out(value: Value) -> Array | None:
         return array(value.weight)
     if (operation := value.operation) is None or operation.node is None:
         return None if value.known is None or value.known.dtype == object else value.known
-    operands = []
+    operands: list[Array | None] = []
     for operand in operation.operands:
-        operands.append(operand and worked_out(operand))
+        operands.append(worked_out(operand) if operand else None)
         if operand and operands[-1] is None:
             return None
     results = evaluate(operation.node, operation.version, operands)

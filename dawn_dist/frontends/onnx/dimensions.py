@@ -19,7 +19,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends.sources import Source
 from dawn_dist.lowerings.onnx import bounds
 from dawn_dist.lowerings.onnx.sizes import Condition
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size, symbol
 
@@ -47,6 +47,8 @@ class InputShapes:
 
     def pinned(self, names: Collection[str], why: str) -> InputShapes:
         """With dimensions at the sizes that the user's examples have. Any other is refused, and `why` says why."""
+        if any(map(measured.is_measured, names)):
+            raise StageError(f"{why} needs a static size, and has one that depends on data")
         if not (stubborn := sorted(set(names) & (self.asked | self.made_up))):
             return self._with({name: self.example[name] for name in names})
         cure = (
@@ -61,6 +63,8 @@ class InputShapes:
         now, solved = self, dict[str, Size]()
         for condition, subject in conditions.items():
             gap = shapes.substitute(condition.right - condition.left, solved)
+            if measured.among(gap):
+                continue
             defaults = [each for each in now.dimensions if each.name in shapes.symbols(gap) & now.made_up]
             # A size of 1 is often treated apart, and a default should not choose that.
             if condition.is_choice and (ones := [d for d in defaults if d.example == 1 and d.maximum != 1]):
@@ -76,7 +80,8 @@ class InputShapes:
         """One dimension in terms of the others, where `gap` is zero."""
         gap = _without_common_factor(gap)
         is_met = shapes.evaluate(gap, self.example) == 0
-        for name in sorted(list(self.example)[::-1], key=lambda name: (name in self.asked, name not in self.made_up)):
+        latest_first = list(self.example)[::-1]
+        for name in sorted(latest_first, key=lambda name: (name in self.asked, name not in self.made_up)):
             if (factor := bounds.factor_of(name, gap)) not in (1, -1) or not (is_met or name in self.made_up):
                 continue
             value = symbol(name) - gap * factor
@@ -160,7 +165,7 @@ def _is_name(text: str) -> bool:
 
 def _unused(text: str, taken: Collection[str]) -> str:
     name = re.sub(r"\W+|^(?=\d)", "_", text, flags=re.ASCII)
-    while keyword.iskeyword(name) or name in taken:
+    while keyword.iskeyword(name) or measured.is_measured(name) or name in taken:
         name += "_"
     return name
 

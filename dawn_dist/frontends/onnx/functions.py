@@ -12,6 +12,8 @@ from onnx.defs import OpSchema
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
 from dawn_dist.frontends.onnx.graphs import Value
+from dawn_dist.lowerings.onnx import sizes
+from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 
 Opsets: TypeAlias = Mapping[str, int]
@@ -68,6 +70,8 @@ def standard(schema: Any, node: NodeProto, operands: Sequence[Value | None], ops
         text = schema.get_function_with_opset_version(version)
     function: FunctionProto = FunctionProto.FromString(text)
     if not function.node:
+        # The definition may have needed a size that it was not given.
+        sizes.fixed(shapes.total(size for operand in operands if operand for size in operand.shape))
         raise ValueError("ONNX does not define it for these operands and attributes")
     function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     return function

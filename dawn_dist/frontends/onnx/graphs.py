@@ -9,6 +9,7 @@ from typing import Any
 from onnx import NodeProto, TensorProto
 
 from dawn_dist.frontends.imported import dtype_of
+from dawn_dist.lowerings.onnx import dialect
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
@@ -73,9 +74,14 @@ class Graph:
             for body in operation.bodies.values():
                 yield from body.walk()
 
+    def used(self) -> list[Value]:
+        """What the results need. A size that depends on data may be all that is used of the op that measures it."""
+        measuring = (each for each in self.operations if dialect.MEASURES in each.attributes)
+        return ancestors([*(result for each in measuring for result in each.results), *self.results])
+
     def prune(self) -> None:
         """An operation with no results is a check, and stays."""
-        live = {value.operation for value in ancestors(self.results)}
+        live = {value.operation for value in self.used()}
         for graph in (self, *(body for operation in self.walk() for body in operation.bodies.values())):
             graph.operations = [
                 operation for operation in graph.operations if operation in live or not operation.results

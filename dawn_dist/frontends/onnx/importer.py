@@ -8,7 +8,7 @@ from onnx.reference.ops import load_op
 from dawn_dist import activity
 from dawn_dist.frontends import examples
 from dawn_dist.frontends.imported import Imported, Put, stored
-from dawn_dist.frontends.onnx import constants, dimensions, files, graphs, inputs, reference, translation, writing
+from dawn_dist.frontends.onnx import constants, dimensions, files, inputs, reference, translation, writing
 from dawn_dist.frontends.onnx.graphs import Operation, Value
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir import modules
@@ -33,7 +33,7 @@ def import_source(source: Source, put: Put) -> Imported:
     with modules.context():
         translated = translation.translate(model, declared, given)
         graph, varying = translated.graph, translated.inputs.dimensions
-        values = graphs.ancestors(graph.results)
+        values = graph.used()
         weights = {value: value.weight for value in reversed(values) if value.weight is not None}
         ids = {operation: op_id for op_id, operation in enumerate(graph.walk(), start=1)}
         text = writing.write(graph, list(weights), ids, varying)

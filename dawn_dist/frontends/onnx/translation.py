@@ -15,15 +15,15 @@ from onnx.defs import OpSchema
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.frontends.onnx import constants, containers, expressions, files, functions, graphs, origins
+from dawn_dist.frontends.onnx import constants, containers, expressions, files, functions, graphs, origins, positions
 from dawn_dist.frontends.onnx.dimensions import InputShapes
 from dawn_dist.frontends.onnx.graphs import MOST_INLINE, Graph, Operation, Origin, Value
 from dawn_dist.frontends.onnx.inputs import border_type
-from dawn_dist.ir import builder
+from dawn_dist.ir import builder, calls
 from dawn_dist.lowerings.onnx import dialect, sizes, table, tensors
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of
 from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Constraint, DType
 from dawn_dist.runtime.inputs import describe
 from dawn_dist.runtime.tensors import Array
@@ -71,7 +71,7 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
     while True:
         graph = Graph([Value(name, shape, types[name]) for name, shape in inputs.shapes.items()])
         values = {x.name: _fix(graph, x, given[x.name]) if x.name in fixed else x for x in graph.arguments}
-        knowledge, is_met = sizes.Knowledge(inputs.dimensions), True
+        knowledge, is_met = sizes.Knowledge(calls.Declarations(module), inputs.dimensions), True
         try:
             with ir.InsertionPoint(module.body), sizes.knowing(knowledge):
                 knowledge.values = {name: builder.constant(size) for name, size in inputs.example.items()}
@@ -122,9 +122,15 @@ class _Scope:
     """Where operations go."""
     call: Origin | None = None
     depth: int = 0
+    is_body: bool = False
 
     def inside(self, arguments: Mapping[str, Value], graph: Graph) -> "_Scope":
-        return replace(self, values=ChainMap(dict(arguments), self.values), graph=graph)
+        return replace(
+            self,
+            values=ChainMap(dict(arguments), self.values),
+            graph=graph,
+            is_body=self.is_body or graph is not self.graph,
+        )
 
 
 class _Translator:
@@ -235,7 +241,7 @@ class _Translator:
         self, node: NodeProto, operands: Sequence[Value | None], results: Sequence[Value], scope: _Scope
     ) -> list[Value]:
         """The results as shape expressions, if the operands are such."""
-        given = [operand and operand.elements for operand in operands]
+        given = [operand.elements if operand else None for operand in operands]
         if not (operands and operands[0]) or any(x and x.elements is None for x in operands):
             return []
         if not any(each is not None and expressions.symbols(each) for each in given):
@@ -253,7 +259,8 @@ class _Translator:
         if outer.depth > _DEEPEST:
             raise StageError(f"the function {function.name} calls itself")
         values: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
-        scope = _Scope(values, {**outer.opsets, **functions.opsets_of(function)}, outer.graph, origin, outer.depth + 1)
+        opsets = {**outer.opsets, **functions.opsets_of(function)}
+        scope = replace(outer, values=values, opsets=opsets, call=origin, depth=outer.depth + 1)
         self.nodes(functions.bound(function, node), scope)
         return [values.get(name) for name in function.output]
 
@@ -272,6 +279,8 @@ class _Translator:
         count = max((place + 1 for place, name in enumerate(node.output) if name), default=1)
         if any(isinstance(operand, tuple) for operand in operands):
             raise ValueError(_NO_SEQUENCES)
+        if node.op_type in table.MEASURING:
+            operation.attributes[dialect.MEASURES] = self.new_dimension(scope)
         with tensors.scratch():
             given = {operand: _stand_in(operand) for operand in operation.operands if operand}
             described = Node(operation.op, operation.version, operation.attributes | bodies, count)
@@ -280,11 +289,21 @@ class _Translator:
             except NotConstantError as error:
                 operand = next(value for value, tensor in given.items() if tensor is error.tensor)
                 raise _DataDependentError(self.knowledge.subject, operand) from None
+        if node.op_type == "Gather" and operands[0] and operands[1]:
+            positions.hold_within(operands[1], operands[0].shape[operation.attributes["axis"]])
         operation.results = [
             Value(n, x.shape, x.dtype, operation=operation) for n, x in zip(node.output, made, strict=False)
         ]
         scope.graph.operations.append(operation)
         return operation.results
+
+    def new_dimension(self, scope: _Scope) -> str:
+        if scope.is_body:
+            raise ValueError("the size of its result depends on data, which a branch or a loop does not allow")
+        name = measured.name(sum(map(measured.is_measured, self.knowledge.values)))
+        # What a rule builds here is thrown away, so any value will do that outlives it.
+        self.knowledge.values[name] = builder.constant(0)
+        return name
 
     def body(self, owner: Operation, given: AttributeProto, outer: _Scope, taken: Sequence[Tensor]) -> list[Tensor]:
         """Translated once, however often the rule asks."""

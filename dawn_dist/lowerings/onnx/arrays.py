@@ -12,7 +12,7 @@ from dawn_dist.ir.builder import Value, create, segments
 from dawn_dist.ir.tensors import axis_name
 from dawn_dist.lowerings.onnx import scalars, sizes, tensors
 from dawn_dist.lowerings.onnx.tensors import Index, Position, Tensor, combine, elementwise, full, generate
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 
@@ -211,6 +211,10 @@ def contract(
 ) -> Tensor:
     """A sum of products of elements of `dtype`. That of halves is in float32."""
     wide = scalars.widened(dtype)
+    # The kernels of products need a term, and a plan stands in for them only where a size depends on data.
+    for size in over:
+        if not measured.among(size):
+            sizes.insist("le", 1, size)
 
     def term(i: Index, inner: Index) -> Value:
         first, *others = (scalars.convert(factor, dtype, wide) for factor in factors(i, inner))

@@ -25,6 +25,8 @@ EXPECT = "Expect"
 """Dawn's own op, which fails a call unless its two operands are equal."""
 CONSTANT, VALUE = "Constant", "value"
 """A constant's value is the flat list of its elements. A shape expression among them is a string."""
+MEASURES = "measures"
+"""Dawn's own attribute of a node whose result's size depends on data: the dimension that stands for that size."""
 LEAST = "dawn.least"
 """On the function: the smallest value of each dimension."""
 
@@ -50,7 +52,7 @@ def read_type(kind: ir.Type, stated: ir.StringAttr | None = None) -> tuple[tuple
 
 
 def read_constant(elements: Sequence[Any], shape: Sequence[Size]) -> Array:
-    parsed = [shapes.parse(each) if isinstance(each, str) else each for each in elements]
+    parsed: list[Any] = [shapes.parse(each) if isinstance(each, str) else each for each in elements]
     return np.reshape(parsed, [shapes.evaluate(size, {}) for size in shape])
 
 

@@ -10,9 +10,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from torch_mlir import ir
+
 from dawn_dist.ir.builder import Value
+from dawn_dist.ir.calls import Declarations
+from dawn_dist.lowerings import measuring
 from dawn_dist.lowerings.onnx import bounds
-from dawn_dist.plan import shapes
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size
 
@@ -20,6 +24,8 @@ _SIGNS = {"eq": "==", "ne": "!=", "le": "<="}
 _BEYOND_ANY_SIZE = 1 << 62
 """A slice that runs to the end says so with a number like this."""
 _MOST_CLAMPS = 6
+_TYPICAL_COUNT = 1 << 20
+"""Stands in for the example of a dimension that depends on data."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,6 @@ class Condition:
     @property
     def holds(self) -> Size:
         return shapes.truth(self.relation, self.left, self.right)
-
-    @property
-    def symbols(self) -> frozenset[str]:
-        return shapes.symbols(self.right - self.left)
 
     @property
     def opposite(self) -> "Condition":
@@ -65,8 +67,9 @@ class NotStaticError(Exception):
 class Knowledge:
     """About the model that is being lowered."""
 
-    dimensions: tuple[Dimension, ...] = ()
-    values: Mapping[str, Value] = field(default_factory=dict)
+    declarations: Declarations
+    dimensions: tuple[Dimension, ...]
+    values: dict[str, Value] = field(default_factory=dict)
     """Each dimension in the IR."""
     conditions: dict[Condition, str] = field(default_factory=dict)
     """Each with the `subject` that first needed it."""
@@ -89,6 +92,13 @@ def knowing(knowledge: Knowledge) -> Iterator[None]:
 
 def values() -> Mapping[str, Value]:
     return _knowledge.get().values
+
+
+def measure(dimension: str, count: ir.Value) -> Size:
+    """The element of a `tensor<i64>`, as a dimension that depends on data."""
+    knowledge = _knowledge.get()
+    knowledge.values.setdefault(dimension, measuring.measure(knowledge.declarations, count, dimension))
+    return shapes.symbol(dimension)
 
 
 def are_static(*sizes: object) -> bool:
@@ -200,13 +210,16 @@ def _is_proved(condition: Condition) -> bool:
 
 
 def _in_example(condition: Condition) -> bool:
-    return bool(shapes.evaluate(condition.holds, {each.name: each.example for each in _knowledge.get().dimensions}))
+    example = {each.name: each.example for each in _knowledge.get().dimensions}
+    return bool(
+        shapes.evaluate(condition.holds, example | dict.fromkeys(measured.among(condition.holds), _TYPICAL_COUNT))
+    )
 
 
 def _note(condition: Condition) -> None:
     knowledge = _knowledge.get()
     knowledge.conditions.setdefault(condition, knowledge.subject)
-    if not _in_example(condition):
+    if not (_in_example(condition) or measured.among(condition.holds)):
         raise UnmetError
 
 

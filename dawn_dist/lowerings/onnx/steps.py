@@ -6,7 +6,7 @@ from functools import partial
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.ir import modules
+from dawn_dist.ir import calls, modules
 from dawn_dist.ir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
 from dawn_dist.ir.builder import Value, constant, create
 from dawn_dist.ir.steps import Step, module_passes
@@ -29,11 +29,11 @@ def refuse_unknown_ops(module: ir.Module) -> None:
 
 def lower_nodes(module: ir.Module) -> None:
     old = modules.main_function(module)
-    with sizes.knowing(knowledge := sizes.Knowledge(_dimensions(old))):
+    with sizes.knowing(knowledge := sizes.Knowledge(calls.Declarations(module), _dimensions(old))):
         signature = old.attributes["function_type"].value
         stated = old.attributes.get("arg_attrs") or [{}] * len(signature.inputs)
         taken = [
-            Tensor(*dialect.read_type(kind, given[SHAPE] if SHAPE in given else None))
+            Tensor(*dialect.read_type(kind, {each.name: each.attr for each in given}.get(SHAPE)))
             for kind, given in zip(signature.inputs, stated, strict=True)
         ]
         with ir.InsertionPoint(old):

@@ -15,10 +15,14 @@ from dawn_dist.lowerings.onnx.rules import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    selecting,
     signals,
     windows,
 )
 from dawn_dist.lowerings.onnx.tensors import Tensor
+
+MEASURING = ("Compress", "NonZero")
+"""These take the attribute `dialect.MEASURES`."""
 
 
 def has(op: str) -> bool:

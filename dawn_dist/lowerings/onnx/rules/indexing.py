@@ -73,14 +73,21 @@ def scatter(
     return Tensor(x.shape, x.dtype, algorithms.scatter(x.value, updates.value, lambda i: [*map(at, place(i))], combine))
 
 
+def _require_shape(updates: Tensor, shape: Sequence[Size]) -> None:
+    if sizes.common_shape(updates.shape, shape) is None:
+        raise ValueError(f"its updates have the shape {list(updates.shape)}, and its indices call for {list(shape)}")
+
+
 @rule("ScatterElements", "Scatter")
 def _scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    _require_shape(updates, indices.shape)
     place = partial(_along, x, indices.written(), x.axis(node["axis"]))
     return scatter(x, updates, place, node.get("reduction", "none"))
 
 
 @rule("ScatterND")
 def _scatter_slices(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    _require_shape(updates, (*indices.shape[:-1], *x.shape[sizes.fixed(indices.shape[-1]) :]))
     return scatter(x, updates, partial(_listed, x, indices.written(), 0), node.get("reduction", "none"))
 
 

@@ -207,7 +207,8 @@ def _range(_: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
         count = shapes.ceildiv(end - begin if stride > 0 else begin - end, abs(stride))
 
     def element(k: Value) -> Value:
-        return k * step + (first if sizes.are_static(first) else scalar(first, wide))
+        moved: Value = k * step + (first if sizes.are_static(first) else scalar(first, wide))
+        return moved
 
     counted = generate([sizes.maximum(count, 0)], DType.I64, lambda i: at(i[0]).cast("index_cast", "i64"))
     return arrays.cast(elementwise(element, arrays.cast(counted, wide)), start.dtype)

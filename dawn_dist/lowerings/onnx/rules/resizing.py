@@ -54,7 +54,7 @@ def _resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
     old = [x.shape[axis] for axis in axes]
     if wanted is not None and wanted.count:
         shape = wanted.sizes()
-        scales = list(map(_ratio, shape, old))
+        scales: list[Any] = list(map(_ratio, shape, old))
         if pick := {"not_larger": min, "not_smaller": max}.get(node.get("keep_aspect_ratio_policy")):
             scale = pick(sizes.fixed(new) / sizes.fixed(size) for new, size in zip(shape, old, strict=True))
             scales, shape = [scale] * len(old), [math.floor(scale * sizes.fixed(size) + 0.5) for size in old]

@@ -111,6 +111,8 @@ def _deformed(
 @rule("RoiAlign")
 def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
     """The samples in a bin can be as many as its region is large, so they are loops, on the general path."""
+    if sizes.common_shape(regions.shape[:1], images.shape) is None:
+        raise ValueError("it needs the index of one image for each region")
     source, regions, bins = arrays.widen(x), arrays.widen(regions), (node["output_height"], node["output_width"])
     is_centred, is_mean = node.get("coordinate_transformation_mode") == "half_pixel", node["mode"] == "avg"
     merge = partial(apply, scalars.combiner("add" if is_mean else "max", source.dtype))
