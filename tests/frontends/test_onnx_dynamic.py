@@ -185,6 +185,21 @@ def test_the_ops_tell_how_dimensions_are_related(tmp_path):
         loaded.check()(random(2, 4), random(3, 4), random(1, 4))
 
 
+def test_default_sizes_move_to_where_the_model_runs(tmp_path):
+    nodes = "j = Concat<axis = 0>(past, x) \n n = Shape(j) \n m = Slice(mask, at0, n) \n y = Add(j, m)"
+    loaded = load(model(tmp_path, "float[past_len] past, float[seq] x, float[mask_len] mask", nodes))
+    past, x, mask = map(len, loaded.inputs)
+    assert past + x <= mask
+    loaded.check()
+
+
+def test_stated_sizes_must_be_where_the_model_runs(tmp_path):
+    path = model(tmp_path, "float[a] x, float[b] z", "y = Add(x, z)")
+    np.savez(tmp_path / "given.npz", random(3), random(4))
+    with pytest.raises(StageError, match=r"onnx.Add \(y\) needs a == b, but the example inputs have a = 3, b = 4"):
+        load(path, examples=str(tmp_path / "given.npz"))
+
+
 def test_a_slice_of_a_table_must_be_within_it(tmp_path):
     nodes = """a = Shape<end = 1>(past) \n n = Shape<end = 1>(x) \n b = Add(a, n) \n p = Slice(table, a, b)
         y = Add(x, p)"""

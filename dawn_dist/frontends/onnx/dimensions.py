@@ -7,10 +7,12 @@ then translated again, with simpler shapes and better messages than a constraint
 from __future__ import annotations
 
 import bisect
+import itertools
 import keyword
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from onnx import GraphProto
@@ -25,6 +27,8 @@ from dawn_dist.plan.shapes import Size, symbol
 
 _LARGEST = 1 << 48
 """No bound beyond this is looked for."""
+_FARTHEST = 512
+"""A default example moves by less than this."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,23 @@ class InputShapes:
             if condition.relation == "le":
                 now = now._bounded(gap)
             elif condition.relation == "eq" and (found := now._solution(gap, subject)):
-                now = now._with(found)
+                # What gives the size of a stated input is a default no longer.
+                held = () if found.keys() <= now.made_up else shapes.symbols(*found.values())
+                now = replace(now._with(found), made_up=now.made_up.difference(held))
                 solved = {name: shapes.substitute(size, found) for name, size in solved.items()} | found
         return now
+
+    def meeting(self, conditions: Collection[Condition]) -> InputShapes:
+        """With the nearest defaults that meet the conditions, if moving one of them, or all alike, will do."""
+        example, tests = self.example, [condition.holds for condition in conditions][::-1]
+        free = [each for each in self.dimensions if each.name in shapes.symbols(tests[0]) & self.made_up]
+        for distance, sign, moved in itertools.product(range(1, _FARTHEST), (1, -1), [*([d] for d in free), free]):
+            changed = [replace(each, example=_allowed(each, each.example + sign * distance)) for each in moved]
+            trial = example | {each.name: each.example for each in changed}
+            with suppress(ZeroDivisionError):
+                if all(shapes.substitute(holds, trial) != 0 for holds in tests):
+                    return self._replacing(changed)
+        return self
 
     def _solution(self, gap: Size, subject: str) -> dict[str, Size]:
         """One dimension in terms of the others, where `gap` is zero."""
@@ -107,7 +125,7 @@ class InputShapes:
         if rises == falls or not 0 < turn < len(allowed):
             return self
         new = replace(old, minimum=allowed[turn]) if rises else replace(old, maximum=allowed[turn - 1])
-        example = max(new.minimum, min(new.example, new.maximum or new.example))
+        example = _allowed(new, new.example)
         if example != old.example and old.name not in self.made_up:
             return self
         return self._replacing([replace(new, example=example)])
@@ -156,6 +174,10 @@ def declare(
         frozenset(asked.values()),
         frozenset(dimensions) - {dimension for (name, _), dimension in names.items() if name in stated},
     )
+
+
+def _allowed(dimension: Dimension, size: int) -> int:
+    return max(dimension.minimum, min(size, dimension.maximum or size))
 
 
 def _is_name(text: str) -> bool:

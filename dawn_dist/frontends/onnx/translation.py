@@ -96,7 +96,10 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
             inputs = inputs.pinned(error.dimensions if is_stuck else varying, knowledge.subject)
             inline, fixed = inline | weights, fixed | error.inputs
             continue
-        if (revised := inputs.revised(knowledge.conditions)) != inputs:
+        revised = inputs.revised(knowledge.conditions)
+        if revised == inputs and not is_met:
+            revised = inputs.meeting(knowledge.conditions)
+        if revised != inputs:
             inputs = revised
             continue
         constraints = tuple(Constraint(c.holds, f"{op} needs {c}") for c, op in knowledge.conditions.items())
