@@ -74,6 +74,10 @@ FUNCTIONS = {
     "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] * 3).relu().long(), 0),
     "bincount": lambda x: (x[x > 0] * 3).long().bincount(),
     "item": lambda x: (lambda n: (torch.arange(n), x.new_ones(n + 1, 2) * n))(count(x)),
+    "item in topk": lambda x: x[:, 0].topk(count(x)),
+    "items in a split": lambda x: [part * 2 for part in x.split([count(x), (x[:, 0] <= 0).sum().item()])],
+    "a mask of no input": lambda x: x[:, torch.arange(8) % 3 == 0] * 2,
+    "a mask that is a constant": lambda x: x[:, torch.tensor([True, False, False, True] * 2)] * 2,
     "item in a slice": lambda x: (lambda n: (x[:n], x[n:] * 2, x[: 2 * n], x[-n:]))(count(x)),
 }
 QUICK = (

@@ -31,8 +31,8 @@ from dawn_dist.frontends.pytorch import (
 )
 from dawn_dist.frontends.pytorch.borders import Border
 from dawn_dist.ir import handwritten, modules
-from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
-from dawn_dist.plan import shapes
+from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
+from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
 
@@ -244,6 +244,8 @@ def _record_shapes(function: Any, signature: Signature, ops: list[Op]) -> None:
     function.attributes[DIMENSIONS] = ir.DictAttr.get(
         {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in signature.dimensions}
     )
+    if assumed := [each.holds for each in signature.constraints if measured.among(each.holds)]:
+        function.attributes[CONSTRAINTS] = sizes_attribute(assumed)
     final = {modules.line(operation.location): operation for operation in function.entry_block.operations}
     for op in ops:
         if op.id in final and any(shapes.symbols(size) for shape in op.shapes for size in shape):

@@ -94,6 +94,9 @@ def flex(operands: Sequence[Tensor], lists: Sequence[Tensor], block: Sequence[in
     return operands[0].new_empty(*operands[0].shape[:-1], operands[2].shape[-1])
 
 
+# Tracing works out at once whatever depends only on a small constant, as `x[:, torch.tensor([True, False])]` does.
+torch.library.impl("dawn::true_places", "cpu", lambda mask, _count: mask.nonzero().flatten(), lib=_LIBRARY)
+
 # The rest take stacks of float64 matrices, of rank 3. A vector is a matrix of one row.
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from dawn_dist.frontends.pytorch import primitives
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
@@ -66,6 +67,14 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
         case [(axis, mask)]:
             return x.unsqueeze(axis).flatten(axis, axis + mask.ndim).index_select(axis, _places(mask))
     return aten.index(x, without_masks(indices))
+
+
+@rule(aten.split_with_sizes.default)
+def _split(x: Tensor, lengths: Sequence[int], dim: int = 0) -> Any:
+    if not has_free_unbacked_symbols(lengths):
+        return NotImplemented
+    torch._check(sum(lengths) == x.shape[dim])  # type: ignore[no-untyped-call]
+    return [x.narrow(dim, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
 
 
 def _add_at(length: int, places: Tensor, values: Tensor) -> Tensor:
