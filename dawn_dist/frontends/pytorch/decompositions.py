@@ -36,8 +36,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         for target in _CHECKS:
             for node in graph.find_nodes(op="call_function", target=target):
                 graph.erase_node(node)
-        for target, op in _ON_SIZES.items():
-            for node in graph.find_nodes(op="call_function", target=target):
+        for function, op in _ON_SIZES.items():
+            for node in graph.find_nodes(op="call_function", target=function):
                 node.target = op
         empties.fold(graph)
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or node.meta.get("val") is None)

@@ -103,8 +103,7 @@ def _equalities(graph: Graph) -> Iterator[tuple[sympy.Expr, ...]]:
 
 def _size_slice(node: Any, found: dict[sympy.Symbol, Size], convert: Convert) -> None:
     """PyTorch makes up a symbol for the length of a slice whose ends come from data, though it follows from them."""
-    defaults: list[Any] = [None, 0, None, None, 1]
-    source, axis, start, stop, step = [*node.args, *defaults[len(node.args) :]]
+    source, axis, start, stop, step = list(node.args) + [None, 0, None, None, 1][len(node.args) :]
     length = _expression(node.meta["val"].shape[axis])
     whole = _expression(source.meta["val"].shape[axis])
     given = [whole, *(_expression(value) for value in (start, stop, step) if value is not None)]

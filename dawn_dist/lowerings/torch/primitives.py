@@ -31,7 +31,10 @@ def keep(module: ir.Module) -> None:
 
 def lower(module: ir.Module) -> None:
     symbols, declarations = ir.SymbolTable(module.operation), calls.Declarations(module)
-    lowerings = {**_LOWERINGS, **{name: partial(lowering, declarations) for name, lowering in _CALLS.items()}}
+    lowerings: dict[str, Callable[..., Any]] = {
+        **_LOWERINGS,
+        **{name: partial(lowering, declarations) for name, lowering in _CALLS.items()},
+    }
     for call in calls.find(module, _KIND):
         name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
         with ir.InsertionPoint(call), call.location:

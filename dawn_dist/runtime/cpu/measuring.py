@@ -15,6 +15,7 @@ from dawn_dist.plan import measured
 from dawn_dist.plan.launches import Launch, Space
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.program import Linked
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.conditions import Conditions
 from dawn_dist.runtime.cpu.executable import CpuExecutable
 from dawn_dist.runtime.cpu.memory import CACHE_LINE, Block, address_of
@@ -51,7 +52,7 @@ class _Phase:
         self._template = Template(linked, linked.plan.phases[number])
         order = [launch.measures.dimension for launch in linked.plan.call if launch.measures]
 
-        def is_new(*sizes: Any) -> bool:
+        def is_new(*sizes: Size) -> bool:
             return max((1 + order.index(name) for name in measured.among(*sizes)), default=0) == number
 
         buffers, outputs = enumerate(linked.plan.buffers), enumerate(linked.plan.signature.outputs)
@@ -143,9 +144,7 @@ class MeasuringExecutable(CpuExecutable):
                         values += ((last.measures.dimension, workspace.count(last)),)
             return [outputs[slot] for slot in sorted(outputs)], layout.sizes
         except (MemoryError, OverflowError) as failure:
-            found = self._conditions.describe(
-                Sizes(dict(values)), (name for name, _ in values[len(sizes.dimensions) :])
-            )
+            found = self._conditions.describe(Sizes(dict(values)), filter(measured.is_measured, dict(values)))
             raise OutOfMemoryError(f"with {found}, {failure}" if found else str(failure)) from None
         finally:
             self._spare.append(workspace)
