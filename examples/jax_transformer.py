@@ -28,7 +28,7 @@ def initialise(random):
 
     return {
         "tokens": normal(VOCABULARY, WIDTH, scale=1),
-        "positions": normal(LENGTH, WIDTH, scale=1),
+        "frequencies": np.geomspace(1, 1e-4, WIDTH // 2, dtype=np.float32),
         "layers": [layer() for _ in range(LAYERS)],
         "norm": norm(),
     }
@@ -54,8 +54,13 @@ def attention(weights, x):
     return linear(weights["out"], mixed.reshape(x.shape))
 
 
+def positions(frequencies, length):
+    angles = jnp.arange(length, dtype=jnp.float32)[:, None] * frequencies
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
+
+
 def transformer(weights, input_ids):
-    x = jnp.take(weights["tokens"], input_ids, axis=0) + weights["positions"]
+    x = jnp.take(weights["tokens"], input_ids, axis=0) + positions(weights["frequencies"], input_ids.shape[1])
     for number, layer in enumerate(weights["layers"]):
         with jax.named_scope(f"layer{number}"):
             x += attention(layer, layer_norm(layer["norms"][0], x))

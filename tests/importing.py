@@ -20,7 +20,7 @@ class Model:
 
     @property
     def example(self):
-        (example,) = self.reference.examples
+        example = self.reference.examples[0]
         return read_tensors(example.inputs, self.blobs.get), read_tensors(example.outputs, self.blobs.get)
 
     def verify(self, chip=HERE):
@@ -35,9 +35,9 @@ class Model:
         return compiled
 
 
-def from_jax(function, example_inputs):
+def from_jax(function, example_inputs, dynamic_shapes=None):
     blobs = Blobs()
-    return Model(import_.import_live(function, example_inputs, None, blobs), blobs)
+    return Model(import_.import_live(function, example_inputs, dynamic_shapes, blobs), blobs)
 
 
 def from_file(path, **options):

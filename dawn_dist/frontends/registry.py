@@ -84,10 +84,13 @@ def _import_local(source: Source, put: Put) -> Imported:
     built = None if source.kind is Kind.CHECKPOINT else building.build(source)
     model, *given = built if isinstance(built, tuple | list) and built else [built]
     if _is_jax(model):
-        if source.dtype or source.dynamic:
-            raise StageError("a JAX function is compiled with the types and sizes of its example inputs")
+        from dawn_dist.frontends.jax import importer as jax_importer
+
+        if source.dtype:
+            raise StageError("a JAX function is compiled with the types of its example inputs")
         listed = examples.read(source) or {spec.name: examples.generate(spec) for spec in source.inputs}
-        return import_live(model, listed or next(iter(given), None), None, put)
+        example_inputs, dynamic_shapes = (*given, None, None)[:2]
+        return jax_importer.import_live(model, listed or example_inputs, dynamic_shapes, put, source)
     from dawn_dist.frontends.pytorch import importer, loading
 
     return importer.import_loaded(loading.load_built(source, built), source, put)

@@ -40,10 +40,10 @@ def affine(expression: ir.AffineExpr, dims: Sequence[Size], symbols: Sequence[Si
         return symbols[int(expression.position)]
     if isinstance(expression, ir.AffineConstantExpr):
         return int(expression.value)
-    return _AFFINE[type(expression)](affine(expression.lhs, dims, symbols), affine(expression.rhs, dims, symbols))
+    return AFFINE[type(expression)](affine(expression.lhs, dims, symbols), affine(expression.rhs, dims, symbols))
 
 
-_AFFINE: Mapping[type, Callable[[Size, Size], Size]] = {
+AFFINE: Mapping[type, Callable[[Size, Size], Size]] = {
     ir.AffineAddExpr: operator.add,
     ir.AffineMulExpr: operator.mul,
     ir.AffineModExpr: operator.mod,

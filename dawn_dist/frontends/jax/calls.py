@@ -45,6 +45,21 @@ class Call:
         return [plain(leaf) for leaf in jax.tree.leaves(list(self.arguments.values())) if _is_array(leaf)]
 
     @property
+    def positional(self) -> int:
+        """The number of arguments that can be given by position."""
+        return len(inspect.BoundArguments(self.signature, dict(self.arguments)).args)
+
+    @property
+    def paths(self) -> list[list[Any]]:
+        """To each of `arrays`: its parameter, and then the keys, indices and attributes."""
+        return [
+            [parameter, *(getattr(key, next(a for a in ("key", "idx", "name") if hasattr(key, a))) for key in path)]
+            for parameter, value in self.arguments.items()
+            for path, leaf in jax.tree.leaves_with_path(value)
+            if _is_array(leaf)
+        ]
+
+    @property
     def names(self) -> list[str]:
         """Of `arrays`. One inside an argument is named after the way to it, as in `batch_ids` or `states_0`."""
         names: list[str] = []

@@ -1,6 +1,7 @@
 """From a jitted JAX function to all that `import` leaves: IR, signature, ops, weights and reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,35 +10,89 @@ import numpy as np
 from jax.extend import backend
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.jax import calls, tracing
+from dawn_dist.frontends.jax import calls, polymorphism, tracing
+from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry, halves
-from dawn_dist.frontends.mlir.graph import import_graph
+from dawn_dist.frontends.mlir.graph import Graph, example_of, import_graph, with_others
+from dawn_dist.frontends.sources import Source
 from dawn_dist.ir import modules
+from dawn_dist.plan.model import Reference
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
 
+_ON_BOUNDS = (
+    "a function must be right for every size, unless constraints of `jax.export.symbolic_shape` in `dynamic_shapes` "
+    "say which can occur; a size that is not named there or in `dynamic` keeps the example's value"
+)
 
-def import_live(function: object, example_inputs: object, dynamic_shapes: Any, put: Put) -> Imported:
-    if dynamic_shapes is not None:
-        raise StageError("a JAX function is compiled with the sizes of its example inputs; leave out dynamic_shapes")
+
+def import_live(
+    function: object, example_inputs: object, dynamic_shapes: Any, put: Put, source: Source | None = None
+) -> Imported:
+    """The `dynamic` of a source goes before `dynamic_shapes`."""
     with jax.default_device(jax.devices("cpu")[0]):
         with blamed("reading the example inputs", "inputs"):
             call = calls.Call.of(function, example_inputs)
             inputs = calls.on_host(call.arrays)
-        with blamed("tracing the function", "export"):
-            text, weights = tracing.to_stablehlo(call, inputs)
-        with modules.context() as context:
-            context.allow_unregistered_dialects = True
-            module = modules.parse(text)
-            entry.isolate(module)
-            if len(entry.body(module).arguments) != len(weights) + len(inputs):
-                raise StageError("the function has a side effect, such as a callback or a print", step="export")
-            graph = import_graph(module, "stablehlo", call.names, weights)
+        with blamed("reading the dynamic shapes", "inputs"):
+            wanted = polymorphism.of_source(source, call) if source and source.dynamic else None
+            wanted = wanted or (None if dynamic_shapes is None else polymorphism.by_input(dynamic_shapes, call))
+            polymorphic = polymorphism.polymorphic(wanted, inputs) if wanted else None
+        graph, shapes = _dynamic_graph(call, inputs, polymorphic) if polymorphic else _graph(call, inputs)
         with blamed("running the function", "reference"):
-            inputs, outputs = _at_border(inputs), _at_border(calls.on_host(call(*inputs)))
-            reference = graph.reference(inputs, outputs, f"jax {jax.__version__}", partial(_in_float32, graph.ir), put)
-    return graph.imported(reference, [output.shape for output in outputs], put)
+            reference = _reference(call, graph, inputs, put)
+        reference = with_others(reference, _at_other_sizes(call, graph, inputs, put))
+    return graph.imported(reference, shapes, put)
+
+
+def _graph(call: calls.Call, inputs: Sequence[Any]) -> tuple[Graph, list[tuple[Size, ...]]]:
+    """And the shapes of its outputs."""
+    with blamed("tracing the function", "export"):
+        text, weights, outputs = tracing.to_stablehlo(call, inputs)
+    with modules.context() as context:
+        context.allow_unregistered_dialects = True
+        module = modules.parse(text)
+        entry.isolate(module)
+        polymorphism.measure_dimensions(module, [_sizes(each.shape) for each in inputs])
+        polymorphism.keep_broadcasts_plain(module)
+        if len(entry.body(module).arguments) != len(weights) + len(inputs):
+            raise StageError("the function has a side effect, such as a callback or a print", step="export")
+        return import_graph(module, "stablehlo", call.names, weights), list(map(_sizes, outputs))
+
+
+def _dynamic_graph(
+    call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic
+) -> tuple[Graph, list[tuple[Size, ...]]]:
+    try:
+        graph, outputs = _graph(call, polymorphic.inputs)
+    except StageError as error:
+        if error.__cause__ is None:
+            raise
+        raise StageError(f"{str(error).rstrip('.')}; {_ON_BOUNDS}", step=error.step) from error.__cause__
+    sizes, given = [_sizes(each.shape) for each in polymorphic.inputs], [array.shape for array in inputs]
+    example = example_of(*(dict(zip(call.names, each, strict=True)) for each in (sizes, given)))
+    return graph.sized(sizes, example, polymorphic.constraints, given), outputs
+
+
+def _sizes(shape: Sequence[object]) -> tuple[Size, ...]:
+    return tuple(map(polymorphism.size_of, shape))
+
+
+def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Reference:
+    if graph.dimensions and graph.dtype.is_half:
+        graph, _ = _graph(call, inputs)  # XLA compiles only static shapes.
+    inputs, outputs = _at_border(inputs), _at_border(calls.on_host(call(*inputs)))
+    return graph.reference(inputs, outputs, f"jax {jax.__version__}", partial(_in_float32, graph.ir), put)
+
+
+def _at_other_sizes(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Iterator[Reference]:
+    for resized in resizing.other_inputs(graph.signature, inputs):
+        # The values were made up, and may mean nothing at this size.
+        with suppress(Exception):
+            yield _reference(call, graph, resized, put)
 
 
 def _at_border(arrays: Sequence[Array]) -> list[Array]:

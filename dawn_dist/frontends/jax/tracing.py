@@ -11,8 +11,8 @@ from dawn_dist.frontends.jax import calls
 from dawn_dist.runtime.tensors import Array
 
 
-def to_stablehlo(call: calls.Call, inputs: Sequence[Array]) -> tuple[str, list[Array]]:
-    """The text, and the weights."""
+def to_stablehlo(call: calls.Call, inputs: Sequence[Any]) -> tuple[str, list[Array], list[Any]]:
+    """The text, the weights and the outputs' shapes. An input is an array, or a shape and a type."""
     traced = jax.make_jaxpr(call.__call__)(*inputs)
     traced = jax.make_jaxpr(partial(_replay, traced))(*inputs)
 
@@ -23,7 +23,8 @@ def to_stablehlo(call: calls.Call, inputs: Sequence[Array]) -> tuple[str, list[A
     lowered = jax.jit(model, keep_unused=True).trace(weights, *inputs).lower(lowering_platforms=("cpu",))
     # In the generic form, ops of a dialect that Dawn lacks can still be parsed.
     module: Any = lowered.compiler_ir()
-    return module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True), weights
+    text = module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
+    return text, weights, [output.shape for output in traced.out_avals]
 
 
 def _replay(closed: core.ClosedJaxpr, *arguments: Any) -> list[Any]:

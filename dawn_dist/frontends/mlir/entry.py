@@ -1,4 +1,4 @@
-"""Makes a module one function, with static sizes at its inputs."""
+"""Makes a module one function, and gives its inputs the sizes that are fixed."""
 
 import dataclasses
 import re
@@ -9,12 +9,14 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.mlir import types
 from dawn_dist.ir import modules, retyping, steps
+from dawn_dist.ir.attributes import REDUCER
 from dawn_dist.ir.builder import create
 
 _NAMES = ("main", "forward")
 _PLACEMENTS = ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard")
 _FOREIGN = ("sdy.", "called_computations")
 """Without the last, the functions that a custom call names go too, and `linalg` refuses the call by its name."""
+_SIZED_WINDOW = '"stablehlo.dynamic_reduce_window"'
 
 
 def isolate(module: ir.Module) -> None:
@@ -33,6 +35,7 @@ def isolate(module: ir.Module) -> None:
     steps.run((*steps.function_passes(inlining[0]), *steps.module_passes(*inlining[1:])), module)
     if left := modules.find(module, "func.call".__eq__):
         raise StageError(f"{left[0].attributes['callee']} calls itself or is never defined", step="import-graph")
+    _keep_reducers(module)
     if len(modules.main_function(module).regions[0].blocks) > 1:
         raise StageError("the function branches between blocks; write its control flow with scf", step="import-graph")
     modules.main_function(module).attributes["sym_name"] = ir.StringAttr.get("main")
@@ -55,11 +58,26 @@ def _drop_foreign(module: ir.Module) -> None:
     for op in reversed(modules.find(module, bool)):
         if op.name in _PLACEMENTS:
             modules.replace(op, *op.operands)
-        else:
+        elif not _is_sized_window(op):
             _keep_attributes(op, [name for name in op.attributes if not name.startswith(_FOREIGN)])
     names = dict.fromkeys(op.name for op in modules.find(module, bool))
     if unknown := [name for name in names if not module.context.is_registered_operation(name)]:
         raise UnsupportedError(dict.fromkeys(unknown))
+
+
+def _is_sized_window(op: ir.Operation) -> bool:
+    return str(op.attributes.get("call_target_name")) == _SIZED_WINDOW and "called_computations" in op.attributes
+
+
+def _keep_reducers(module: ir.Module) -> None:
+    """A custom call has no region, and the module may have no second function."""
+    windows = list(filter(_is_sized_window, modules.find(module, "stablehlo.custom_call".__eq__)))
+    for op in windows:
+        reducer = ir.SymbolTable(module.operation)[op.attributes["called_computations"][0].value]
+        op.attributes[REDUCER] = ir.StringAttr.get(reducer.operation.get_asm(use_local_scope=True))
+        _keep_attributes(op, ("call_target_name", REDUCER))
+    if windows:
+        steps.run(steps.module_passes("symbol-dce"), module)
 
 
 def _keep_attributes(op: ir.OpView | ir.Operation, kept: Sequence[str]) -> None:
@@ -106,14 +124,20 @@ def as_name(path: str) -> str:
     return re.sub(r"\W+", "_", path).strip("_")
 
 
-def specialise(module: ir.Module, dialect: str, shapes: Sequence[tuple[int, ...]]) -> None:
-    """Gives the inputs these shapes."""
+def forget_shapes(module: ir.Module) -> None:
+    """What `Graph.sized` stated."""
+    function = modules.main_function(module)
+    _keep_attributes(function, [name for name in function.attributes if not name.startswith(("dawn.", "arg_attrs"))])
+
+
+def specialise(module: ir.Module, dialect: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
+    """Gives the inputs these shapes, in which None leaves a size dynamic."""
     block = body(module)
     stated = [types.at_border("an input", argument.type)[1] for argument in block.arguments]
-    if all(kind.is_static for kind in stated):
+    if [kind.shape for kind in stated] == list(shapes):
         return
     kinds = [dataclasses.replace(kind, shape=shape).built() for kind, shape in zip(stated, shapes, strict=True)]
-    if dialect == "stablehlo":
+    if dialect == "stablehlo" and all(kind.has_static_shape for kind in kinds):
         refine = f"stablehlo-refine-arguments{{types='{','.join(map(str, kinds))}'}}"
         settling = steps.function_passes("stablehlo-canonicalize-dynamism", "stablehlo-check-shape-assertions")
         try:

@@ -1,22 +1,24 @@
 """From a file of MLIR to all that `import` leaves: IR, signature, ops, weights and reference."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch_mlir import ir
 
 from dawn_dist.errors import StageError, unknown
-from dawn_dist.frontends import examples
+from dawn_dist.frontends import examples, resizing
 from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.mlir import entry, files, types
-from dawn_dist.frontends.mlir.graph import Graph, import_graph
+from dawn_dist.frontends.mlir.graph import Graph, import_graph, with_others
 from dawn_dist.frontends.sources import UNFUSED, Input, Source
 from dawn_dist.ir import modules
-from dawn_dist.plan.model import DType, Reference
+from dawn_dist.plan import shapes
+from dawn_dist.plan.model import DType, Reference, TensorSpec
 from dawn_dist.runtime.tensors import Array
 
 _NO_FRAMEWORK = "the unfused general path"
@@ -31,45 +33,85 @@ def _unfused() -> Any:
 
 
 def import_source(source: Source, put: Put) -> Imported:
-    if source.dynamic:
-        raise StageError("a module of MLIR is compiled with the sizes of its example inputs; remove `dynamic`")
     given = examples.read(source)
     with modules.context() as context:
         context.allow_unregistered_dialects = True
         module = files.read(Path(source.location))
         entry.isolate(module)
-        dialect, inputs = files.dialect(module), _inputs(module, source, given)
-        entry.specialise(module, dialect, [array.shape for array in inputs.values()])
-        graph = import_graph(module, dialect, list(inputs), file=source.location)
-    arrays = list(inputs.values())
+        dialect, names, arguments = files.dialect(module), entry.argument_names(module), entry.body(module).arguments
+        stated = {name: types.at_border(name, argument.type) for name, argument in zip(names, arguments, strict=True)}
+        inputs = _inputs(stated, source, given)
+        kinds = _pinned({name: kind for name, (_, kind) in stated.items()}, inputs, source)
+        entry.specialise(module, dialect, [kind.shape for kind in kinds.values()])
+        graph = import_graph(module, dialect, names, file=source.location)
+    sizes = None
+    if not all(kind.is_static for kind in kinds.values()):
+        graph, sizes = _unfused().settle(graph, kinds, source.dynamic, {n: array.shape for n, array in inputs.items()})
+    arrays = [inputs[spec.name] if spec.name in inputs else _made_up(spec, graph) for spec in graph.inputs]
     if outputs := _expected(graph, {name: array for name, array in given.items() if name.startswith("output")}):
-        reference = graph.reference(arrays, outputs, f"the outputs in {Path(str(source.examples)).name}", None, put)
-    elif outputs := _unfused().answer(graph, [*(array for _, array in graph.weights), *arrays]):
-        reference = graph.reference(arrays, outputs, _NO_FRAMEWORK, partial(_unfused().answer, graph, wide=True), put)
+        framework = f"the outputs in {Path(str(source.examples)).name}"
+        framework += f", or at other sizes {_NO_FRAMEWORK}" * bool(graph.dimensions)
+        reference = graph.reference(arrays, outputs, framework, None, put)
+    elif (answered := _reference(graph, arrays, put)) is not None:
+        reference = answered
     else:
-        return graph.imported(Reference((), _NO_FRAMEWORK), [kind.known_sizes for _, kind in graph.outputs], put)
-    return graph.imported(reference, [array.shape for array in outputs], put)
+        known = sizes or [kind.known_sizes for _, kind in graph.outputs]
+        return graph.imported(Reference((), _NO_FRAMEWORK), known, put)
+    sizes = sizes or [output.shape for output in reference.examples[0].outputs]
+    return graph.imported(with_others(reference, _at_other_sizes(graph, arrays, put)), sizes, put)
 
 
-def _inputs(module: ir.Module, source: Source, given: Mapping[str, Array]) -> dict[str, Array]:
-    """From the examples file, or of the zoo file's shapes, or of the shapes that the function states."""
-    names, stated = entry.argument_names(module), {spec.name: spec for spec in source.inputs}
+def _reference(graph: Graph, arrays: Sequence[Array], put: Put) -> Reference | None:
+    if not (outputs := _unfused().answer(graph, [*(array for _, array in graph.weights), *arrays])):
+        return None
+    return graph.reference(arrays, outputs, _NO_FRAMEWORK, partial(_unfused().answer, graph, wide=True), put)
+
+
+def _at_other_sizes(graph: Graph, arrays: Sequence[Array], put: Put) -> Iterator[Reference]:
+    for resized in resizing.other_inputs(graph.signature, arrays):
+        # The values were made up, and may mean nothing at this size.
+        with suppress(StageError):
+            yield from filter(None, [_reference(graph, resized, put)])
+
+
+def _inputs(
+    stated: Mapping[str, tuple[DType, types.TensorType]], source: Source, given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Those in the examples file, or of the zoo file's shapes."""
+    names = list(stated)
     # `numpy.savez` names arrays that it is given by position.
     places = {f"arr_{number}": name for number, name in enumerate(names)}
     arrays = {places.get(name, name): a for name, a in given.items() if name in names or not name.startswith("output")}
-    for name in (*arrays, *stated):
+    for name in (*arrays, *(spec.name for spec in source.inputs)):
         if name not in names:
             raise StageError(f"inputs of {source}: {unknown('input', name, names)}", step="inputs")
-    inputs = {}
-    for name, argument in zip(names, entry.body(module).arguments, strict=True):
-        dtype, kind = types.at_border(name, argument.type)
-        if name not in arrays and name not in stated and not kind.is_static:
-            raise StageError(f"{name} is a {argument.type}; give its sizes with `inputs` or `examples`", step="inputs")
-        if name not in arrays and any(each.startswith("output") and each not in names for each in given):
-            raise StageError(f"{source.examples} has expected outputs, but not the input {name}", step="inputs")
-        spec = stated.get(name, Input(name, dtype, kind.known_sizes))
-        inputs[name] = _fitting(name, arrays[name] if name in arrays else examples.generate(spec), dtype, kind)
-    return inputs
+    lacking = [name for name in names if name not in arrays]
+    if lacking and any(each.startswith("output") and each not in names for each in given):
+        raise StageError(f"{source.examples} has expected outputs, but not the input {lacking[0]}", step="inputs")
+    arrays = {spec.name: examples.generate(spec) for spec in source.inputs} | arrays
+    return {name: _fitting(name, arrays[name], *stated[name]) for name in names if name in arrays}
+
+
+def _pinned(
+    kinds: Mapping[str, types.TensorType], inputs: Mapping[str, Array], source: Source
+) -> dict[str, types.TensorType]:
+    """An input that has an example takes its sizes, but for those that `dynamic` names."""
+    for each in source.dynamic:
+        if each.input not in kinds:
+            raise StageError(f"dynamic: {unknown('input', each.input, kinds)}", step="inputs")
+        if kinds[each.input].shape[each.axis : each.axis + 1] != (None,):
+            where = f"axis {each.axis} of {each.input}"
+            raise StageError(f"dynamic: {each.dimension!r} is {where}, and the file has no `?` there", step="inputs")
+    named = {(each.input, each.axis) for each in source.dynamic}
+    return dict(kinds) | {
+        name: replace(kinds[name], shape=tuple(None if (name, a) in named else n for a, n in enumerate(array.shape)))
+        for name, array in inputs.items()
+    }
+
+
+def _made_up(spec: TensorSpec, graph: Graph) -> Array:
+    example = {dimension.name: dimension.example for dimension in graph.dimensions}
+    return examples.generate(Input(spec.name, spec.dtype, tuple(shapes.evaluate(size, example) for size in spec.shape)))
 
 
 def _expected(graph: Graph, given: Mapping[str, Array]) -> list[Array]:

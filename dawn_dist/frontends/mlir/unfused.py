@@ -12,6 +12,7 @@ from torch_mlir import ir
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry, halves
+from dawn_dist.frontends.mlir.dimensions import settle
 from dawn_dist.frontends.mlir.graph import Graph
 from dawn_dist.ir import modules, steps
 from dawn_dist.ir.builder import create
@@ -28,6 +29,9 @@ from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.cpu import chips
 from dawn_dist.targets.cpu.backend import CpuBackend
 
+__all__ = ["answer", "settle"]
+"""`settle` lowers the model too, so the importer reaches it through this module."""
+
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 _ADVICE = "give its inputs and expected outputs in an examples file"
 
@@ -36,6 +40,9 @@ def answer(graph: Graph, arguments: Sequence[Array], *, wide: bool = False) -> l
     """None if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
     with modules.context():
         module = modules.parse(graph.ir)
+        # A dynamic model is answered by its static form, so the two share none of the reasoning about sizes.
+        entry.forget_shapes(module)
+        entry.specialise(module, module.operation.attributes[dialects.ATTRIBUTE].value, [a.shape for a in arguments])
         try:
             steps.run((step for step in dialects.steps_for(module) if step.name != "keep-attention"), module)
         except StageError:

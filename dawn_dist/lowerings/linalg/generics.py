@@ -1,4 +1,4 @@
-"""Emits `linalg.generic` from a function for one element, on tensors with static shapes."""
+"""Emits `linalg.generic` from a function for one element."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,37 @@ from torch_mlir import ir
 
 from dawn_dist.ir import builder, modules
 from dawn_dist.ir.builder import Operand, Value, create, segments
+
+
+def is_dynamic(kind: ir.Type) -> bool:
+    return isinstance(kind, ir.ShapedType) and not kind.has_static_shape
+
+
+def sizes_of(tensor: ir.Value) -> list[Operand]:
+    def measured(axis: int) -> Value:
+        return Value.of(create("tensor.dim", [tensor, builder.constant(axis).raw], [ir.IndexType.get()]).result)
+
+    return [measured(axis) if tensor.type.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.type.shape)]
+
+
+def marked(sizes: Sequence[Operand]) -> list[int]:
+    """For a type or an attribute, with MLIR's mark in place of each value."""
+    return [ir.ShapedType.get_dynamic_size() if isinstance(size, Value) else int(size) for size in sizes]
+
+
+def unmarked(sizes: Sequence[Operand]) -> list[ir.Value]:
+    """The operands that go with `marked`."""
+    return [size.raw for size in sizes if isinstance(size, Value)]
+
+
+def type_of(sizes: Sequence[Operand], element: ir.Type) -> ir.Type:
+    return ir.RankedTensorType.get(marked(sizes), element)
+
+
+def empty(kind: ir.Type, sizes: Sequence[Operand] = ()) -> ir.Value:
+    """A static type needs no `sizes`."""
+    dynamic = [builder.index(sizes[axis]).raw for axis in range(kind.rank) if kind.is_dynamic_dim(axis)]
+    return create("tensor.empty", dynamic, [kind]).result
 
 
 def element(tensor: ir.Value, index: Sequence[Operand] = ()) -> Value:
@@ -45,12 +76,14 @@ def generic(
 
 def mapped(kind: ir.Type, inputs: Sequence[ir.Value], function: Callable[..., Value]) -> ir.Value:
     maps = [ir.AffineMap.get_identity(kind.rank)] * (len(inputs) + 1)
-    return generic(inputs, create("tensor.empty", [], [kind]).result, maps, lambda *given: function(*given[:-1]))
+    output = empty(kind, sizes_of(inputs[0]) if is_dynamic(kind) else ())
+    return generic(inputs, output, maps, lambda *given: function(*given[:-1]))
 
 
-def tabulated(kind: ir.Type, function: Callable[[list[Value]], Value]) -> ir.Value:
-    """`function` gets each element's index."""
-    return mapped(kind, [], lambda: function([position(loop) for loop in range(kind.rank)]))
+def tabulated(kind: ir.Type, function: Callable[[list[Value]], Value], sizes: Sequence[Operand] = ()) -> ir.Value:
+    """`function` gets each element's index. A static type needs no `sizes`."""
+    maps = [ir.AffineMap.get_identity(kind.rank)]
+    return generic([], empty(kind, sizes), maps, lambda _: function([position(loop) for loop in range(kind.rank)]))
 
 
 def scalarise(module: ir.Module) -> None:

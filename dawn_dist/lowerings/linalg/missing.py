@@ -5,7 +5,7 @@ import re
 
 from torch_mlir import ir
 
-from dawn_dist.errors import UnsupportedError
+from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.ir import elements, modules
 from dawn_dist.ir.builder import create
 from dawn_dist.ir.steps import Step
@@ -17,6 +17,7 @@ _ILLEGAL = re.compile(r"failed to legalize operation '([\w.]+)'")
 _KNOWN = ("builtin.module", "func.", "arith.", "math.", "tensor.", "linalg.", "scf.", "affine.", "cf.assert")
 _ALSO_KNOWN = ("tm_tensor.scan", "tm_tensor.sort", "tm_tensor.scatter", "vector.", "ub.poison")
 _UNKNOWN = ("linalg.winograd", "tensor.scatter")
+HOW_TO_PIN = "to pin a dimension, give its size in the example inputs and leave it out of `dynamic` or `dynamic_shapes`"
 
 
 def persisting(step: Step) -> Step:
@@ -60,6 +61,10 @@ def refuse(module: ir.Module) -> None:
                 missing.setdefault(f"arithmetic@{element}", modules.line(op.location))
     if missing:
         raise UnsupportedError(dict(sorted(missing.items(), key=lambda entry: entry[1] or 0)))
+
+
+def static_only(op: ir.Operation) -> StageError:
+    return StageError(f"{name_of(op)} can be lowered only at a static size; {HOW_TO_PIN}", op=modules.line(op.location))
 
 
 def name_of(op: ir.Operation) -> str:

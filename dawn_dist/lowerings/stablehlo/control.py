@@ -43,6 +43,8 @@ def _unrolled(loop: ir.Operation) -> bool:
 
 
 def _is_work(op: ir.Operation) -> bool:
+    if any(generics.is_dynamic(result.type) for result in op.results):
+        return True
     sizes = (math.prod(result.type.shape) for result in op.results if isinstance(result.type, ir.ShapedType))
     return op.name in ("stablehlo.dot_general", "stablehlo.convolution") or max(sizes, default=0) >= _FEWEST_ELEMENTS
 

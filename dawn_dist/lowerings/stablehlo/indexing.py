@@ -1,6 +1,5 @@
 """Rules for the ops whose positions come from data."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,25 +9,16 @@ from torch_mlir._mlir_libs import _stablehlo
 from dawn_dist.ir import builder, retyping
 from dawn_dist.ir.builder import Operand, Value, select
 from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.linalg import generics, signs
+from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.stablehlo import regions
+from dawn_dist.lowerings.stablehlo.movement import clamped
+from dawn_dist.lowerings.stablehlo.sizes import is_dynamic, position
 
 
-def _position(indices: ir.Value, index: Sequence[Operand] = ()) -> Value:
-    number = generics.element(signs.without_sign(indices), index)
-    if not signs.is_unsigned(indices):
-        return number.cast("index_cast", "index")
-    return builder.apply("arith.minui", number.cast("index_castui", "index"), (1 << 63) - 1)
-
-
-def _clamped(position: Value, highest: int) -> Value:
-    return builder.minimum(builder.apply("arith.maxsi", position, 0), highest)
-
-
-def _starts(indices: Sequence[ir.Value], whole: Sequence[int], window: Sequence[int]) -> list[Value]:
+def _starts(indices: Sequence[ir.Value], whole: Sequence[Operand], window: Sequence[Operand]) -> list[Value]:
     """A window that would leave the tensor is moved back into it."""
     return [
-        _clamped(_position(start), size - width) if width < size else builder.constant(0)
+        builder.constant(0) if width == size else clamped(position(start), size - width)
         for start, size, width in zip(indices, whole, window, strict=True)
     ]
 
@@ -36,7 +26,7 @@ def _starts(indices: Sequence[ir.Value], whole: Sequence[int], window: Sequence[
 def dynamic_slice(op: ir.Operation) -> Sequence[ir.Value]:
     """Upstream makes a slice whose offset is data, and in a plan the start of a view follows from shapes alone."""
     source, kind = signs.without_sign(op.operands[0]), retyping.changed(op.result.type, signs.signless)
-    starts = _starts(op.operands[1:], source.type.shape, kind.shape)
+    starts = _starts(op.operands[1:], generics.sizes_of(source), kind.shape)
 
     def read(index: list[Value]) -> Value:
         return generics.element(source, [start + offset for start, offset in zip(starts, index, strict=True)])
@@ -45,24 +35,30 @@ def dynamic_slice(op: ir.Operation) -> Sequence[ir.Value]:
 
 
 def dynamic_update_slice(op: ir.Operation) -> Sequence[ir.Value] | None:
-    """In a loop, upstream's slice is the better one, since it is written in place."""
-    if op.parent.operation.name != "func.func":
+    """In a loop, a slice is the better one, since it is written in place. Upstream has that for static sizes."""
+    is_in_loop = op.parent.operation.name != "func.func"
+    if is_in_loop and not is_dynamic(op):
         return None
     target, update = map(signs.without_sign, op.operands[:2])
-    window = update.type.shape
-    if not math.prod(window):
+    if 0 in update.type.shape:
         return [target]
-    starts = _starts(op.operands[2:], target.type.shape, window)
+    whole, window = generics.sizes_of(target), generics.sizes_of(update)
+    starts = _starts(op.operands[2:], whole, window)
+    if is_in_loop:
+        return [tensors.inserted(update, target, starts)]
+    for size, width in zip(whole, window, strict=True):
+        if isinstance(fits := width <= size, Value):
+            tensors.require(fits, "an update must fit into the tensor")
 
     def read(index: list[Value]) -> Value:
         inner, inside = list(index), builder.constant(1, "i1")
         for axis, width in enumerate(window):
-            if width < target.type.shape[axis]:
+            if width != whole[axis]:
                 inside &= (index[axis] - starts[axis]).within(width)
-                inner[axis] = _clamped(index[axis] - starts[axis], width - 1)
+                inner[axis] = clamped(index[axis] - starts[axis], width - 1)
         return select(inside, generics.element(update, inner), generics.element(target, index))
 
-    return [generics.tabulated(target.type, read)]
+    return [generics.tabulated(target.type, read, whole)]
 
 
 def scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -70,24 +66,25 @@ def scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
     if len(op.results) != 1:
         return None
     target, indices, updates = op.operands
-    if not math.prod(target.type.shape) * math.prod(updates.type.shape):
+    if 0 in (*target.type.shape, *updates.type.shape):
         return [target]
     numbers = _stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
     vector = numbers.index_vector_dim
     unwindowed = {*numbers.inserted_window_dims, *numbers.input_batching_dims}
     windowed = [axis for axis in range(target.type.rank) if axis not in unwindowed]
     windows = dict(zip(windowed, numbers.update_window_dims, strict=True))
+    whole, given = (generics.sizes_of(signs.without_sign(tensor)) for tensor in (target, updates))
 
     def place(index: list[Value]) -> list[Value]:
-        batch = [position for axis, position in enumerate(index) if axis not in numbers.update_window_dims]
+        batch = [each for axis, each in enumerate(index) if axis not in numbers.update_window_dims]
         places = [index[windows[axis]] if axis in windows else builder.constant(0) for axis in range(target.type.rank)]
         for axis, own in zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
             places[axis] = batch[own - (own > vector)]
         for part, axis in enumerate(numbers.scattered_dims_to_operand_dims):
             within: list[Operand] = [*batch[:vector], part, *batch[vector:]]
-            start = _position(indices, within[: indices.type.rank])
-            width = updates.type.shape[windows[axis]] if axis in windows else 1
-            places[axis] = select(start.within(target.type.shape[axis] - width + 1), start + places[axis], -1)
+            start = position(indices, within[: indices.type.rank])
+            width = given[windows[axis]] if axis in windows else 1
+            places[axis] = select(start.within(whole[axis] - width + 1), start + places[axis], -1)
         return places
 
     combine = partial(regions.call, op.regions[0])

@@ -13,8 +13,10 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, elements, modules, retyping
 from dawn_dist.ir.builder import Value, create, select
 from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.linalg import generics, signs
-from dawn_dist.lowerings.stablehlo import indexing, matrices, regions, windows
+from dawn_dist.lowerings.linalg import generics, signs, tensors
+from dawn_dist.lowerings.linalg.missing import static_only
+from dawn_dist.lowerings.stablehlo import indexing, matrices, movement, regions, windows
+from dawn_dist.lowerings.stablehlo.sizes import is_dynamic
 
 Rule = Callable[[ir.Operation], Sequence[ir.Value] | None]
 
@@ -27,19 +29,39 @@ _LAPACK: Mapping[str, Rule] = {
 }
 
 
+def apply_to_dynamic_ops(module: ir.Module) -> None:
+    """These read the ops that compute their sizes, so they go before any of those is lowered."""
+    for op in modules.find(module, lambda name: name.startswith("stablehlo.")):
+        name = op.name.removeprefix("stablehlo.")
+        name = op.attributes["call_target_name"].value if name == "custom_call" else name
+        with ir.InsertionPoint(op), op.location:
+            if name in SIZED_BY_OPERANDS:
+                _replace(op, SIZED_BY_OPERANDS[name](op))
+            elif name in _STATIC_ONLY and is_dynamic(op):
+                raise static_only(op)
+
+
 def apply(module: ir.Module) -> None:
     """A rule copies the op's regions, so the ops inside them go first."""
     for op in modules.find(module, lambda name: name.startswith("stablehlo.")):
-        rule = RULES.get(op.name.removeprefix("stablehlo."))
+        name = op.name.removeprefix("stablehlo.")
+        rule = DYNAMIC_RULES[name] if name in DYNAMIC_RULES and is_dynamic(op) else RULES.get(name)
         with ir.InsertionPoint(op), op.location:
-            if results := _empty(op) or (rule and rule(op)):
-                modules.replace(op, *(signs.cast(new, old.type) for new, old in zip(results, op.results, strict=True)))
+            _replace(op, _empty(op) or (rule(op) if rule else None))
+
+
+def _replace(op: ir.Operation, results: Sequence[ir.Value] | None) -> None:
+    def fitted(new: ir.Value, kind: ir.Type) -> ir.Value:
+        return signs.cast(tensors.cast(new, kind.shape) if isinstance(kind, ir.RankedTensorType) else new, kind)
+
+    if results is not None:
+        modules.replace(op, *(fitted(new, old.type) for new, old in zip(results, op.results, strict=True)))
 
 
 def _empty(op: ir.Operation) -> Sequence[ir.Value] | None:
     """Upstream writes loops for some results that have no elements, and those are not valid."""
     kinds = [result.type for result in op.results]
-    if not all(isinstance(kind, ir.RankedTensorType) and 0 in kind.shape for kind in kinds):
+    if not all(isinstance(kind, ir.RankedTensorType) and kind.has_static_shape and 0 in kind.shape for kind in kinds):
         return None
     return [create("tensor.empty", [], [retyping.changed(kind, signs.signless)]).result for kind in kinds]
 
@@ -76,6 +98,8 @@ def _bitcast(op: ir.Operation) -> Sequence[ir.Value] | None:
     old, new = source.type.element_type, kind.element_type
     if source.type.rank == kind.rank or not all(elements.is_known(str(each)) and each.width > 1 for each in (old, new)):
         return None
+    if is_dynamic(op):
+        raise static_only(op)
 
     def bits_at(index: Sequence[builder.Operand]) -> Value:
         return generics.element(source, index).cast("bitcast", f"i{old.width}")
@@ -133,13 +157,15 @@ def _batch_norm(op: ir.Operation) -> Sequence[ir.Value]:
         times, plus, less = (generics.element(each, [index[axis]]) for each in (factor, offset, mean))
         return (generics.element(source, index) - less) * times + plus
 
-    return [generics.tabulated(op.result.type, normalised)]
+    return [generics.tabulated(op.result.type, normalised, generics.sizes_of(source))]
 
 
 def _reduce(op: ir.Operation) -> Sequence[ir.Value] | None:
     """Upstream has no reduction of nothing."""
     if 0 not in op.operands[0].type.shape:
         return None
+    if is_dynamic(op):
+        raise static_only(op)
     starts, nowhere = op.operands[len(op.results) :], ir.DenseI64ArrayAttr.get([])
     return [
         create("stablehlo.broadcast_in_dim", [start], [result.type], broadcast_dimensions=nowhere).result
@@ -186,6 +212,7 @@ RULES: Mapping[str, Rule] = {
     "dot_general": windows.dot_general,
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
+    "get_dimension_size": movement.dimension_size,
     "get_tuple_element": _from_tuple,
     "maximum": partial(_on_bools, "or"),
     "minimum": partial(_on_bools, "and"),
@@ -199,3 +226,29 @@ RULES: Mapping[str, Rule] = {
     "sort": _sort,
     "triangular_solve": matrices.triangular_solve,
 }
+DYNAMIC_RULES: Mapping[str, Rule] = {
+    "broadcast_in_dim": movement.broadcast,
+    "concatenate": movement.concatenate,
+    "gather": movement.gather,
+    "pad": movement.pad,
+    "reduce_window": windows.sized_window,
+    "reshape": movement.reshape,
+    "reverse": movement.reverse,
+}
+"""These go before `RULES` where an op has a dynamic type."""
+SIZED_BY_OPERANDS: Mapping[str, Rule] = {
+    "dynamic_broadcast_in_dim": movement.broadcast,
+    "dynamic_conv": windows.convolution,
+    "dynamic_gather": movement.gather,
+    "dynamic_iota": movement.iota,
+    "dynamic_pad": movement.pad,
+    "dynamic_reshape": movement.reshape,
+    "real_dynamic_slice": movement.real_slice,
+    "shape_assertion": movement.shape_assertion,
+    "stablehlo.dynamic_reduce_window": windows.sized_window,
+}
+"""The last two are custom calls."""
+_STATIC_ONLY = (
+    *("cholesky", "triangular_solve", *_LAPACK, "select_and_scatter", "set_dimension_size", "rng_bit_generator"),
+    *("stablehlo.dynamic_top_k", "stablehlo.dynamic_rng_bit_generator"),
+)

@@ -3,20 +3,47 @@
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo
 
-from dawn_dist.ir import builder, elements, retyping
-from dawn_dist.ir.builder import Value, create, select
+from dawn_dist.ir import builder, elements, modules, retyping
+from dawn_dist.ir.attributes import REDUCER
+from dawn_dist.ir.builder import Operand, Value, create, select
 from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.linalg import generics, signs
-from dawn_dist.lowerings.stablehlo import regions
+from dawn_dist.lowerings.linalg import generics, signs, tensors
+from dawn_dist.lowerings.linalg.missing import static_only
+from dawn_dist.lowerings.stablehlo import movement, regions
+from dawn_dist.lowerings.stablehlo.sizes import Sizes, is_dynamic
+from dawn_dist.plan import shapes
+from dawn_dist.plan.shapes import Size
 
 _NEUTRAL = {"add": 0.0, "multiply": 1.0}
 _IDEMPOTENT = ("maximum", "minimum", "and", "or")
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """How a window moves along one axis."""
+
+    width: Size = 1
+    stride: int = 1
+    spacing: int = 1
+    """Between the tensor's elements."""
+    dilation: int = 1
+    """Between the window's."""
+    low: Size = 0
+    high: Size = 0
+
+    def count(self, size: Size) -> Size:
+        """The places that it takes along an axis of this size."""
+        if self == _Slide():
+            return size
+        room = self.low + movement.spread_size(size, self.spacing) + self.high - (self.width - 1) * self.dilation
+        return shapes.maximum(shapes.upright(shapes.ceildiv(room, self.stride)), 0)
 
 
 def dot_general(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -32,7 +59,12 @@ def dot_general(op: ir.Operation) -> Sequence[ir.Value] | None:
         loops = {axis: loop for loop, axis in enumerate(batch)} | {axis: rank + n for n, axis in enumerate(inner)}
         indices.append([_loop(loops[axis] if axis in loops else next(free)) for axis in range(operand.type.rank)])
     factors = [_as_result(operand, op) for operand in op.operands]
-    return [_contract(factors, indices, op.result.type.shape, rank + len(summed[0]))]
+    extents = {
+        loop.position: size
+        for factor, index in zip(factors, indices, strict=True)
+        for loop, size in zip(index, generics.sizes_of(factor), strict=True)
+    }
+    return [_contract(factors, indices, [extents[loop] for loop in range(rank)], rank + len(summed[0]))]
 
 
 def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -40,97 +72,167 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
     if not _is_plain(op):
         return None
     numbers = _stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"])
-    image, kernel = (_as_result(operand, op) for operand in op.operands)
-    shape, spatial = op.result.type.shape, numbers.input_spatial_dimensions
-    if not math.prod(shape) * math.prod(kernel.type.shape):
-        return [_zeros(shape, image.type.element_type)]
+    image, kernel = (_as_result(operand, op) for operand in op.operands[:2])
+    sizes, spatial = Sizes(op), numbers.input_spatial_dimensions
     strides, holes, dilations = (
         _listed(op, name, len(spatial)) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
-    image = _padded(image, dict(zip(spatial, zip(_padding(op, len(spatial)), holes, strict=True), strict=True)))
+    padding = _pairs(sizes.listed(op.operands[2])) if len(op.operands) > 2 else _padding(op, len(spatial))
     by_feature, by_batch = (op.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
-    groups = by_feature * by_batch
+    groups, given, taps = by_feature * by_batch, sizes.shape(image), sizes.shape(kernel)
+    features, batch = numbers.output_feature_dimension, numbers.output_batch_dimension
+    extents = {
+        batch: given[numbers.input_batch_dimension] // by_batch,
+        features: taps[numbers.kernel_output_feature_dimension],
+    }
+    for n, axis in enumerate(numbers.output_spatial_dimensions):
+        slide = _Slide(taps[numbers.kernel_spatial_dimensions[n]], strides[n], holes[n], dilations[n], *padding[n])
+        extents[axis] = slide.count(given[spatial[n]])
+    shape = sizes.result([extents[axis] for axis in range(len(extents))])
+    if 0 in (*shape, *taps):
+        return [_zeros(sizes.emit(shape), image.type.element_type)]
+    image = _padded(image, dict(zip(spatial, zip(padding, holes, strict=True), strict=True)), sizes)
 
     # The loops are the result's axes with the features split by group, then the window's axes and the input features.
-    features = numbers.output_feature_dimension
     split = [*shape[:features], groups, shape[features] // groups, *shape[features + 1 :]]
     group, member, channel = _loop(features), _loop(features + 1), _loop(len(split) + len(spatial))
     outer = [_loop(axis + (axis > features)) for axis in range(len(shape))]
-    batch, depth = numbers.output_batch_dimension, kernel.type.shape[numbers.kernel_input_feature_dimension]
+    depth = taps[numbers.kernel_input_feature_dimension]
     in_image = {
-        numbers.input_batch_dimension: outer[batch] + group * (shape[batch] if by_batch > 1 else 0),
-        numbers.input_feature_dimension: channel + group * (depth if by_feature > 1 else 0),
+        numbers.input_batch_dimension: outer[batch] + group * (sizes.static(shape[batch]) if by_batch > 1 else 0),
+        numbers.input_feature_dimension: channel + group * (sizes.static(depth) if by_feature > 1 else 0),
     }
     in_kernel = {
-        numbers.kernel_output_feature_dimension: member + group * split[features + 1],
+        numbers.kernel_output_feature_dimension: member
+        + group * (sizes.static(split[features + 1]) if groups > 1 else 0),
         numbers.kernel_input_feature_dimension: channel,
     }
     for n, is_reversed in enumerate(_listed(op, "window_reversal", len(spatial), default=0)):
         axis, tap = numbers.kernel_spatial_dimensions[n], _loop(len(split) + n)
-        step = tap * -1 + (kernel.type.shape[axis] - 1) if is_reversed else tap
+        step = tap * -1 + (sizes.static(taps[axis]) - 1) if is_reversed else tap
         in_kernel[axis] = tap
         in_image[spatial[n]] = outer[numbers.output_spatial_dimensions[n]] * strides[n] + step * dilations[n]
     indices = [[places[axis] for axis in range(len(shape))] for places in (in_image, in_kernel)]
-    grouped = _contract([image, kernel], indices, split, len(split) + len(spatial) + 1)
+    grouped = _contract([image, kernel], indices, sizes.emit(split), len(split) + len(spatial) + 1)
+    if is_dynamic(op):
+        return [tensors.reshaped(grouped, sizes.emit(shape))]
     return [create("stablehlo.reshape", [grouped], [ir.RankedTensorType.get(shape, image.type.element_type)]).result]
 
 
 def reduce_window(op: ir.Operation) -> Sequence[ir.Value] | None:
-    return _cumulative(op) or _around_padding(op)
+    """Upstream pads with the initial value, and XLA takes that value once. They agree only where it is neutral."""
+    if len(op.results) != 1 or 0 in op.operands[0].type.shape:
+        return None
+    sizes, region = Sizes(op), op.regions[0]
+    slides = _slides(op, sizes)
+    if slides and (scanned := _cumulative(op, region, slides, sizes)):
+        return scanned
+    return None if not slides or _pads_neutrally(op, region) else _around_padding(op, region, slides, sizes)
 
 
-def _cumulative(op: ir.Operation) -> Sequence[ir.Value] | None:
+def sized_window(op: ir.Operation) -> Sequence[ir.Value]:
+    """A `reduce_window` over dynamic sizes, or JAX's custom call for one whose window is dynamic too."""
+    if len(op.results) != 1:
+        raise static_only(op)
+    holder = op if len(op.regions) else ir.Operation.parse(op.attributes[REDUCER].value)
+    if holder is not op:
+        modules.relocate(holder, op.location)
+    sizes, region = Sizes(op), holder.regions[0]
+    slides = _slides(op, sizes)
+    rule = _over_padding if _pads_neutrally(op, region) else _around_padding
+    return _cumulative(op, region, slides, sizes) or rule(op, region, slides, sizes)
+
+
+def _slides(op: ir.Operation, sizes: Sizes) -> list[_Slide]:
+    if len(op.regions):
+        rank, names = op.operands[0].type.rank, ("window_dimensions", "window_strides", "base_dilations")
+        lists: list[Sequence[Size]] = [_listed(op, name, rank) for name in (*names, "window_dilations")]
+        padding = _padding(op, rank)
+    else:
+        *lists, ends = map(sizes.listed, op.operands[2:])
+        padding = _pairs(ends)
+    return [
+        _Slide(width, sizes.static(stride), sizes.static(spacing), sizes.static(dilation), *ends)
+        for width, stride, spacing, dilation, ends in zip(*lists, padding, strict=True)
+    ]
+
+
+def _pads_neutrally(op: ir.Operation, region: ir.Region) -> bool:
+    name = regions.combiner(region)
+    return name in _IDEMPOTENT or (name in _NEUTRAL and regions.filling(op.operands[1]) == _NEUTRAL[name])
+
+
+def _counts(op: ir.Operation, slides: Sequence[_Slide], sizes: Sizes) -> list[Operand]:
+    return sizes.emit(sizes.result(list(map(_Slide.count, slides, sizes.shape(op.operands[0])))))
+
+
+def _cumulative(
+    op: ir.Operation, region: ir.Region, slides: Sequence[_Slide], sizes: Sizes
+) -> Sequence[ir.Value] | None:
     """JAX writes `cumsum` and its kin as a window as long as the axis, which would take quadratic time."""
-    shape = op.operands[0].type.shape
-    window, padding = list(op.attributes["window_dimensions"]), _padding(op, len(shape))
-    moving = [axis for axis in range(len(shape)) if window[axis] != 1 or any(padding[axis])]
-    steps = {n for name in ("window_strides", "base_dilations", "window_dilations") for n in _listed(op, name, 1)}
-    if len(op.results) != 1 or len(moving) != 1 or steps != {1} or not math.prod(shape):
+    moving = [axis for axis, slide in enumerate(slides) if slide != _Slide()]
+    if len(moving) != 1:
         return None
     (axis,) = moving
-    if window[axis] != shape[axis] or sorted(padding[axis]) != [0, shape[axis] - 1]:
+    width, length = slides[axis].width, sizes.shape(op.operands[0])[axis]
+    if slides[axis] not in (_Slide(width, low=width - 1), _Slide(width, high=width - 1)):
         return None
-    source, start = map(signs.without_sign, op.operands)
+    if not isinstance(width, int):
+        spans = builder.compare("sge", *sizes.emit([width, length]))
+        tensors.require(spans, "a running window of a dynamic length must span its axis")
+    elif width != length:
+        return None
+    source, start = map(signs.without_sign, op.operands[:2])
     kind, element = source.type, str(source.type.element_type)
-    combine: algorithms.Combine = partial(regions.call, op.regions[0])
+    combine: algorithms.Combine = partial(regions.call, region)
     wide = element
-    if element in elements.HALVES and (name := regions.combiner(op.regions[0])) in _NEUTRAL:
+    if element in elements.HALVES and (name := regions.combiner(region)) in _NEUTRAL:
         # A running total in half precision soon stops growing.
         combine, wide = operator.add if name == "add" else operator.mul, "f32"
         source = generics.mapped(
             retyping.changed(kind, lambda _: ir.F32Type.get()), [source], lambda x: x.to_float(wide)
         )
-    scanned = algorithms.scan(source, axis, combine, reverse=padding[axis][0] == 0)
+    scanned = algorithms.scan(source, axis, combine, reverse=slides[axis].low == 0)
     first = generics.element(start).to_float(wide)
     return [generics.mapped(kind, [scanned], lambda total: combine(first, total).to_float(element))]
 
 
-def _around_padding(op: ir.Operation) -> Sequence[ir.Value] | None:
-    """Upstream pads with the initial value, and XLA takes that value once. They agree only where it is neutral."""
-    name, shape = regions.combiner(op.regions[0]), op.operands[0].type.shape
-    if len(op.results) != 1 or name in _IDEMPOTENT or not (shape and math.prod(shape)):
-        return None
-    if name in _NEUTRAL and regions.filling(op.operands[1]) == _NEUTRAL[name]:
-        return None
-    source, start = map(signs.without_sign, op.operands)
-    names = ("window_dimensions", "window_strides", "window_dilations", "base_dilations")
-    window, *steps = (_listed(op, name, len(shape)) for name in names)
+def _over_padding(op: ir.Operation, region: ir.Region, slides: Sequence[_Slide], sizes: Sizes) -> Sequence[ir.Value]:
+    """A reduction over a padded tensor. A tensor that is never read gives the window's loops their extents."""
+    source, start = map(signs.without_sign, op.operands[:2])
+    first, rank = generics.element(start), len(slides)
+    low, high, spacings = zip(*((slide.low, slide.high, slide.spacing) for slide in slides), strict=True)
+    taps = {axis: _loop(rank + n) for n, axis in enumerate(a for a, slide in enumerate(slides) if slide.width != 1)}
+    widths = sizes.emit(slides[axis].width for axis in taps)
+    window = generics.empty(generics.type_of(widths, first.raw.type), widths)
+    index = [_loop(a) * s.stride + (taps[a] * s.dilation if a in taps else 0) for a, s in enumerate(slides)]
+    maps = [ir.AffineMap.get(rank + len(taps), 0, list(i)) for i in (index, taps.values(), map(_loop, range(rank)))]
+    inputs = [movement.spread(sizes, source, low, high, spacings, first), window]
+    output = tensors.filled(_counts(op, slides, sizes), first)
+    return [generics.generic(inputs, output, maps, lambda element, _, so_far: regions.call(region, so_far, element))]
+
+
+def _around_padding(op: ir.Operation, region: ir.Region, slides: Sequence[_Slide], sizes: Sizes) -> Sequence[ir.Value]:
+    source, start = map(signs.without_sign, op.operands[:2])
+    window, lows = sizes.emit(slide.width for slide in slides), sizes.emit(slide.low for slide in slides)
+    spans = sizes.emit(map(movement.spread_size, sizes.shape(source), (slide.spacing for slide in slides)))
+    (taps,), counts = sizes.emit([shapes.product(slide.width for slide in slides)]), _counts(op, slides, sizes)
 
     def total(index: list[Value]) -> Value:
         def take(tap: Value, so_far: list[Value]) -> list[Value]:
             here, inside = [], builder.constant(1, "i1")
-            axes = zip(index, builder.unravel(tap, window), *steps, _padding(op, len(shape)), shape, strict=True)
-            for position, offset, stride, dilation, spacing, (low, _), size in axes:
-                spread = position * stride + offset * dilation - low
-                inside &= spread.within((size - 1) * spacing + 1) & (spread % spacing).equals(0)
-                here.append(spread // spacing)
+            axes = zip(index, builder.unravel(tap, window), slides, lows, spans, strict=True)
+            for position, offset, slide, low, span in axes:
+                spread = position * slide.stride + offset * slide.dilation - low
+                inside &= spread.within(span) & (spread % slide.spacing).equals(0)
+                here.append(spread // slide.spacing)
             return builder.choose(
-                inside, lambda: [regions.call(op.regions[0], so_far[0], generics.element(source, here))], so_far
+                inside, lambda: [regions.call(region, so_far[0], generics.element(source, here))], so_far
             )
 
-        return builder.fold(0, math.prod(window), 1, [generics.element(start)], take)[0]
+        return builder.fold(0, taps, 1, [generics.element(start)], take)[0]
 
-    return [generics.tabulated(retyping.changed(op.result.type, signs.signless), total)]
+    return [generics.tabulated(generics.type_of(counts, source.type.element_type), total, counts)]
 
 
 def select_and_scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -138,7 +240,7 @@ def select_and_scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
     operand, source, start = map(signs.without_sign, op.operands)
     shape = operand.type.shape
     window, strides = (_listed(op, name, len(shape)) for name in ("window_dimensions", "window_strides"))
-    padding = _padding(op, len(shape))
+    lows = Sizes(op).emit(low for low, _ in _padding(op, len(shape)))
     filled = generics.tabulated(operand.type, lambda _: generics.element(start))
     if not math.prod(shape) * math.prod(source.type.shape):
         return [filled]
@@ -146,8 +248,8 @@ def select_and_scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
     def place(index: list[Value]) -> list[Value]:
         def consider(tap: Value, best: list[Value]) -> list[Value]:
             found, value, *_ = best
-            steps = zip(index, strides, builder.unravel(tap, window), padding, strict=True)
-            here = [position * stride + offset - low for position, stride, offset, (low, _) in steps]
+            steps = zip(index, strides, builder.unravel(tap, window), lows, strict=True)
+            here = [position * stride + offset - low for position, stride, offset, low in steps]
 
             def compared() -> list[Value]:
                 candidate = generics.element(operand, here)
@@ -165,7 +267,7 @@ def select_and_scatter(op: ir.Operation) -> Sequence[ir.Value] | None:
 
 
 def _is_plain(op: ir.Operation) -> bool:
-    kinds = (signs.signless(value.type.element_type) for value in (*op.operands, op.result))
+    kinds = (signs.signless(value.type.element_type) for value in (*op.operands[:2], op.result))
     return all(elements.is_known(str(kind)) for kind in kinds)
 
 
@@ -177,11 +279,14 @@ def _listed(op: ir.Operation, name: str, count: int, default: int = 1) -> list[i
     return list(op.attributes[name]) if name in op.attributes else [default] * count
 
 
-def _padding(op: ir.Operation, count: int) -> list[list[int]]:
+def _padding(op: ir.Operation, count: int) -> list[tuple[Size, Size]]:
     if "padding" not in op.attributes or not count:
-        return [[0, 0]] * count
-    pairs: list[list[int]] = np.array(op.attributes["padding"]).reshape(count, 2).tolist()
-    return pairs
+        return [(0, 0)] * count
+    return _pairs(np.array(op.attributes["padding"]).reshape(-1).tolist())
+
+
+def _pairs(ends: Sequence[Size]) -> list[tuple[Size, Size]]:
+    return list(zip(ends[::2], ends[1::2], strict=True))
 
 
 def _as_result(factor: ir.Value, op: ir.Operation) -> ir.Value:
@@ -190,27 +295,30 @@ def _as_result(factor: ir.Value, op: ir.Operation) -> ir.Value:
     return signs.without_sign(factor if factor.type == kind else create("stablehlo.convert", [factor], [kind]).result)
 
 
-def _zeros(shape: Sequence[int], element: ir.Type) -> ir.Value:
-    return generics.mapped(ir.RankedTensorType.get(shape, element), [], lambda: builder.constant(0, str(element)))
+def _zeros(shape: Sequence[Operand], element: ir.Type) -> ir.Value:
+    return generics.tabulated(generics.type_of(shape, element), lambda _: builder.constant(0, str(element)), shape)
 
 
-def _padded(image: ir.Value, axes: dict[int, tuple[list[int], int]]) -> ir.Value:
+def _padded(image: ir.Value, axes: dict[int, tuple[tuple[Size, Size], int]], sizes: Sizes) -> ir.Value:
     """`axes` has the padding at both ends of an axis, and the distance between its elements."""
-    amounts = [axes.get(axis, ([0, 0], 1)) for axis in range(image.type.rank)]
+    amounts = [axes.get(axis, ((0, 0), 1)) for axis in range(image.type.rank)]
     low, high, interior = zip(*((*ends, distance - 1) for ends, distance in amounts), strict=True)
     if not any(low + high + interior):
         return image
-    sizes = zip(image.type.shape, low, high, interior, strict=True)
-    shape = [before + size + max(size - 1, 0) * between + after for size, before, after, between in sizes]
+    element = image.type.element_type
+    zero = builder.constant(0, str(element))
+    if generics.is_dynamic(image.type) or any(map(shapes.symbols, low + high)):
+        return movement.spread(sizes, image, low, high, [between + 1 for between in interior], zero)
+    each = zip(image.type.shape, low, high, interior, strict=True)
+    shape = [before + size + max(size - 1, 0) * between + after for size, before, after, between in each]
     given = {"edge_padding_low": low, "edge_padding_high": high, "interior_padding": interior}
     attributes = {name: ir.DenseI64ArrayAttr.get(list(numbers)) for name, numbers in given.items()}
-    element = image.type.element_type
-    zero = generics.boxed(builder.constant(0, str(element)).raw)
-    return create("stablehlo.pad", [image, zero], [ir.RankedTensorType.get(shape, element)], **attributes).result
+    kind = ir.RankedTensorType.get(shape, element)
+    return create("stablehlo.pad", [image, generics.boxed(zero.raw)], [kind], **attributes).result
 
 
 def _contract(
-    factors: Sequence[ir.Value], indices: Sequence[Sequence[ir.AffineExpr]], shape: Sequence[int], loops: int
+    factors: Sequence[ir.Value], indices: Sequence[Sequence[ir.AffineExpr]], shape: Sequence[Operand], loops: int
 ) -> ir.Value:
     """The first loops run over the result. Halves are summed in float32."""
     element = str(factors[0].type.element_type)
