@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import keyword
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -48,6 +49,11 @@ class DynamicAxis:
     input: str
     axis: int
     dimension: str
+
+    @property
+    def symbol(self) -> str:
+        """The dimension's name in a shape expression, which has Python's syntax."""
+        return self.dimension + "_" * keyword.iskeyword(self.dimension)
 
 
 @dataclass(frozen=True)

@@ -111,10 +111,8 @@ def test_binary_forms_are_read_and_a_truncated_one_is_named(tmp_path, dialect, f
 
 
 @pytest.mark.parametrize("dialect", ["stablehlo", "tosa", "torch"])
-def test_dynamic_sizes_are_those_of_the_inputs(tmp_path, dialect):
+def test_inputs_alone_fix_the_dynamic_sizes(tmp_path, dialect):
     path = saved(tmp_path, LAYERS[dialect].replace("2x4", "?x4").replace("2x8", "?x8").replace("[2,", "[?,"))
-    with pytest.raises(StageError, match="give its sizes"):
-        from_file(path)
     model = from_file(path, inputs=(Input("arg0", DType.F32, (3, 4)),))
     assert model.signature.outputs[0].shape == (3, 8)
     check_layer(model)
@@ -169,6 +167,18 @@ def test_stablehlos_own_ops_solve_a_system(tmp_path):
     a, b = WEIGHT @ WEIGHT.T + np.eye(4, dtype=np.float32), WEIGHT[:2, :4]
     np.savez(tmp_path / "net.npz", a, b, output0=b @ np.linalg.inv(np.linalg.cholesky(a)))
     from_file(saved(tmp_path, text), examples=str(tmp_path / "net.npz")).verify()
+
+
+def test_a_gather_of_the_tensor_dialect_is_taken(tmp_path):
+    text = """
+    func.func @main(%x: tensor<10x4xf32>, %rows: tensor<3x1xi64>) -> tensor<3x1x4xf32> {
+      %0 = tensor.gather %x[%rows] gather_dims([0]) : (tensor<10x4xf32>, tensor<3x1xi64>) -> tensor<3x1x4xf32>
+      return %0 : tensor<3x1x4xf32>
+    }"""
+    model = from_file(saved(tmp_path, text))
+    (x, rows), (answer,) = model.example
+    np.testing.assert_array_equal(answer, x[rows])
+    model.verify()
 
 
 def test_all_missing_ops_are_named_at_once(tmp_path):

@@ -48,37 +48,34 @@ def import_live(
     return graph.imported(reference, shapes, put)
 
 
-def _graph(call: calls.Call, inputs: Sequence[Any]) -> tuple[Graph, list[tuple[Size, ...]]]:
+def _graph(
+    call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic | None = None
+) -> tuple[Graph, list[tuple[Size, ...]]]:
     """And the shapes of its outputs."""
     with blamed("tracing the function", "export"):
-        text, weights, outputs = tracing.to_stablehlo(call, inputs)
+        text, weights, outputs = tracing.to_stablehlo(call, polymorphic.inputs if polymorphic else inputs)
     with modules.context() as context:
         context.allow_unregistered_dialects = True
         module = modules.parse(text)
         entry.isolate(module)
-        polymorphism.measure_dimensions(module, [_sizes(each.shape) for each in inputs])
-        polymorphism.keep_broadcasts_plain(module)
+        if polymorphic:
+            polymorphism.adapt(module, polymorphic.shapes)
         if len(entry.body(module).arguments) != len(weights) + len(inputs):
             raise StageError("the function has a side effect, such as a callback or a print", step="export")
-        return import_graph(module, "stablehlo", call.names, weights), list(map(_sizes, outputs))
+        return import_graph(module, "stablehlo", call.names, weights), list(map(polymorphism.shape_of, outputs))
 
 
 def _dynamic_graph(
     call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic
 ) -> tuple[Graph, list[tuple[Size, ...]]]:
     try:
-        graph, outputs = _graph(call, polymorphic.inputs)
+        graph, outputs = _graph(call, inputs, polymorphic)
     except StageError as error:
         if error.__cause__ is None:
             raise
         raise StageError(f"{str(error).rstrip('.')}; {_ON_BOUNDS}", step=error.step) from error.__cause__
-    sizes, given = [_sizes(each.shape) for each in polymorphic.inputs], [array.shape for array in inputs]
-    example = example_of(*(dict(zip(call.names, each, strict=True)) for each in (sizes, given)))
-    return graph.sized(sizes, example, polymorphic.constraints, given), outputs
-
-
-def _sizes(shape: Sequence[object]) -> tuple[Size, ...]:
-    return tuple(map(polymorphism.size_of, shape))
+    sizes, given = polymorphic.shapes, [array.shape for array in inputs]
+    return graph.sized(sizes, example_of(sizes, given), polymorphic.constraints, given), outputs
 
 
 def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Reference:

@@ -15,7 +15,7 @@ from dawn_dist.frontends.jax.calls import Call
 from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import linear
 from dawn_dist.frontends.sources import Source
-from dawn_dist.ir import builder, modules, retyping
+from dawn_dist.ir import builder, modules, retyping, steps
 from dawn_dist.ir.builder import create
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
@@ -31,6 +31,7 @@ class Polymorphic:
     """The inputs, as JAX traces them."""
 
     inputs: tuple[jax.ShapeDtypeStruct, ...]
+    shapes: tuple[tuple[Size, ...], ...]
     constraints: tuple[Constraint, ...]
 
 
@@ -38,7 +39,7 @@ def of_source(source: Source, call: Call) -> dict[str, dict[int, str]]:
     """A zoo file's `dynamic`, by input."""
     if misfit := source.misfit({name: array.shape for name, array in zip(call.names, call.arrays, strict=True)}):
         raise StageError(misfit, step="inputs")
-    return {name: {a.axis: a.dimension for a in source.dynamic if a.input == name} for name in call.names}
+    return {name: {a.axis: a.symbol for a in source.dynamic if a.input == name} for name in call.names}
 
 
 def by_input(dynamic_shapes: Any, call: Call) -> dict[str, Any]:
@@ -65,13 +66,10 @@ def _follow(tree: Any, path: Sequence[Any], name: str) -> Any:
         if tree is None or isinstance(tree, str):
             break
         try:
-            tree = (
-                tree.get(key)
-                if isinstance(tree, Mapping)
-                else getattr(tree, key)
-                if isinstance(key, str)
-                else tree[key]
-            )
+            if isinstance(tree, Mapping):
+                tree = tree.get(key)
+            else:
+                tree = getattr(tree, key) if isinstance(key, str) else tree[key]
         except (AttributeError, IndexError, TypeError):
             raise StageError(f"dynamic_shapes is not nested as the arguments are on the way to {name}") from None
     return tree
@@ -88,7 +86,9 @@ def polymorphic(wanted: Mapping[str, Any], arrays: Sequence[Array]) -> Polymorph
     )
     if not any(export.is_symbolic_dim(size) for each in inputs for size in each.shape):
         return None
-    return Polymorphic(inputs, tuple(dict.fromkeys(map(_constraint, bounds))))
+    return Polymorphic(
+        inputs, tuple(shape_of(each.shape) for each in inputs), tuple(dict.fromkeys(map(_constraint, bounds)))
+    )
 
 
 def _text(name: str, shape: Any, rank: int, bounds: dict[str, None]) -> str:
@@ -124,11 +124,15 @@ def _bounds(size: Any) -> Iterator[str]:
 
 def _constraint(text: str) -> Constraint:
     left, sign, right = re.split("(>=|<=|==)", text, maxsplit=1)
-    holds = shapes.truth(_RELATIONS[sign], size_of(left), size_of(right))
+    holds = shapes.truth(_RELATIONS[sign], _size_of(left), _size_of(right))
     return Constraint(holds, f"it was traced for sizes with {text}")
 
 
-def size_of(size: object) -> Size:
+def shape_of(shape: Sequence[object]) -> tuple[Size, ...]:
+    return tuple(map(_size_of, shape))
+
+
+def _size_of(size: object) -> Size:
     """Of a symbolic size, or of its text."""
     tree = _Respelling().visit(ast.parse(str(size).strip().replace("^", "**"), mode="eval"))
     return shapes.upright(shapes.parse(ast.unparse(tree)))
@@ -146,7 +150,15 @@ class _Respelling(ast.NodeTransformer):
         return node
 
 
-def measure_dimensions(module: ir.Module, inputs: Sequence[Sequence[Size]]) -> None:
+def adapt(module: ir.Module, inputs: Sequence[Sequence[Size]]) -> None:
+    """Makes what JAX lowered for inputs of these shapes a function of tensors alone."""
+    _measure_dimensions(module, inputs)
+    _keep_broadcasts_plain(module)
+    # JAX works each size out anew for every op that takes it.
+    steps.run(steps.module_passes("cse"), module)
+
+
+def _measure_dimensions(module: ir.Module, inputs: Sequence[Sequence[Size]]) -> None:
     """JAX's function takes its dimensions first, in the order of their names. It comes to read them off its inputs."""
     block = entry.body(module)
     names = sorted({name for shape in inputs for size in shape for name in shapes.symbols(size)})
@@ -177,7 +189,7 @@ def _measured(tensor: ir.Value, axis: int, factor: int, offset: int, kind: ir.Ty
     return size if kind == single else create("stablehlo.convert", [size], [kind]).result
 
 
-def keep_broadcasts_plain(module: ir.Module) -> None:
+def _keep_broadcasts_plain(module: ir.Module) -> None:
     """JAX never stretches a symbolic size, even where it is 1, and does not say so in the op."""
     for op in modules.find(module, "stablehlo.dynamic_broadcast_in_dim".__eq__):
         kind = op.operands[0].type

@@ -11,7 +11,7 @@ from torch_mlir.dialects import linalg
 from dawn_dist.errors import StageError
 from dawn_dist.ir import bodies, calls, indexing, scalars, tensor_ops, views
 from dawn_dist.ir.reader import Reader
-from dawn_dist.ir.scalars import Apply, Number, Scalar
+from dawn_dist.ir.scalars import Apply, Scalar
 from dawn_dist.ir.tensors import Memory
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
@@ -142,25 +142,21 @@ class _Survey(Reader):
     def assertion(self, op: ir.Operation) -> None:
         condition = self.scope.values[op.operands[0]]
         is_choice = isinstance(condition, Apply) and condition.op == "arith.ori"
-        match condition.operands[0] if is_choice else condition:
-            case Apply(op="arith.cmpi", predicate="eq", arguments=(left, right)) as test if not any(
-                scalars.loads(test)
-            ):
-                left_size, right_size = map(self.scope.folder.size, (left, right))
-                if left_size != right_size and not (is_choice and self.always(condition.operands[1])):
-                    self.found(Equality(left_size, right_size, next(iter(self.origins), None), not is_choice))
+        if not any(scalars.loads(condition)) and self.scope.folder.size(condition) != 1:
+            for test in condition.operands if is_choice else [condition]:
+                if isinstance(test, Apply) and (test.op, test.predicate) == ("arith.cmpi", "eq"):
+                    left, right = map(self.scope.folder.size, test.arguments)
+                    if not (is_choice and 1 in (left, right)):
+                        self.found(Equality(left, right, next(iter(self.origins), None), is_needed=not is_choice))
         super().assertion(op)
-
-    @staticmethod
-    def always(condition: Scalar) -> bool:
-        return isinstance(condition, Number) and bool(condition.value)
 
     def control_flow(self, op: ir.Operation) -> None:
         """Only equalities count. The general path checks each index, and a branch on sizes may guard its own ops."""
         if op.name == "scf.if" and not any(scalars.loads(self.scope.values[op.operands[0]])):
             return
-        given = [] if op.name == "scf.if" else self.shapes_of(op.operands[2 * (op.name == "scf.for") :])
-        carried = given[op.name == "scf.for" :]
+        # The step stands in for the counter of an `scf.for`, which comes before what it carries.
+        given = self.shapes_of({"scf.if": [], "scf.for": op.operands[2:], "scf.while": op.operands}[op.name])
+        carried = given[1:] if op.name == "scf.for" else given
         # A size that depends on the loop's counter ends the reading.
         with suppress(StageError):
             for block in (block for region in op.regions for block in region.blocks):

@@ -1,7 +1,6 @@
 """From each `?` of a function's inputs to dimensions: as few as its ops allow, with sizes to make examples of."""
 
 import itertools
-import keyword
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -47,7 +46,7 @@ def settle(
         except StageError as error:
             where = f"{graph.ops[error.op].describe()}: " if error.op else ""
             raise StageError(f"{where}{error}", step=error.step or "dimensions") from None
-    inputs = list(unknowns.shapes.values())
+    inputs, examples = list(unknowns.shapes.values()), [given.get(name) for name in kinds]
     positive = (
         Constraint(shapes.truth("ge", size, 1), f"{name} would have the size {size}")
         for name, shape in unknowns.shapes.items()
@@ -55,13 +54,13 @@ def settle(
         if shapes.symbols(size) and not indexing.at_most(1, size, {})
     )
     constraints = (*positive, *found.constraints)
-    example = _example(unknowns.names, example_of(unknowns.shapes, given), constraints, found.sizes)
-    return graph.sized(inputs, example, constraints, [given.get(name) for name in kinds]), found.results
+    example = _example(unknowns.names, example_of(inputs, examples), constraints, found.sizes)
+    return graph.sized(inputs, example, constraints, examples), found.results
 
 
 class _Unknowns:
     def __init__(self, kinds: Mapping[str, types.TensorType], named: Sequence[DynamicAxis]) -> None:
-        stated = {(each.input, each.axis): each.dimension + "_" * keyword.iskeyword(each.dimension) for each in named}
+        stated = {(each.input, each.axis): each.symbol for each in named}
         self.chosen = set(stated.values())
         """The user's names."""
         self.names: list[str] = []
@@ -90,29 +89,34 @@ class _Unknowns:
                 return demands.read(module, self.learn)
 
     def learn(self, equality: Equality) -> None:
+        """A broadcast never makes two of the user's dimensions one, since either may then be 1."""
         for right in [equality.right] if equality.is_needed else _candidates(equality.right):
-            gap = equality.left - right
-            options = [(n, size) for n, size in self.solutions(gap) if equality.is_needed or n not in self.chosen]
-            if options:
+            solutions = self.solutions(equality.left - right)
+            if options := [(n, size) for n, size in solutions if equality.is_needed or n not in self.chosen]:
                 name, size = min(options, key=lambda o: (not indexing.at_most(1, o[1], {}), o[0] in self.chosen))
                 if isinstance(size, int) and (name in self.chosen or size < 1):
                     advice = "leave it out of `dynamic`, or name the size that it must equal too"
                     raise StageError(f"the model fixes the dimension {name!r} at {size}; {advice}", op=equality.op)
                 self.replace(name, size)
-        for call in indexing.divisions(equality.left - equality.right) if equality.is_needed else ():
+        if equality.is_needed:
+            self.learn_multiple(equality.left - equality.right)
+
+    def learn_multiple(self, gap: Size) -> None:
+        """A size that must divide evenly becomes a product, so that a reshape of it is a plain view."""
+        for call in indexing.divisions(gap):
             name, unit = str(call.left), call.right
-            is_plain = name in self.names and isinstance(unit, int)
-            if is_plain and _exact(equality.left - equality.right, call.left % unit, nonzero=True) is not None:
+            if name in self.names and isinstance(unit, int) and _is_nonzero(_exact(gap, call.left % unit) or 0):
                 self.replace(name, self.add(self.unused(f"{name}_over_{unit}")) * unit)
 
     def solutions(self, gap: Size) -> Iterator[tuple[str, Size]]:
         """What each unknown must be for `gap` to be 0, where a polynomial says that. Later ones come first."""
         for name in reversed(self.names):
-            if (slope := indexing.stride(gap, name)) is not None and _is_nonzero(slope):
-                size = _exact(slope * symbol(name) - gap, slope)
-                yield from [] if size is None else [(name, size)]
+            slope = indexing.stride(gap, name) or 0
+            if _is_nonzero(slope) and (size := _exact(slope * symbol(name) - gap, slope)) is not None:
+                yield name, size
 
     def replace(self, name: str, size: Size) -> None:
+        """Always raises."""
         if name in self.chosen:
             self.chosen |= shapes.symbols(size)
         self.names.remove(name)
@@ -124,13 +128,14 @@ class _Unknowns:
 def _candidates(size: Size) -> list[Size]:
     """A broadcast's size is the largest of its operands'."""
     atom = shapes.sole_atom(size)
-    is_largest = isinstance(atom, Call) and atom.function == "max"
-    return [*_candidates(atom.left), *_candidates(atom.right)] if is_largest and isinstance(atom, Call) else [size]
+    if isinstance(atom, Call) and atom.function == "max":
+        return [*_candidates(atom.left), *_candidates(atom.right)]
+    return [size]
 
 
-def _exact(size: Size, divisor: Size, *, nonzero: bool = False) -> Size | None:
+def _exact(size: Size, divisor: Size) -> Size | None:
     quotient, rest = shapes.divide(size, divisor)
-    return quotient if rest == 0 and (not nonzero or _is_nonzero(quotient)) else None
+    return quotient if rest == 0 else None
 
 
 def _is_nonzero(size: Size) -> bool:
@@ -144,7 +149,7 @@ def _example(
     free = [name for name in names if name not in fixed]
     if not free:
         return {name: fixed[name] for name in names}
-    needed = [constraint.holds for constraint in constraints]
+    needed = [constraint.holds for constraint in constraints if not shapes.symbols(constraint.holds) <= fixed.keys()]
     wished = [shapes.truth("ge", size, 1) for size in sizes if shapes.symbols(size)]
     for conditions in ([*needed, *wished], needed):
         for choice in _choices(len(free)):

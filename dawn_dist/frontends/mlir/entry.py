@@ -143,12 +143,14 @@ def specialise(module: ir.Module, dialect: str, shapes: Sequence[tuple[int | Non
         try:
             steps.run((*steps.module_passes(refine, "stablehlo-refine-shapes"), *settling), module)
         except StageError as error:
-            raise StageError(f"the sizes of the inputs do not fit the model: {error}", step="inputs") from None
+            # An assertion that upstream cannot decide is lowered, like any op whose sizes it leaves open.
+            if "expects static" not in str(error):
+                raise StageError(f"the sizes of the inputs do not fit the model: {error}", step="inputs") from None
         return
     cast = "torch.tensor_static_info_cast" if dialect == "torch" else "tensor.cast"
     for argument, kind in zip(block.arguments, kinds, strict=True):
-        # TOSA's ops take any operand that fits, and its inference stops at a cast.
-        if dialect != "tosa":
+        # The ops of TOSA and StableHLO take any operand that fits, and their inference stops at a cast.
+        if dialect in ("torch", "linalg"):
             with ir.InsertionPoint.at_block_begin(block):
                 loosened = create(cast, [argument], [argument.type])
             argument.replace_all_uses_except(loosened.result, loosened)

@@ -127,10 +127,15 @@ def linear(size: Size) -> tuple[str, int, int] | None:
     return None
 
 
-def example_of(inputs: Mapping[str, Sequence[Size]], given: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def example_of(inputs: Sequence[Sequence[Size]], given: Sequence[Sequence[int] | None]) -> dict[str, int]:
     """The dimensions that examples of the `given` shapes tell the value of."""
-    pairs = ((linear(size), n) for name, shape in given.items() for size, n in zip(inputs[name], shape, strict=True))
-    return {form[0]: (n - form[2]) // form[1] for form, n in pairs if form}
+    values: dict[str, int] = {}
+    for shape, example in zip(inputs, given, strict=True):
+        for size, found in zip(shape, example or (), strict=False):
+            if form := linear(size):
+                name, factor, offset = form
+                values.setdefault(name, (found - offset) // factor)
+    return values
 
 
 def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) -> None:

@@ -9,7 +9,7 @@ from torch_mlir.dialects.transform import interpreter
 from dawn_dist.ir import modules
 from dawn_dist.ir.builder import create
 from dawn_dist.ir.steps import Step, function_passes, module_passes
-from dawn_dist.lowerings.linalg import missing, signs
+from dawn_dist.lowerings.linalg import missing, signs, tensors
 
 _DECOMPOSITIONS: Mapping[str, tuple[str, Sequence[str | None]]] = {
     "linalg.softmax": ("transform.structured.decompose_interface", [None]),
@@ -26,6 +26,10 @@ def decompose(module: ir.Module) -> None:
     """Upstream has no pass for these."""
     for op in modules.find(module, _DECOMPOSITIONS.__contains__):
         name, made = _DECOMPOSITIONS[op.name]
+        if op.name == "linalg.softmax":
+            # The expansion takes its input and its output to have one type.
+            with ir.InsertionPoint(op), op.location:
+                op.operands[0] = tensors.cast(op.operands[0], op.result.type.shape)
         script = ir.Module.create()
         script.operation.attributes["transform.with_named_sequence"] = ir.UnitAttr.get()
         with ir.InsertionPoint(script.body):

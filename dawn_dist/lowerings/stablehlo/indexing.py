@@ -11,15 +11,15 @@ from dawn_dist.ir.builder import Operand, Value, select
 from dawn_dist.lowerings import algorithms
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.stablehlo import regions
-from dawn_dist.lowerings.stablehlo.movement import clamped
+from dawn_dist.lowerings.stablehlo.movement import clamped, last_starts
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic, position
 
 
 def _starts(indices: Sequence[ir.Value], whole: Sequence[Operand], window: Sequence[Operand]) -> list[Value]:
     """A window that would leave the tensor is moved back into it."""
     return [
-        builder.constant(0) if width == size else clamped(position(start), size - width)
-        for start, size, width in zip(indices, whole, window, strict=True)
+        builder.constant(0) if last == 0 else clamped(position(start), last)
+        for start, last in zip(indices, last_starts(whole, window), strict=True)
     ]
 
 
@@ -46,9 +46,6 @@ def dynamic_update_slice(op: ir.Operation) -> Sequence[ir.Value] | None:
     starts = _starts(op.operands[2:], whole, window)
     if is_in_loop:
         return [tensors.inserted(update, target, starts)]
-    for size, width in zip(whole, window, strict=True):
-        if isinstance(fits := width <= size, Value):
-            tensors.require(fits, "an update must fit into the tensor")
 
     def read(index: list[Value]) -> Value:
         inner, inside = list(index), builder.constant(1, "i1")

@@ -65,9 +65,10 @@ def iota(op: ir.Operation) -> Sequence[ir.Value]:
     return [generics.tabulated(generics.type_of(wanted, element), count, wanted)]
 
 
-def real_slice(op: ir.Operation) -> Sequence[ir.Value]:
-    sizes = Sizes(op)
-    starts, stops, steps = sizes.numbers(op.operands[1]), sizes.numbers(op.operands[2]), sizes.listed(op.operands[3])
+def slice_(op: ir.Operation) -> Sequence[ir.Value]:
+    """Its start may depend on data, if its length does not."""
+    sizes, names = Sizes(op), ("start_indices", "limit_indices", "strides")
+    starts, stops, steps = list(map(sizes.numbers, op.operands[1:])) or [list(op.attributes[name]) for name in names]
     shape = sizes.result([shapes.ceildiv(b - a, step) for a, b, step in zip(starts, stops, steps, strict=True)])
     return [tensors.sliced(signs.without_sign(op.operands[0]), *map(sizes.emit, (starts, shape, steps)))]
 
@@ -120,7 +121,7 @@ def gather(op: ir.Operation) -> Sequence[ir.Value]:
     outer = [axis for axis in range(rank) if axis not in numbers.offset_dims]
     extents = dict(zip(outer, batch, strict=True)) | {axis: window[own] for own, axis in offsets.items()}
     wanted = sizes.emit(sizes.result([extents[axis] for axis in range(rank)]))
-    highest = sizes.emit(size - width for size, width in zip(sizes.shape(source), window, strict=True))
+    highest = last_starts(generics.sizes_of(source), sizes.emit(window))
     # JAX slices a dynamic axis with one window, whose start follows from the sizes. That can then be a view.
     listed = [] if batch else sizes.emit(sizes.numbers(indices))
 
@@ -135,6 +136,15 @@ def gather(op: ir.Operation) -> Sequence[ir.Value]:
         return generics.element(source, places)
 
     return [generics.tabulated(generics.type_of(wanted, source.type.element_type), read, wanted)]
+
+
+def last_starts(whole: Sequence[Operand], window: Sequence[Operand]) -> list[Operand]:
+    """Of a window, which must fit."""
+    starts = [size - width for size, width in zip(whole, window, strict=True)]
+    for start in starts:
+        if isinstance(start, Value):
+            tensors.require(start >= 0, "a slice must be no longer than the axis that it lies along")
+    return starts
 
 
 def clamped(start: Operand, highest: Operand) -> Value:

@@ -148,6 +148,17 @@ def _power(op: ir.Operation) -> Sequence[ir.Value] | None:
     return [generics.mapped(operands[0].type, operands, power)]
 
 
+def _reduce_precision(op: ir.Operation) -> Sequence[ir.Value]:
+    """Upstream aborts on a dynamic size, so it is given one element at a time."""
+    bits = {name: op.attributes[name] for name in ("exponent_bits", "mantissa_bits")}
+
+    def rounded(number: Value) -> Value:
+        single = generics.boxed(number.raw)
+        return generics.element(create(op.name, [single], [single.type], 0, **bits).result)
+
+    return [generics.mapped(op.result.type, op.operands, rounded)]
+
+
 def _batch_norm(op: ir.Operation) -> Sequence[ir.Value]:
     axis, epsilon = op.attributes["feature_index"].value, op.attributes["epsilon"].value
     source, scale, offset, mean, variance = op.operands
@@ -231,9 +242,11 @@ DYNAMIC_RULES: Mapping[str, Rule] = {
     "concatenate": movement.concatenate,
     "gather": movement.gather,
     "pad": movement.pad,
+    "reduce_precision": _reduce_precision,
     "reduce_window": windows.sized_window,
     "reshape": movement.reshape,
     "reverse": movement.reverse,
+    "slice": movement.slice_,
 }
 """These go before `RULES` where an op has a dynamic type."""
 SIZED_BY_OPERANDS: Mapping[str, Rule] = {
@@ -243,12 +256,13 @@ SIZED_BY_OPERANDS: Mapping[str, Rule] = {
     "dynamic_iota": movement.iota,
     "dynamic_pad": movement.pad,
     "dynamic_reshape": movement.reshape,
-    "real_dynamic_slice": movement.real_slice,
+    "real_dynamic_slice": movement.slice_,
     "shape_assertion": movement.shape_assertion,
     "stablehlo.dynamic_reduce_window": windows.sized_window,
+    "stablehlo.shape_refinement_operand_wrapper": lambda op: [signs.without_sign(op.operands[0])],
 }
-"""The last two are custom calls."""
+"""The last three are custom calls."""
 _STATIC_ONLY = (
-    *("cholesky", "triangular_solve", *_LAPACK, "select_and_scatter", "set_dimension_size", "rng_bit_generator"),
+    *("cholesky", "triangular_solve", *_LAPACK, "select_and_scatter", "rng_bit_generator"),
     *("stablehlo.dynamic_top_k", "stablehlo.dynamic_rng_bit_generator"),
 )

@@ -14,6 +14,7 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, indexing, modules
 from dawn_dist.ir.builder import Operand, Value
+from dawn_dist.ir.elements import INTEGER_PREDICATES
 from dawn_dist.lowerings.linalg import generics, signs
 from dawn_dist.lowerings.linalg.missing import name_of, static_only
 from dawn_dist.plan import shapes
@@ -24,6 +25,17 @@ _FOLLOWED = ("index", "i64", "i32", "i1")
 """Sizes are taken not to wrap around, which only holds for wide integers."""
 _MOST_ELEMENTS = 64
 _UNCHANGED = ("stablehlo.reshape", "stablehlo.convert", "arith.index_cast", "tensor.cast", "shape.to_extent_tensor")
+_SAME_AS = {
+    "arith.addi": "add",
+    "arith.subi": "subtract",
+    "arith.muli": "multiply",
+    "arith.divsi": "divide",
+    "arith.remsi": "remainder",
+    "arith.minsi": "minimum",
+    "arith.maxsi": "maximum",
+    "arith.select": "select",
+}
+"""Other producers than JAX compute sizes in the arith dialect."""
 _DATA = "data"
 
 
@@ -124,11 +136,15 @@ class Sizes:
         if not all(map(_is_small, (*op.operands, *op.results))):
             return None
         given, shape = [self._read(operand) for operand in op.operands], getattr(op.results[0].type, "shape", ())
-        match op.name.removeprefix("stablehlo."):
+        match _SAME_AS.get(op.name, op.name.removeprefix("stablehlo.")):
             case _ if op.name in _UNCHANGED:
                 return None if str(op.result.type).endswith("i1>") else given[0]
             case "tensor.from_elements":
                 return [each.item() for each in given]
+            case "tensor.extract" if all(isinstance(each.item().size, int) for each in given[1:]):
+                return given[0][tuple(each.item().size for each in given[1:])]
+            case "shape.num_elements":
+                return _Term(shapes.product(term.size for term in given[0]))
             case "concatenate":
                 return np.concatenate(given, op.attributes["dimension"].value)
             case "slice":
@@ -142,6 +158,8 @@ class Sizes:
                 return [_Term(_broadcast([term.size for term in column])) for column in columns]
             case "compare":
                 name = str(op.attributes["comparison_direction"]).rstrip(">")[-2:].lower()
+            case "arith.cmpi" if not (name := INTEGER_PREDICATES[op.attributes["predicate"].value]).startswith("u"):
+                name = name[-2:]
             case name if name in _ARITHMETIC or (name in _LOGIC and str(op.result.type).endswith("i1>")):
                 pass
             case _:

@@ -98,6 +98,9 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
     group, member, channel = _loop(features), _loop(features + 1), _loop(len(split) + len(spatial))
     outer = [_loop(axis + (axis > features)) for axis in range(len(shape))]
     depth = taps[numbers.kernel_input_feature_dimension]
+    if is_dynamic(op) and (channels := given[numbers.input_feature_dimension]) != depth * by_feature:
+        fits = builder.compare("eq", *sizes.emit([channels, depth * by_feature]))
+        tensors.require(fits, "an image must have as many features as its kernel takes")
     in_image = {
         numbers.input_batch_dimension: outer[batch] + group * (sizes.static(shape[batch]) if by_batch > 1 else 0),
         numbers.input_feature_dimension: channel + group * (sizes.static(depth) if by_feature > 1 else 0),
