@@ -153,7 +153,7 @@ def test_each_way_to_say_what_is_dynamic():
 
 
 def test_constraints_let_it_trace_and_are_checked_at_each_call():
-    function = jax.jit(lambda x: (x + jnp.asarray(TABLE)[: x.shape[0]]).reshape(-1, 2, 8).sum(1))
+    function = jax.jit(lambda x: (x + jnp.asarray(TABLE)[: x.shape[0]]).reshape(x.shape[0] // 2, 2, 8).sum(1))
     with pytest.raises(StageError, match=r"tracing the function failed at .*constraints of"):
         from_jax(function, normal(6, 8), "n, _")
     shape = export.symbolic_shape("n, 8", constraints=["n >= 4", "n <= 20", "mod(n, 2) == 0"])

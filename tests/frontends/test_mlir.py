@@ -169,15 +169,16 @@ def test_stablehlos_own_ops_solve_a_system(tmp_path):
     from_file(saved(tmp_path, text), examples=str(tmp_path / "net.npz")).verify()
 
 
-def test_a_gather_of_the_tensor_dialect_is_taken(tmp_path):
+@pytest.mark.parametrize("result", ["3x1x4", "3x4"])
+def test_a_gather_of_the_tensor_dialect_is_taken(tmp_path, result):
     text = """
     func.func @main(%x: tensor<10x4xf32>, %rows: tensor<3x1xi64>) -> tensor<3x1x4xf32> {
       %0 = tensor.gather %x[%rows] gather_dims([0]) : (tensor<10x4xf32>, tensor<3x1xi64>) -> tensor<3x1x4xf32>
       return %0 : tensor<3x1x4xf32>
     }"""
-    model = from_file(saved(tmp_path, text))
+    model = from_file(saved(tmp_path, text.replace("3x1x4", result)))
     (x, rows), (answer,) = model.example
-    np.testing.assert_array_equal(answer, x[rows])
+    np.testing.assert_array_equal(answer, x[rows].reshape(answer.shape))
     model.verify()
 
 

@@ -81,7 +81,7 @@ def polymorphic(wanted: Mapping[str, Any], arrays: Sequence[Array]) -> Polymorph
     texts = [_text(name, each, array.ndim, bounds) for (name, each), array in zip(wanted.items(), arrays, strict=True)]
     scope = export.SymbolicScope(tuple(bounds))
     inputs = tuple(
-        jax.ShapeDtypeStruct(export.symbolic_shape(text, scope=scope, like=array.shape), array.dtype)
+        jax.ShapeDtypeStruct(export.symbolic_shape(text, scope=scope, like=array.shape), array.dtype)  # type: ignore[no-untyped-call]
         for text, array in zip(texts, arrays, strict=True)
     )
     if not any(export.is_symbolic_dim(size) for each in inputs for size in each.shape):

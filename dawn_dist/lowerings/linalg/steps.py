@@ -7,9 +7,9 @@ from torch_mlir.dialects import transform
 from torch_mlir.dialects.transform import interpreter
 
 from dawn_dist.ir import modules
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.builder import Value, create
 from dawn_dist.ir.steps import Step, function_passes, module_passes
-from dawn_dist.lowerings.linalg import missing, signs, tensors
+from dawn_dist.lowerings.linalg import generics, missing, signs, tensors
 
 _DECOMPOSITIONS: Mapping[str, tuple[str, Sequence[str | None]]] = {
     "linalg.softmax": ("transform.structured.decompose_interface", [None]),
@@ -45,6 +45,29 @@ def _handle(op: str | None) -> ir.Type:
     return transform.OperationType.get(op) if op else transform.AnyOpType.get()
 
 
+def expand_gathers(module: ir.Module) -> None:
+    """Upstream cannot bufferize `tensor.gather`, so the general path, and with it the reference, could not run one."""
+    for op in modules.find(module, "tensor.gather".__eq__):
+        with ir.InsertionPoint(op), op.location:
+            modules.replace(op, _gathered(*op.operands, list(op.attributes["gather_dims"]), op.result.type))
+
+
+def _gathered(source: ir.Value, places: ir.Value, axes: Sequence[int], kind: ir.Type) -> ir.Value:
+    """The result has each gathered axis with the size 1, or none of them."""
+    batch = generics.sizes_of(places)[:-1]
+    keeps_axes = kind.rank == len(batch) + source.type.rank
+    inner = {a: 1 if a in axes else n for a, n in enumerate(generics.sizes_of(source)) if keeps_axes or a not in axes}
+
+    def read(index: list[Value]) -> Value:
+        positions = dict(zip(inner, index[len(batch) :], strict=True))
+        for number, axis in enumerate(axes):
+            place = generics.element(places, [*index[: len(batch)], number])
+            positions[axis] = place if place.element == "index" else place.cast("index_cast", "index")
+        return generics.element(source, [positions[axis] for axis in range(source.type.rank)])
+
+    return generics.tabulated(kind, read, [*batch, *inner.values()])
+
+
 FINISHING = (
     Step("drop-signs", signs.drop),
     *module_passes("canonicalize"),
@@ -56,6 +79,7 @@ FINISHING = (
 STEPS = (
     *module_passes("canonicalize"),
     Step("decompose", decompose),
+    Step("expand-gathers", expand_gathers),
     *function_passes("convert-elementwise-to-linalg", "linalg-generalize-named-ops", "resolve-shaped-type-result-dims"),
     *FINISHING,
 )

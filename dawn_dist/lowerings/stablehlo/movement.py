@@ -57,7 +57,7 @@ def iota(op: ir.Operation) -> Sequence[ir.Value]:
     wanted, element = _result_sizes(op), signs.signless(op.result.type.element_type)
 
     def count(index: list[Value]) -> Value:
-        number = index[op.attributes["iota_dimension"].value]
+        number: Value = index[op.attributes["iota_dimension"].value]
         if isinstance(element, ir.IntegerType):
             return number.cast("index_cast", str(element))
         return number.cast("index_cast", "i64").cast("sitofp", str(element))

@@ -154,7 +154,7 @@ class Sizes:
                 added = [axis for axis in range(len(shape)) if axis not in axes]
                 return np.broadcast_to(np.expand_dims(given[0], added), shape)
             case "shape.broadcast":
-                columns = ([each[axis] for each in given if -axis <= len(each)] for axis in range(-shape[0], 0))
+                columns = ([each[axis] for each in given if -axis <= len(each)] for axis in range(-math.prod(shape), 0))
                 return [_Term(_broadcast([term.size for term in column])) for column in columns]
             case "compare":
                 name = str(op.attributes["comparison_direction"]).rstrip(">")[-2:].lower()

@@ -149,7 +149,7 @@ def sized_window(op: ir.Operation) -> Sequence[ir.Value]:
 def _slides(op: ir.Operation, sizes: Sizes) -> list[_Slide]:
     if len(op.regions):
         rank, names = op.operands[0].type.rank, ("window_dimensions", "window_strides", "base_dilations")
-        lists: list[Sequence[Size]] = [_listed(op, name, rank) for name in (*names, "window_dilations")]
+        lists: list[list[Size]] = [[*_listed(op, name, rank)] for name in (*names, "window_dilations")]
         padding = _padding(op, rank)
     else:
         *lists, ends = map(sizes.listed, op.operands[2:])
