@@ -28,7 +28,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/shellcheck .ci/run cluster/slurm.sbatch
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/latency.py $(ARGS)
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 conformance: $(VENV)/.has-conformance
 	$(BIN)/python -m conformance $(ARGS)

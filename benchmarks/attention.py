@@ -7,7 +7,6 @@ Each engine has a process of its own, and they take turns. Each first checks its
 
 import argparse
 import multiprocessing
-import re
 import statistics
 import time
 import warnings
@@ -18,6 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
+from engines import memory_mib
 from time_engine import median_ms
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -94,16 +94,12 @@ def peaks(lengths: list[int]) -> list[float]:
     dims = (({2: torch.export.Dim("tokens")},) * 3,)
     module = Function(partial(flex_attention, score_mod=alibi))
     program, found = dawn_dist.compile(module, operands(100), dynamic_shapes=dims), []
-    rest = status("VmRSS")
+    rest = memory_mib("VmRSS")
     for length in lengths:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         program(*(tensor.numpy() for tensor in operands(length)))
-        found.append(status("VmHWM") - rest)
+        found.append(memory_mib("VmHWM") - rest)
     return found
-
-
-def status(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def main() -> None:

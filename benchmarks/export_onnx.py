@@ -27,15 +27,20 @@ class Flat(torch.nn.Module):
         return tensors_in(self.module(*call.args, **call.kwargs))
 
 
-def main(options: str, folder: Path) -> None:
+def flat(options: str) -> Flat:
     source, _ = registry.fetch(Source.from_options(json.loads(options)))
-    call = load(source)
+    return Flat(load(source)).eval()
+
+
+def main(options: str, folder: Path) -> None:
+    module = flat(options)
+    call = module.call
     folder.mkdir(exist_ok=True)
 
     def export(name: str) -> None:
         with torch.no_grad():
             path = folder / f"{name}.onnx"
-            torch.onnx.export(Flat(call).eval(), call.tensors, path, input_names=call.names, verbose=False)
+            torch.onnx.export(module, call.tensors, path, input_names=call.names, verbose=False)
 
     if getattr(call.module, "_supports_sdpa", False):
         for attention in ("sdpa", "eager"):

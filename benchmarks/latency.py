@@ -106,7 +106,7 @@ def race_front_ends(model: Model, options: argparse.Namespace) -> list[Row]:
 
 def exported(name: str, options: argparse.Namespace) -> Path:
     program = options.cache / f"{short_digest(name.encode())}.dawn"
-    dawn("export", name, "--target=cpu", f"--store={options.store}", "-o", program)
+    dawn("export", name, f"--target={getattr(options, 'target', 'cpu')}", f"--store={options.store}", "-o", program)
     return program
 
 
@@ -132,13 +132,16 @@ def take_turns(title: str, turns: Mapping[str, Callable[[], float]], rounds: int
     return times
 
 
-def onnx_exports(model: Model, program: Path, cache: Path) -> list[Path]:
-    """The model's ONNX files, exported again whenever its source, weights, answers or the exporter differ."""
+def export_folder(model: Model, program: Path, cache: Path) -> Path:
+    """Another one whenever the model's source, weights, answers or the exporter differ."""
     with archive.opened(program) as file:
         contents = file.linked().weights, file.reference()
     tools = [version(name) for name in ("torch", "transformers", "onnxscript")], (HERE / "export_onnx.py").read_text()
-    source = codec.encode(model.source.to_options())
-    folder = cache / short_digest(source + codec.encode((contents, tools)))
+    return cache / short_digest(codec.encode((model.source.to_options(), contents, tools)))
+
+
+def onnx_exports(model: Model, program: Path, cache: Path) -> list[Path]:
+    source, folder = codec.encode(model.source.to_options()), export_folder(model, program, cache)
     if not folder.exists():
         print(f"{model.name}: exporting to ONNX", file=sys.stderr)
         draft = folder.with_suffix(".part")

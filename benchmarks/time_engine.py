@@ -12,8 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dawn_dist.runtime import archive, comparison, host
-from dawn_dist.runtime.reference import read_tensors
+from dawn_dist.runtime import comparison, host
 from dawn_dist.runtime.tensors import Array
 
 MINIMUM_CALLS = 5
@@ -41,6 +40,10 @@ def median_ms(call: Callable[[], object], seconds: float) -> float:
 
 
 def main(program: str, seconds: str, onnx: str | None = None) -> None:
+    # Not at the top: the peers' processes use this module, and must not pay for Dawn's runtime.
+    from dawn_dist.runtime import archive
+    from dawn_dist.runtime.reference import read_tensors
+
     with archive.opened(program) as file:
         signature, example = file.linked().plan.signature, file.reference().examples[0]
         arrays, expected = read_tensors(example.inputs, file.read), read_tensors(example.outputs, file.read)

@@ -1,0 +1,142 @@
+"""Races Dawn against ONNX Runtime, IREE, Inductor and eager PyTorch on a zoo, and prints Markdown tables.
+
+    python benchmarks/peers.py [ZOO] [--only GLOB] [--engine NAME] [--threads N] [--compile-time] [--chart FILE]
+
+Each engine has a process of its own, and first checks its outputs. Its settings race each other, and the fastest then
+takes turns with the other engines, since a shared machine drifts.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import engines
+import entrants
+import latency
+import peak
+import standings
+from engines import Entrant, Start
+from entrants import Field
+from standings import Result, Standing
+
+from dawn_dist.errors import UsageError
+from dawn_dist.frontends.zoo import read_models
+from dawn_dist.runtime import host
+from dawn_dist.targets.cpu import chips
+
+SETTLE = 0.25
+"""Seconds, after which the threads of the engine before have stopped spinning."""
+
+
+class Runner:
+    def __init__(self, entrant: Entrant, example: Path) -> None:
+        self.entrant = entrant
+        command = [sys.executable, engines.__file__, json.dumps(asdict(entrant)), str(example)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.start = Start(*self.ask("start"))
+
+    def ask(self, *request: object) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        answer, error = json.loads(self._process.stdout.readline() or '[null, "its process ended"]')
+        if error:
+            self.close()
+            raise EngineError(error)
+        return answer
+
+    def turn(self, seconds: float) -> float:
+        time.sleep(SETTLE)
+        return self.ask("turn", seconds)
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            self._process.communicate()
+
+
+class EngineError(Exception):
+    pass
+
+
+def race(field: Field, options: argparse.Namespace) -> Standing:
+    with ExitStack() as stack:
+        runners: dict[str, Runner] = {}
+        for engine in dict.fromkeys(entrant.engine for entrant in field.entrants):
+            if best := fastest(field, engine, options, stack):
+                runners[engine] = best
+        if "Dawn" not in runners:
+            sys.exit(f"{field.model.name}: {field.failures['Dawn']}")
+        turns = {engine: partial(runner.turn, options.seconds) for engine, runner in runners.items()}
+        times = latency.take_turns(field.model.name, turns, options.rounds)
+        operations = runners["PyTorch"].ask("arithmetic") if "PyTorch" in runners else None
+    results = {e: Result(runner.entrant.setting, times[e], runner.start) for e, runner in runners.items()}
+    failures = {engine: why for engine, why in field.failures.items() if engine not in results}
+    return Standing(field.model.name, results, field.compile_seconds, failures, operations)
+
+
+def fastest(field: Field, engine: str, options: argparse.Namespace, stack: ExitStack) -> Runner | None:
+    runners = []
+    for entrant in (entrant for entrant in field.entrants if entrant.engine == engine):
+        try:
+            if engine == "Inductor" and options.compile_time:
+                entrant = replace(entrant, cache=stack.enter_context(tempfile.TemporaryDirectory()))
+                cold = Runner(entrant, field.example)
+                field.compile_seconds[engine] = cold.start.seconds
+                cold.close()
+            runners.append(Runner(entrant, field.example))
+            stack.callback(runners[-1].close)
+        except EngineError as error:
+            field.failures[engine] = str(error)
+    if len(runners) > 1:
+        trials = [[runner.turn(options.seconds / 2) for runner in runners] for _ in range(2)]
+        medians = dict(zip(runners, map(statistics.median, zip(*trials, strict=True)), strict=True))
+        runners.sort(key=medians.__getitem__)
+    for slower in runners[1:]:
+        slower.close()
+    return runners[0] if runners else None
+
+
+def main() -> None:
+    parser = latency.parser_for(__doc__, rounds=5)
+    parser.add_argument("zoo", nargs="?", default=str(latency.HERE.parent / "examples/zoo.toml"))
+    parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="the models to time")
+    parser.add_argument("--engine", action="append", dest="engines", choices=list(engines.LOADERS)[1:])
+    parser.add_argument("--target", default="cpu", help="with a GPU's, the peers are Inductor and PyTorch on it")
+    parser.add_argument("--compile-time", action="store_true", help="also compile everything afresh, and time that")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the results, as SVG or PNG")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of calls for each engine in each round")
+    options = latency.parse(parser)
+    options.engines = options.engines or list(engines.LOADERS)
+    try:
+        models, threads = read_models([options.zoo], only=options.only), host.threads()
+    except UsageError as error:
+        parser.error(str(error))
+
+    selection = [f"--only={glob}" for glob in options.only]
+    where = f"--target={options.target}", f"--store={options.store}"
+    latency.dawn("compile", options.zoo, "--require=verified", *where, *selection)
+    everywhere, found = os.sched_getaffinity(0), []
+    for model in models:
+        os.sched_setaffinity(0, everywhere)
+        field = entrants.prepare(model, options)
+        # Not every engine can be told how many threads to use, but all inherit their cores.
+        os.sched_setaffinity(0, sorted(everywhere)[:threads])
+        found.append(race(field, options))
+    most = peak.gflops(chips.best(host.architecture(), host.features()), threads) if options.target == "cpu" else None
+    print(standings.tables(found, most))
+    if options.chart:
+        standings.draw(found, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""What peers.py found, as tables and as a chart."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from engines import Start
+
+from dawn_dist.runtime import host
+
+_PACKAGES = ("onnxruntime", "iree-base-compiler", "torch", "jax")
+_COMPILERS = (("Dawn, from ONNX", "IREE"), ("Dawn", "Inductor"))
+_COLOURS = {
+    "Dawn": "#d55e00",
+    "ONNX Runtime": "#0072b2",
+    "IREE": "#009e73",
+    "Inductor": "#56b4e9",
+    "PyTorch": "#999999",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    setting: str
+    rounds: list[float]
+    """Each one's median, in milliseconds."""
+    start: Start
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.rounds)
+
+
+@dataclass(frozen=True)
+class Standing:
+    model: str
+    results: dict[str, Result]
+    compile_seconds: dict[str, float]
+    failures: dict[str, str]
+    operations: int | None
+
+    @property
+    def ratio(self) -> float | None:
+        """Dawn's time over the fastest peer's."""
+        peers = [result.ms for engine, result in self.results.items() if engine != "Dawn"]
+        return self.results["Dawn"].ms / min(peers) if peers else None
+
+
+def tables(standings: Sequence[Standing], peak: float | None) -> str:
+    engines = _engines(standings)
+
+    def cells(standing: Standing, text: Callable[[Result], str]) -> list[str]:
+        absent = dict.fromkeys(standing.failures, "fails")
+        return [text(standing.results[e]) if e in standing.results else absent.get(e, "") for e in engines]
+
+    def share(standing: Standing) -> str:
+        is_known = peak and standing.operations
+        return f"{standing.operations / standing.results['Dawn'].ms / 1e6 / peak:.0%}" if is_known else ""
+
+    def spread(result: Result) -> str:
+        return f"{result.ms:.1f} ({min(result.rounds):.1f}–{max(result.rounds):.1f})"
+
+    ratios = [standing.ratio for standing in standings if standing.ratio]
+    rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in standings]
+    mean = ["Geometric mean", *[""] * len(engines), f"{statistics.geometric_mean(ratios):.2f}" if ratios else "", ""]
+    starts = (
+        [s.model, *cells(s, lambda r: f"{r.start.seconds:.2f} s, {r.start.peak_mib:,.0f} MiB")] for s in standings
+    )
+    parts = [
+        _table(["Latency, ms", *engines, "Dawn ÷ fastest peer", "Dawn's share of peak"], [*rows, mean]),
+        _table(["To the first result", *engines], starts),
+        *([_compile_table(standings)] if any(standing.compile_seconds for standing in standings) else []),
+        *(f"{engine} fails on {s.model}: `{why[:160]}`" for s in standings for engine, why in s.failures.items()),
+        f"{host.describe()}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
+    ]
+    return "\n\n".join(parts)
+
+
+def _compile_table(standings: Sequence[Standing]) -> str:
+    def row(name: str, chosen: Sequence[Standing]) -> list[str]:
+        cells = [name]
+        for pair in _COMPILERS:
+            both = [each.compile_seconds for each in chosen if each.compile_seconds.keys() >= set(pair)]
+            ours, theirs = (sum(times[engine] for times in both) for engine in pair)
+            cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}"] if both else [""] * 3
+        return cells
+
+    header = [
+        "Compiling, s",
+        "Dawn, from ONNX",
+        "IREE",
+        "IREE ÷ Dawn",
+        "Dawn, from PyTorch",
+        "Inductor",
+        "Inductor ÷ Dawn",
+    ]
+    return _table(header, [*(row(each.model, [each]) for each in standings), row("Together", standings)])
+
+
+def draw(standings: Sequence[Standing], path: Path) -> None:
+    """Each engine's time as a multiple of Dawn's, with its fastest and slowest round."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    engines, figure = _engines(standings), Figure(figsize=(9, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(engines)
+    for number, engine in enumerate(engines):
+        present = [(n, s.results[engine], s.results["Dawn"].ms) for n, s in enumerate(standings) if engine in s.results]
+        places = [n + (number - (len(engines) - 1) / 2) * width for n, _, _ in present]
+        heights = [result.ms / ours for _, result, ours in present]
+        spread = [[abs(end(result.rounds) - result.ms) / ours for _, result, ours in present] for end in (min, max)]
+        bars = axes.bar(places, heights, width, yerr=spread, label=engine, color=_COLOURS.get(engine), ecolor="#444444")
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.set_xticks(range(len(standings)), [f"{s.model}\n{s.results['Dawn'].ms:.1f} ms" for s in standings])
+    axes.set_ylabel("Time, as a multiple of Dawn's")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "dawn"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _engines(standings: Sequence[Standing]) -> list[str]:
+    return list(dict.fromkeys(engine for standing in standings for engine in (*standing.results, *standing.failures)))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _versions() -> str:
+    found = []
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{name} {version(name)}")
+    return ", ".join(found)
