@@ -1,5 +1,6 @@
 """One program serves a prompt and each next token, and its cache grows where it is."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -15,6 +16,7 @@ from torch.export import Dim
 from dawn_dist.plan import codec, shapes
 from dawn_dist.plan.launches import KernelClass
 from dawn_dist.plan.model import Signature
+from dawn_dist.runtime import comparison
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.program import Program
 from examples.generate import Decoder, greedy
@@ -73,6 +75,38 @@ def test_only_attention_reads_a_decoder_s_cache():
         sizes = (shapes.product(view.shape) for view in launch.reads)
         if any("past" in shapes.symbols(size) for size in sizes):
             assert plan.kernel(launch.kernel).kind is KernelClass.ATTENTION
+
+
+class Padded(Decoder):
+    def forward(self, input_ids, new_mask, old_mask, cache):
+        mask = torch.cat([old_mask, new_mask], 1)
+        past = transformers.DynamicCache([cache], self.model.config)
+        logits = self.model(input_ids, attention_mask=mask, cache=past, use_cache=True).logits
+        return logits, mask, past.layers[0].keys, past.layers[0].values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_padded_batch_whose_mask_grows_too(attention):
+    def inputs(batch, new, past):
+        mask = torch.ones(batch, past + new, dtype=torch.long)
+        mask[1:, 1:3] = 0
+        keys, values = torch.randn(2, batch, 2, past, 16)
+        return torch.randint(50, (batch, new)), mask[:, past:], mask[:, :past], [keys, values]
+
+    module = Padded(copy.deepcopy(llama()[0])).eval()
+    module.model.set_attn_implementation(attention)
+    batch, new, past = Dim("batch"), Dim("new"), Dim("past")
+    dims = {0: batch, 1: new}, {0: batch, 1: new}, {0: batch, 1: past}, [{0: batch, 2: past}] * 2
+    compiled = finish(*imported(module, inputs(2, 4, 0), dims))
+    assert len(compiled.linked.plan.appends) == 3
+    assert [kind for kind, _ in compiled.launched].count(KernelClass.ATTENTION) == 1
+    for sizes in [(2, 5, 0), (1, 1, 0), (3, 1, 9), (2, 3, 70)]:
+        *given, kept = inputs(*sizes)
+        with torch.no_grad():
+            expected = module(*given, kept)
+        for got, wanted in zip(compiled(*given, *kept), expected, strict=True):
+            assert comparison.compare(got, wanted.numpy()).mismatch is None
 
 
 def history(old, new):

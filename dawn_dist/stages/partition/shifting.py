@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch_mlir import ir
 
 from dawn_dist.ir import modules
-from dawn_dist.ir.attributes import DIMENSIONS, SHAPE, read_sizes, sizes_attribute
+from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, read_sizes, sizes_attribute
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Dimension, Signature
@@ -37,13 +37,15 @@ class Shift:
         values = {old: symbol(new) - 1 for old, new in self._names.items()}
         function = modules.main_function(module)
 
-        def shifted(stated: ir.DictAttr) -> ir.DictAttr:
-            attributes = {entry.name: entry.attr for entry in stated}
-            if SHAPE in attributes:
-                attributes[SHAPE] = sizes_attribute(_substituted(read_sizes(attributes[SHAPE]), values))
-            return ir.DictAttr.get(attributes)
+        def shifted(sizes: ir.StringAttr) -> ir.StringAttr:
+            return sizes_attribute(_substituted(read_sizes(sizes), values))
 
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(shifted, function.attributes["arg_attrs"])))
+        def of_argument(stated: ir.DictAttr) -> ir.DictAttr:
+            return ir.DictAttr.get({e.name: shifted(e.attr) if e.name == SHAPE else e.attr for e in stated})
+
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(of_argument, function.attributes["arg_attrs"])))
+        if CONSTRAINTS in function.attributes:
+            function.attributes[CONSTRAINTS] = shifted(function.attributes[CONSTRAINTS])
         stated = {entry.name: entry.attr for entry in function.attributes[DIMENSIONS]}
         for old, new in self._names.items():
             stated[new] = sizes_attribute(size + 1 for size in read_sizes(stated.pop(old)))
