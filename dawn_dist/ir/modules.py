@@ -3,37 +3,60 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import lru_cache
+from itertools import count
 
 from torch_mlir import ir
-from torch_mlir._mlir_libs import _stablehlo
-from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir._mlir_libs import _stablehlo, _torchMlir
 from torch_mlir.passmanager import PassManager
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 
 _LINE = re.compile(r'"(?:op|kernel)":(\d+):')
+_KERNELS_IN_A_CONTEXT = 100
+"""A context never frees a type or an attribute."""
+_uses = count()
 
 _stablehlo.register_stablehlo_passes()
 
 
+def context() -> AbstractContextManager[ir.Context]:
+    return _entered(_new_context())
+
+
+def kernel_context() -> AbstractContextManager[ir.Context]:
+    """One that other kernels have used, since loading the dialects takes longer than most kernels' steps."""
+    return _entered(_shared_context(next(_uses) // _KERNELS_IN_A_CONTEXT))
+
+
+@lru_cache(maxsize=1)
+def _shared_context(_generation: int) -> ir.Context:
+    return _new_context()
+
+
 @contextmanager
-def context() -> Iterator[ir.Context]:
-    with ExitStack() as stack, ir.Context() as created, ir.Location.unknown():
+def _entered(chosen: ir.Context) -> Iterator[ir.Context]:
+    with ExitStack() as stack, chosen, ir.Location.unknown():
         # Expressions are walked by recursion, and one kernel's can be some hundreds of ops deep.
         stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))
+        yield chosen
+
+
+def _new_context() -> ir.Context:
+    with ir.Context() as created, ir.Location.unknown():
         # Stages already run side by side, and one thread keeps diagnostics in order.
         created.enable_multithreading(False)
-        torch_dialect.register_dialect(created)
+        _torchMlir.register_dialect(created)
         # The bindings cannot register `tm_tensor`, but a pass that needs it loads it.
         PassManager.parse("builtin.module(func.func(convert-torch-to-tmtensor))").run(ir.Module.create().operation)
         # The same holds for `chlo`.
         PassManager.parse("builtin.module(func.func(stablehlo-complex-math-expander))").run(
             ir.Module.create().operation
         )
-        yield created
+    return created
 
 
 def parse(source: str | bytes) -> ir.Module:

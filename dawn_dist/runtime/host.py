@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
-from dawn_dist.runtime.gpu import vendors
+
+if TYPE_CHECKING:
+    from dawn_dist.runtime.gpu.hardware import Card
 
 MAX_THREADS = 1024
 SIMULATOR = "the simulator"
@@ -73,14 +76,14 @@ def describe_for(target: Target | None, count: int | None = None) -> str:
     """What a `verify` of `target` measures here: the CPU, the GPU, or the simulator where there is no such GPU."""
     if target is None or target.kind == "cpu":
         return describe(count)
-    card = vendors.find(target)
+    card = _card(target)
     return SIMULATOR if isinstance(card, str) else card.describe()
 
 
 def why_not(target: Target) -> str | None:
     """Why this machine cannot run code for `target`, or None if it can."""
     if target.kind != "cpu":
-        return card if isinstance(card := vendors.find(target), str) else None
+        return card if isinstance(card := _card(target), str) else None
     if sys.platform != "linux":
         return f"it is built for Linux, and this machine runs {platform.system()}"
     if (wanted := target.triple.partition("-")[0]) != architecture():
@@ -88,6 +91,13 @@ def why_not(target: Target) -> str | None:
     if missing := sorted(set(target.features) - features()):
         return f"it is built for {target.chip}, and this machine's CPU lacks {', '.join(missing)}"
     return None
+
+
+def _card(target: Target) -> "Card | str":
+    # This loads numpy, which a run for a CPU does not need in its driver.
+    from dawn_dist.runtime.gpu import vendors
+
+    return vendors.find(target)
 
 
 def _thread_count(name: str, value: object) -> int:

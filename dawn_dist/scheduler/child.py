@@ -14,8 +14,8 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,8 @@ from dawn_dist.stages.contract import Parts, Request
 STEP_BYTES = 128
 WHERE = signal.SIGUSR1
 """Makes the child print its Python stack, even from within native code."""
+_YOUNG_OBJECTS = 50_000
+"""Between collections. A stage builds one large graph, which Python's default of 700 has it walk again and again."""
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,11 @@ class _ParentBlobs:
         self._channel.ask(Expect(tuple(digests)))
 
 
-def serve(socket_fd: int, lifeline_fd: int, step_fd: int, arena_fd: int) -> None:
-    """A stage whose module has `preload` gets a process of its own each time, forked after that has run."""
+def serve(socket_fd: int, lifeline_fd: int, step_fd: int, arena_fd: int, expected: Iterable[str] = ()) -> None:
+    """A stage whose module has `preload` gets a process of its own each time, forked after that has run.
+
+    The `expected` modules are loaded before anything is asked for.
+    """
     _die_with_parent(lifeline_fd)
     faulthandler.enable()
     faulthandler.register(WHERE)
@@ -126,17 +131,35 @@ def serve(socket_fd: int, lifeline_fd: int, step_fd: int, arena_fd: int) -> None
     activity.listen(lambda step: os.pwrite(step_fd, step.encode()[:STEP_BYTES].ljust(STEP_BYTES), 0))
     os.set_inheritable(socket_fd, False)
     channel = Channel(socket.socket(fileno=socket_fd))
+    gc.set_threshold(_YOUNG_OBJECTS)
+    for name in expected:
+        with suppress(Exception), _loading():  # The stage that needs it reports the error.
+            importlib.import_module(name)
     while True:
         name, request = channel.receive()
         try:
-            module = importlib.import_module(name)
-            if forks := hasattr(module, "preload"):
-                module.preload(request)
+            with _loading():
+                module = importlib.import_module(name)
+                if forks := hasattr(module, "preload"):
+                    module.preload(request)
         except Exception as error:
             channel.send(_explain(error))
             continue
         work = partial(_run, module, request, channel, Arena(arena_fd))
         _in_fork(work, lifeline_fd) if forks else work()
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """What a library makes as it loads is never garbage, so no collection need look at it, now or later."""
+    loaded = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > loaded:
+            gc.freeze()
+        gc.enable()
 
 
 def _run(module: ModuleType, request: Request, channel: Channel, arena: Arena) -> None:

@@ -42,7 +42,7 @@ class Venue:
 def compile_zoo(store_url: str, order: Order, venue: Venue) -> Run:
     models = orders.read(order)
     _check_shared(Store(store_url))
-    return _on_ray(Store.create(store_url), order, models, None, venue)
+    return _drive_at(Store.create(store_url), order, models, None, venue)
 
 
 def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
@@ -55,7 +55,7 @@ def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
         refreshed = all("import" in job.products.pins for job in parent.snapshot.jobs)
         order = replace(parent.request.order, refresh=parent.request.order.refresh and not refreshed)
         models = orders.read_again(parent, venue.observer)
-        return _on_ray(store, orders.with_limits_of(order, limits), models, parent.request.id, venue)
+        return _drive_at(store, orders.with_limits_of(order, limits), models, parent.request.id, venue)
 
 
 def rerun(store: Store, parent: Run, job: Job, wish: reruns.Wish, venue: Venue) -> Run:
@@ -107,8 +107,9 @@ def _announced(store: Store, observer: Observer) -> AbstractContextManager[Lease
     return store.leases.held(on_wait=lambda: observer.note("waiting for gc to end"))
 
 
-def _on_ray(store: Store, order: Order, models: tuple[ModelRequest, ...], parent: str | None, venue: Venue) -> Run:
-    executor = venue.cluster() or PrivateRay(venue.observer)
+def _drive_at(store: Store, order: Order, models: tuple[ModelRequest, ...], parent: str | None, venue: Venue) -> Run:
+    is_alone = len({model.name for model in models}) == 1 and not venue.address
+    executor = venue.cluster() or (InProcess() if is_alone else PrivateRay(venue.observer))
     # Ray changes its workers' variables, so an import is given the user's. They never leave this machine.
     surroundings = Surroundings(order.folder, None if executor.is_remote else dict(os.environ))
     return drive(store, order, models, executor, parent, venue.observer, surroundings)

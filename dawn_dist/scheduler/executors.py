@@ -6,18 +6,22 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from dawn_dist import quantities
 from dawn_dist.artifacts.files import Files
 from dawn_dist.errors import DawnError, UsageError
 from dawn_dist.plan.binaries import Target
+from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import placement, worker
+from dawn_dist.scheduler import code, placement, spares, worker
 from dawn_dist.scheduler.placement import Needs, Node, Site
 from dawn_dist.scheduler.progress import Observer
 from dawn_dist.scheduler.survey import Machine, Terms
-from dawn_dist.scheduler.tasks import Task, Trail
+from dawn_dist.scheduler.tasks import Chain, Task, Trail
+from dawn_dist.stages.pipeline import PIPELINE
+from dawn_dist.targets import registry
 
 if TYPE_CHECKING:
     from dawn_dist.scheduler.fleet import Fleet
@@ -31,6 +35,8 @@ class Executor(ABC):
     """As it stands, it describes this machine."""
 
     is_remote = False
+    batch = 8
+    """Chains in a task. A kernel compiles in tens of milliseconds and a task on Ray costs a few."""
 
     def __init__(self) -> None:
         self.notices: list[str] = []
@@ -57,19 +63,40 @@ class Executor(ABC):
 
 
 class InProcess(Executor):
-    """For one job, whose `verify` is alone because it comes last."""
+    """For one model, whose stages take less time than Ray does to start."""
+
+    batch = 1
 
     def __init__(self) -> None:
         super().__init__()
-        self._slots = asyncio.Semaphore(min(host.threads(), _MOST_CHILDREN))
+        self._cores = min(host.threads(), _MOST_CHILDREN)
+        self._slots, self._turn = asyncio.Semaphore(self._cores), asyncio.Lock()
         self._stop = threading.Event()
+        self._modules: list[str] = []
+        self._foreseen = {"import": self._cores - 1, "linalg": self._cores}
+        """How many compilers to have started by each of these stages, which leave the other cores idle."""
+
+    async def open(self, files: Files, token: str, targets: Collection[str]) -> None:
+        if all(name in registry.NAMES for name in targets):
+            stages = (stage.module for stage in PIPELINE if stage.name not in ("import", "verify"))
+            self._modules = [*stages, *sorted({registry.backend_module(registry.kind(name)) for name in targets})]
 
     async def run(self, task: Task, needs: Needs) -> list[Trail]:
-        async with self._slots:
+        async with AsyncExitStack() as held:
+            # A measurement takes every core. Two that each had some would wait for ever.
+            async with self._turn:
+                for _ in range(min(needs.cpus, self._cores)):
+                    await held.enter_async_context(self._slots)
+            self._start_compilers(task.chains[0])
             return await asyncio.to_thread(worker.execute, task, self._stop)
 
     def close(self) -> None:
         self._stop.set()
+
+    def _start_compilers(self, chain: Chain) -> None:
+        count = self._foreseen.pop(chain.stages[0].name, 0)
+        if count and self._modules and not any(name.startswith(PLUGIN) for name in chain.request.inputs):
+            spares.start_compilers(count, code.current(), self._modules)
 
 
 class PrivateRay(Executor):

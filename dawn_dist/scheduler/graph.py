@@ -20,8 +20,6 @@ from dawn_dist.scheduler.tasks import Chain, Done, Setback, Task, Trail
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import Stage
 
-# A kernel compiles in tens of milliseconds and a task costs a few: this hides the cost and still spreads the work.
-_BATCH = 8
 _PAUSES = (0.5, 2.0, 5.0)
 """Seconds before each further try of a task that met a setback."""
 
@@ -99,7 +97,7 @@ class Graph:
             else:
                 self._land(name, found)
         # After a setback each chain goes alone, in case one of them was its cause.
-        size = 1 if setbacks else _BATCH
+        size = 1 if setbacks else self.executor.batch
         batches = (missed[start : start + size] for start in range(0, len(missed), size))
         await asyncio.gather(*(self._submit(batch, manner, setbacks) for batch in batches))
 

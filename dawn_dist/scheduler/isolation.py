@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ _SHORTEST_SECRET = 8
 # The child must run the very package that its parent took the keys from, however the parent found it.
 _BOOT = (
     "import sys; sys.path.insert(0, sys.argv.pop()); import dawn_dist; del sys.path[0]; "
-    "from dawn_dist.scheduler.child import serve; serve(*(int(sys.argv.pop(1)) for _ in range(4)))"
+    "from dawn_dist.scheduler.child import serve; serve(*(int(sys.argv.pop(1)) for _ in range(4)), sys.argv.pop().split())"
 )
 
 
@@ -69,7 +69,8 @@ class _StoppedError(Exception):
 
 
 class Child:
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: Surroundings, expected: Sequence[str] = ()) -> None:
+        """It starts to load the `expected` modules at once."""
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(_LOADING_SECONDS)
         self._channel = Channel(self._socket)
@@ -84,7 +85,7 @@ class Child:
         descriptors = (far_end.fileno(), held, self._step.fileno(), self._shared.fileno())
         with far_end, os.fdopen(held):
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, *map(str, descriptors), str(PACKAGE.parent)],
+                [sys.executable, "-P", "-c", _BOOT, *map(str, descriptors), " ".join(expected), str(PACKAGE.parent)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

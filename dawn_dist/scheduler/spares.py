@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from dawn_dist.scheduler import keys
 from dawn_dist.scheduler.code import Code
 from dawn_dist.scheduler.isolation import Child, Surroundings
 from dawn_dist.stages.contract import Request
+
+COMPILING = "compile"
 
 
 class _Spare(NamedTuple):
@@ -29,7 +31,8 @@ def lent(purpose: str, state: object, surroundings: Surroundings | None = None) 
     """`state` stands for all that a child takes in as it starts. One that started in another state is ended."""
     child = None
     with _lock:
-        for spare in [spare for spare in _idle if spare.purpose == purpose]:
+        # The last to have worked goes first, since the others may still be loading.
+        for spare in [spare for spare in reversed(_idle) if spare.purpose == purpose]:
             if spare.state != state or not spare.child.alive:
                 _idle.remove(spare)
                 spare.child.close()
@@ -44,6 +47,14 @@ def lent(purpose: str, state: object, surroundings: Surroundings | None = None) 
             _idle.append(_Spare(purpose, state, child))
 
 
+def start_compilers(count: int, source: Code, modules: Sequence[str]) -> None:
+    """Has that many children load these modules while another stage runs. Those that are idle count."""
+    with _lock:
+        ready = sum(spare.purpose == COMPILING and spare.state is source for spare in _idle)
+        for _ in range(count - ready):
+            _idle.insert(0, _Spare(COMPILING, source, Child(Surroundings(), modules)))
+
+
 def for_request(purpose: str, source: Code, request: Request) -> AbstractContextManager[Child]:
     """A child that has loaded someone else's code serves only requests with the very same."""
     foreign = {name: digest for name, digest in request.inputs.items() if name.startswith(PLUGIN)}
@@ -54,6 +65,9 @@ def for_request(purpose: str, source: Code, request: Request) -> AbstractContext
 
 @atexit.register
 def _close_idle() -> None:
+    # They all start to die at once, and are then waited for.
+    for spare in _idle:
+        spare.child.abandon()
     while _idle:
         _idle.pop().child.close()
 

@@ -135,4 +135,4 @@ class _Worker:
             # It must see only the device that Ray has given this task, and let go of it afterwards.
             return closing(Child(Surroundings()))
         # Compiled code gets a child of its own, so that a stray write in a kernel cannot reach a compiler's memory.
-        return spares.for_request(task.hardware or "compile", source, chain.request)
+        return spares.for_request(task.hardware or spares.COMPILING, source, chain.request)

@@ -8,7 +8,7 @@ from dawn_dist.targets import registry
 
 def run(request: Request, blobs: Blobs) -> Parts:
     backend = registry.backend(request.resolved_target)
-    with modules.context():
+    with modules.kernel_context():
         module = modules.parse(blobs.get(request.inputs["schedule.ir"]))
         steps.run(customised(backend.to_llvm_dialect(), request, blobs), module)
         dialect = modules.text(module)

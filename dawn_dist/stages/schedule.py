@@ -19,7 +19,7 @@ from dawn_dist.targets import registry
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
-    with modules.context():
+    with modules.kernel_context():
         module = modules.parse(blobs.get(request.inputs["partition.kernel"]))
         activity.begin("choose-schedule")
         steps.run(customised(_own_steps(module, request, blobs), request, blobs), module)

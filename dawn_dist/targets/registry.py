@@ -48,6 +48,10 @@ def backend_package(target: Target) -> str:
     return f"dawn_dist.targets.{target.kind}"
 
 
+def backend_module(kind: str) -> str:
+    return f"dawn_dist.targets.{kind}.backend"
+
+
 def tools(kind: str) -> tuple[str, ...]:
     """The distributions that only this kind of target's `codegen` uses. Their versions enter its key."""
     return {"cuda": ("nvidia-cuda-nvcc-cu12",), "rocm": ("ziglang", "msgspec", "pyelftools")}.get(kind, ())
@@ -56,4 +60,4 @@ def tools(kind: str) -> tuple[str, ...]:
 def backend(target: Target) -> Backend:
     if target.entry_point:
         return cast(Backend, packages.load(packages.TARGETS, target.entry_point).create(target))
-    return cast(Backend, importlib.import_module(f"{backend_package(target)}.backend").create(target))
+    return cast(Backend, importlib.import_module(backend_module(target.kind)).create(target))

@@ -1,5 +1,6 @@
 """Whole runs on the private Ray. Each test is a story, because every start of Ray and every import costs seconds."""
 
+import json
 import os
 import pty
 import re
@@ -7,8 +8,10 @@ import signal
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import parser
 
 import dawn_dist
 from dawn_dist.scheduler.code import PACKAGE
@@ -38,6 +41,7 @@ class Spectrum(torch.nn.Module):
 def build():
     return Spectrum(), (torch.eye(3),)
 """
+RELU = '<ir_version: 10, opset_import: ["" : 20]> net (float[5] x) => (float[5] y) { y = Relu(x) }'
 STUCK = """\
 import os, pathlib, time
 
@@ -52,6 +56,7 @@ import sys, psutil
 print(*(c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and str(c.pid) in sys.argv))
 """
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from dawn_dist.cli import main; main()"
+ON_RAY = "--address=local"
 
 
 def write(sandbox, **files):
@@ -152,9 +157,9 @@ def test_an_edit_to_a_model_or_its_helper_reruns_that_model_alone(sandbox):
     assert sandbox.dawn("resume").returncode == 2
 
 
-def start_stuck(sandbox, **options):
+def start_stuck(sandbox, *arguments, **options):
     write(sandbox, stuck_py=STUCK)
-    driver = sandbox.start_dawn("compile", "stuck.py:build", start_new_session=True, **options)
+    driver = sandbox.start_dawn("compile", "stuck.py:build", *arguments, start_new_session=True, **options)
     eventually(lambda: (sandbox.folder / "stuck.pid").exists() or driver.poll() is not None)
     return driver
 
@@ -162,7 +167,7 @@ def start_stuck(sandbox, **options):
 def test_ctrl_c_on_a_terminal_leaves_a_usable_store_and_no_process(sandbox):
     screen, terminal = pty.openpty()
     sandbox.environment["TERM"] = "xterm"
-    driver = start_stuck(sandbox, stderr=terminal)
+    driver = start_stuck(sandbox, ON_RAY, stderr=terminal)
     os.close(terminal)
     try:
         assert sandbox.json("status")["state"] == "live"
@@ -182,8 +187,9 @@ def test_ctrl_c_on_a_terminal_leaves_a_usable_store_and_no_process(sandbox):
     assert (report["state"], statuses(report)) == ("interrupted", {"stuck": "blocked"})
 
 
-def test_sigterm_stops_a_run_as_ctrl_c_does(sandbox):
-    driver = start_stuck(sandbox)
+@pytest.mark.parametrize("arguments", [(ON_RAY,), ()], ids=["on Ray", "alone"])
+def test_sigterm_stops_a_run_as_ctrl_c_does(sandbox, arguments):
+    driver = start_stuck(sandbox, *arguments)
     driver.terminate()
     done = sandbox.finish(driver)
     assert (done.returncode, "Traceback" in done.stderr) == (130, False)
@@ -193,13 +199,21 @@ def test_sigterm_stops_a_run_as_ctrl_c_does(sandbox):
 
 @pytest.mark.slow
 def test_a_killed_driver_leaves_a_dead_run_that_resume_finishes(sandbox):
-    driver = start_stuck(sandbox)
+    driver = start_stuck(sandbox, ON_RAY)
     driver.kill()
     sandbox.finish(driver)
     eventually(lambda: not sandbox.processes())
     assert sandbox.json("status", status=1)["state"] == "dead"
     write(sandbox, stuck_py=PLAIN)
     assert statuses(sandbox.json("resume")) == {"stuck": "verified"}
+
+
+def test_one_model_needs_no_ray_and_leaves_no_process(sandbox):
+    onnx.save(parser.parse_model(RELU), sandbox.folder / "relu.onnx")
+    done = sandbox.python(WITHOUT_RAY, "compile", "relu.onnx", "--target", "cpu", "--target", FOREIGN, "--json")
+    assert done.returncode == 0, done.stderr
+    assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["verified", "compiled"]
+    assert not sandbox.processes()
 
 
 def test_only_one_module_imports_ray():
