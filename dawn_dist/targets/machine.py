@@ -1,5 +1,6 @@
 """LLVM's code generator for a target."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,7 @@ from dawn_dist.plan.binaries import Target
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     # With AVX2, a masked load whose first and last lanes are known to be on becomes a plain load of unknown size.
     # If it feeds a store, this pass aborts on it.
     llvm.set_option("dawn", "--x86-disable-avoid-SFB")
@@ -64,8 +66,11 @@ def optimise(module: llvm.ModuleRef, target: Target) -> None:
 
 
 def emit(source: str, target: Target) -> tuple[str, bytes]:
-    """The assembly and the object file. Generating code changes a module, so each gets its own."""
+    """The assembly and the object file. llvmlite assembles only its host's code, and generates any other twice."""
     assembly = emit_assembly(source, target)
+    if target.triple.startswith("x86_64") and platform.machine() == "x86_64":
+        escaped = assembly.replace("\\", r"\5C").replace('"', r"\22")
+        source = f'module asm "{escaped}"'
     with parsed(source, target) as module:
         activity.begin("emit-object")
         return assembly, bytes(target_machine(target).emit_object(module))
