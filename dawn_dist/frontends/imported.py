@@ -1,6 +1,9 @@
 """What every front end makes of a model."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -32,3 +35,20 @@ def stored(array: Array | np.generic, put: Put) -> StoredTensor:
     """A row-major array is not copied."""
     dtype, dense = dtype_of(array), np.asarray(array, array.dtype.newbyteorder("="), order="C")
     return StoredTensor(dtype, dense.shape, put(dense.reshape(-1).view(np.uint8).data))
+
+
+@contextmanager
+def storing(weights: Iterable[Array], put: Put) -> Iterator[tuple[Future[Weights], Put]]:
+    """Stores the weights on another thread. Until that is done, only the `Put` that it gives may be used."""
+    turn = threading.Lock()
+
+    def in_turn(data: memoryview) -> Digest:
+        with turn:
+            return put(data)
+
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(lambda: Weights(tuple(stored(array, in_turn).blob for array in weights)))
+        try:
+            yield done, in_turn
+        finally:
+            done.result()  # A bad weight is the cause of whatever else failed meanwhile.

@@ -15,6 +15,8 @@ from dawn_dist.plan.model import Digest
 
 _TICK, _COARSE_TICK = 0.02, 2.0
 """The longest steps of a file system's clock, in seconds: with fractions of a second, and without (as on FAT)."""
+_CHUNK = 16 << 20
+"""Large, since a thread that hashes beside a busy one waits some milliseconds for the GIL after each."""
 
 
 class Found(StrEnum):
@@ -42,8 +44,13 @@ class Entry:
         return int(self.stamp.split()[2])
 
     @property
+    def size(self) -> int:
+        """Of a file."""
+        return int(self.stamp.split()[0])
+
+    @property
     def is_empty_file(self) -> bool:
-        return self.found is Found.FILE and self.stamp.split()[0] == "0"
+        return self.found is Found.FILE and not self.size
 
 
 @dataclass(frozen=True)
@@ -123,8 +130,11 @@ def look(path: str) -> Entry:
 
 def file_digest(path: str) -> Digest | None:
     try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with Path(path).open("rb", buffering=0) as file:
+            hashed, chunk = hashlib.sha256(), bytearray(min(_CHUNK, os.fstat(file.fileno()).st_size + 1))
+            while count := file.readinto(chunk):
+                hashed.update(memoryview(chunk)[:count])
+            return hashed.hexdigest()
     except OSError:
         return None
 

@@ -5,15 +5,19 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from dawn_dist.frontends import installed, reads
 from dawn_dist.frontends.installed import Owner
 from dawn_dist.frontends.reads import Entry, Found, Package, Reads
+from dawn_dist.plan.model import Digest
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _SHARED_MEMORY = "/dev/shm/"
+_LARGE = 16 << 20
+"""Bytes. A larger file is hashed while the import goes on."""
 
 
 class Recorder:
@@ -31,6 +35,8 @@ class Recorder:
         self._library_files: set[str] = set()
         self._variables: set[str] = set()
         self._unrepeatable: str | None = None
+        self._hasher = ThreadPoolExecutor(1)
+        self._digests: dict[Entry, Future[Digest | None]] = {}
 
     @property
     def is_paused(self) -> bool:
@@ -56,6 +62,7 @@ class Recorder:
             self.probe(path)
             if path not in self._written:
                 self._opened.add(path)
+                self._hash_meanwhile(self._first[path])
 
     def list_folder(self, path: str) -> None:
         if path not in self._listings and self._is_input(path):
@@ -90,6 +97,20 @@ class Recorder:
         variables = tuple(reads.variable(name, self._environment.get(name)) for name in sorted(self._variables))
         return Reads(entries, packages, variables, self._module_folders(), hub_commit, self._unrepeatable)
 
+    def _hash_meanwhile(self, entry: Entry) -> None:
+        def digest() -> Digest | None:
+            with self.paused():
+                return reads.file_digest(entry.path)
+
+        if entry not in self._digests and entry.found is Found.FILE and entry.size > _LARGE:
+            self._digests[entry] = self._hasher.submit(digest)
+
+    def _with_digest(self, entry: Entry) -> Entry:
+        if entry.found is not Found.FILE:
+            return entry
+        started = self._digests.get(entry)
+        return dataclasses.replace(entry, digest=started.result() if started else reads.file_digest(entry.path))
+
     def _is_input(self, path: str) -> bool:
         is_system = (path + os.sep).startswith(_SYSTEM) and not path.startswith(_SHARED_MEMORY)
         return not is_system and path not in self._own and installed.owner(path) is Owner.USER
@@ -111,7 +132,7 @@ class Recorder:
             names = (self._listings[path] - made) | (reads.folder_names(path) & made)
             return dataclasses.replace(first, digest=reads.names_digest(names))
         # Download caches touch their empty markers on every use, and only a digest shows that nothing changed.
-        entry = _with_digest(first) if path in self._opened or first.is_empty_file else first
+        entry = self._with_digest(first) if path in self._opened or first.is_empty_file else first
         # If the file has changed since it was opened, the digest is not of what was read, and the stamp must decide.
         return entry if reads.look(path) == first else first
 
@@ -124,10 +145,6 @@ class Recorder:
         }
         # A folder that the import put there itself, as it does the source's, would be put there again.
         return tuple(sorted(f for f in parents if 0 < sys.path.count(f) <= self._search_path.count(f)))
-
-
-def _with_digest(entry: Entry) -> Entry:
-    return dataclasses.replace(entry, digest=reads.file_digest(entry.path)) if entry.found is Found.FILE else entry
 
 
 def _module_files(*names: str) -> set[str]:

@@ -47,6 +47,31 @@ def test_external_data_is_read_and_recorded(tmp_path):
     assert {str(path), str(tmp_path / "weights.bin")} <= read
 
 
+def with_large_external_data(folder, dtype=np.float32):
+    name = {np.float32: "float", np.float16: "float16"}[dtype]
+    weights = {"a": random(8, 333).astype(dtype), "b": random(333, 4).astype(dtype)}
+    model = parse(f"({name}[2,8] x) => ({name}[2,4] y) {{ p = MatMul(x, a) \n y = MatMul(p, b) }}", **weights)
+    onnx.save(model, folder / "inline.onnx")
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_data_that_stays_in_its_file_imports_as_it_does_inline(tmp_path, dtype):
+    apart, inline = load(with_large_external_data(tmp_path, dtype)), load(tmp_path / "inline.onnx")
+    assert (apart.imported.weights, apart.imported.reference) == (inline.imported.weights, inline.imported.reference)
+
+
+def test_external_data_of_another_shape_is_named(tmp_path):
+    path = with_large_external_data(tmp_path)
+    model = onnx.load(path, load_external_data=False)
+    (length,) = (entry for entry in model.graph.initializer[0].external_data if entry.key == "length")
+    length.value = "4000"
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(StageError, match=r"the data of 'a' does not fit its shape \[8, 333\]"):
+        load(path)
+
+
 @pytest.mark.parametrize("location", ["../weights.bin", "{}/weights.bin", "link.bin"])
 def test_external_data_stays_in_the_models_folder(tmp_path, location):
     path = with_external_data(tmp_path / "model", location.format(tmp_path))

@@ -42,6 +42,9 @@ def literals(graph: GraphProto) -> set[str]:
 
 def array(tensor: TensorProto) -> Array:
     try:
+        if files.is_external(tensor):
+            element = helper.tensor_dtype_to_np_dtype(tensor.data_type).newbyteorder("<")
+            return np.frombuffer(files.mapped(tensor), element).reshape(tensor.dims)
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError) as error:
         raise StageError(f"the data of {tensor.name!r} does not fit its shape {list(tensor.dims)}: {error}") from None

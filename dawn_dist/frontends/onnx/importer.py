@@ -7,13 +7,13 @@ from onnx.reference.ops import load_op
 
 from dawn_dist import activity
 from dawn_dist.frontends import examples
-from dawn_dist.frontends.imported import Imported, Put, stored
+from dawn_dist.frontends.imported import Imported, Put, storing
 from dawn_dist.frontends.onnx import constants, dimensions, files, inputs, reference, translation, writing
 from dawn_dist.frontends.onnx.graphs import Operation, Value
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir import modules
 from dawn_dist.lowerings.onnx.dialect import OP_PREFIX
-from dawn_dist.plan.model import DType, Op, OpTable, Signature, TensorSpec, Weights
+from dawn_dist.plan.model import DType, Op, OpTable, Signature, TensorSpec
 
 
 def preload() -> None:
@@ -41,13 +41,13 @@ def import_source(source: Source, put: Put) -> Imported:
         TensorSpec(o.name, x.dtype, x.shape) for o, x in zip(model.graph.output, graph.results, strict=True)
     )
     signature = Signature(_specs(weights), _specs(graph.arguments), outputs, varying, translated.constraints)
-    activity.begin("weights")
-    blobs = Weights(tuple(stored(constants.array(tensor), put).blob for tensor in weights.values()))
     used = {value.dtype for value in values}
     narrowest = next((dtype for dtype in DType if dtype.is_float and dtype in used), DType.F32)
     arrays = inputs.at_shapes(model.graph, arrays, translated.inputs.example_shapes)
-    answers = reference.make(model, path, signature, arrays, given, narrowest, put)
-    return Imported(text, signature, OpTable(tuple(_describe(*each) for each in ids.items())), blobs, answers)
+    with storing(map(constants.array, weights.values()), put) as (blobs, shared_put):
+        answers = reference.make(model, path, signature, arrays, given, narrowest, shared_put)
+        activity.begin("weights")
+    return Imported(text, signature, OpTable(tuple(_describe(*each) for each in ids.items())), blobs.result(), answers)
 
 
 def _specs(values: Iterable[Value]) -> tuple[TensorSpec, ...]:

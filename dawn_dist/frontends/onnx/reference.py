@@ -50,8 +50,8 @@ def make(
     put: Put,
 ) -> Reference:
     """`dtype` is the narrowest floating type that the model computes in."""
-    _declare_dynamic(model, signature)
-    own = cache(lambda: _load(_rounding(model)) if dtype.is_half else _load(model, path))
+    file = None if _declare_dynamic(model, signature) and not _is_huge(model) else path
+    own = cache(lambda: _load(_rounding(model)) if dtype.is_half else _load(model, file))
     wide = cache(lambda: _load(_widened(model)))
 
     def answer(feeds: Mapping[str, Array]) -> list[Array]:
@@ -85,8 +85,8 @@ def make(
     return Reference(tuple(found), framework, dtype)
 
 
-def _declare_dynamic(model: ModelProto, signature: Signature) -> None:
-    """ONNX Runtime holds a model to the sizes that it states, and `dynamic` may have set some of them free."""
+def _declare_dynamic(model: ModelProto, signature: Signature) -> bool:
+    """ONNX Runtime holds a model to the sizes that it states. Whether `dynamic` has set some of them free."""
     declared = {each.name: each.type.tensor_type.shape.dim for each in model.graph.input}
     pairs = (pair for spec in signature.inputs for pair in zip(declared[spec.name], spec.shape, strict=False))
     for axis in (freed := [axis for axis, size in pairs if axis.dim_value > 0 and not isinstance(size, int)]):
@@ -94,6 +94,7 @@ def _declare_dynamic(model: ModelProto, signature: Signature) -> None:
     for graph in files.all_graphs(model) if freed else ():
         for value in (*graph.output, *graph.value_info):
             value.type.tensor_type.ClearField("shape")
+    return bool(freed)
 
 
 def _load(model: ModelProto, path: Path | None = None) -> tuple[_Run, str]:
@@ -103,13 +104,30 @@ def _load(model: ModelProto, path: Path | None = None) -> tuple[_Run, str]:
     # Its optimisations change the arithmetic, and so does the way that it splits a sum among threads.
     options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-    is_huge = sum(len(tensor.raw_data) for tensor in files.tensors(model)) > onnx.checker.MAXIMUM_PROTOBUF // 2
+    # Packing would copy every weight for the sake of one call.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    start = partial(engine.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
+    session = None
+    # From the file, it maps external data. It is stricter than Dawn about where that may be.
+    with suppress(Exception):
+        session = start(str(path)) if path else None
     try:
-        given = str(path) if is_huge and path else model.SerializeToString()
-        session = engine.InferenceSession(given, options, providers=["CPUExecutionProvider"])
+        session = session or start(_whole(model).SerializeToString())
     except Exception as refusal:
-        return partial(_evaluate, model, refusal), f"the reference implementation of onnx {onnx.__version__}"
+        return partial(_evaluate, _whole(model), refusal), f"the reference implementation of onnx {onnx.__version__}"
     return lambda inputs: session.run(None, dict(inputs)), f"onnxruntime {engine.__version__}"
+
+
+def _is_huge(model: ModelProto) -> bool:
+    return bool(sum(map(files.length, files.tensors(model))) > onnx.checker.MAXIMUM_PROTOBUF // 2)
+
+
+def _whole(original: ModelProto) -> ModelProto:
+    """A copy with all its data in it. Another thread may be reading the original's."""
+    model = copy.deepcopy(original)
+    for tensor in files.tensors(model):
+        files.take_in(tensor)
+    return model
 
 
 def _evaluate(model: ModelProto, refusal: Exception, inputs: Mapping[str, Array]) -> list[Array]:
@@ -155,7 +173,7 @@ def _in_float32(
 
 
 def _widened(original: ModelProto) -> ModelProto:
-    model = copy.deepcopy(original)
+    model = _whole(original)
     for tensor in files.tensors(model):
         if tensor.data_type in _HALVES:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
