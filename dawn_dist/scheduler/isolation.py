@@ -34,7 +34,8 @@ _SHORTEST_SECRET = 8
 # The child must run the very package that its parent took the keys from, however the parent found it.
 _BOOT = (
     "import sys; sys.path.insert(0, sys.argv.pop()); import dawn_dist; del sys.path[0]; "
-    "from dawn_dist.scheduler.child import serve; serve(*(int(sys.argv.pop(1)) for _ in range(4)), sys.argv.pop().split())"
+    "from dawn_dist.scheduler.child import serve; "
+    "serve(*(int(sys.argv.pop(1)) for _ in range(4)), sys.argv.pop().split())"
 )
 
 
