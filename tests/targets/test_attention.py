@@ -119,3 +119,14 @@ def test_masks_at_any_size():
         for sizes in [(1, 1), (1, 200), (3, 63), (65, 65), (131, 129), (150, 270)]:
             mask = blocky(150, 270)[: sizes[0], : sizes[1]]
             compiling.assert_matches(compiled, module, (*heads(*sizes, 20, 5, count=1), mask))
+
+
+def test_a_bias_with_its_heads_innermost_is_laid_out_once():
+    def model(query, key, value, bias):
+        return attend(attend(query, key, value, bias.permute(2, 0, 1)), key, value, bias.permute(2, 0, 1))
+
+    compiled = check(model, *heads(20, 30, 8, 8), torch.randn(20, 30, 3), chip=compiling.HERE)
+    attentions = [launch for launch in compiled.linked.plan.call if len(launch.reads) == 4]
+    assert [(launch.reads[3].strides[-1], launch.reads[3].buffer) for launch in attentions] == [
+        (1, attentions[0].reads[3].buffer)
+    ] * 2

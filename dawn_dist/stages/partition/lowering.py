@@ -131,7 +131,10 @@ class Lowering:
         for (operand, _), matrix in zip(viewed, matrices, strict=True):
             load = self._inlined(operand, batch | matrix)
             assert isinstance(load, Load)
-            loads.append(load if is_flat(load) else self._dense(load, batch | matrix))
+            # A bias that comes from a table of positions has its heads innermost, and every layer would gather it.
+            steps = (indexing.stride(tensors.address(load), loop) for loop in matrix)
+            is_scattered = operand in attention.masks and {0, 1}.isdisjoint(steps)
+            loads.append(load if is_flat(load) and not is_scattered else self._dense(load, batch | matrix))
         written = indexing.dot((*tensors.identity(attention.shape[:-2]), symbol(ROW), symbol(COLUMN)), output.strides)
         # Grouped keys divide the head's index. With heads as two loops, they merely skip the inner one.
         loops = Loops([batch], [written, *map(tensors.address, loads)])
