@@ -69,6 +69,10 @@ CASES = [
          t = Trilu(f) \n u = Mul(t, c) \n k = Cast<to = 1>(n) \n q = Sqrt(k) \n y = Div(u, q)""", back=np.int64(-1)),
     case("rounded-floats", ROWS, SEQ + """ \n k = Cast<to = 1>(n) \n h = Div(k, three) \n c = Ceil(h)
          i = Cast<to = 7>(c) \n v = Unsqueeze(i, at0) \n y = Slice(x, at0, v, at1)""", three=np.float32(3)),
+    case("sizes-as-floats", ROWS, SEQ + """ \n k = Cast<to = 1>(n) \n less = Sub(k, unit) \n d = Div(k, less)
+         big = Mul(k, million) \n y = Min(d, big) \n more = Add(k, unit) \n z = Range(unit, more, unit)
+         m = Sub(n, one) \n g = Max(m, one) \n q = Div(n, g) \n r = Mod(n, g)""",
+         outputs="float[] y, float[] z, int64[] q, int64[] r", unit=np.float32(1), million=np.float32(1e6)),
     case("statistics", ROWS, """m = ReduceMean(x, at1) \n d = Sub(x, m) \n y = LogSoftmax<axis = 1>(d)
          i = ArgMax<axis = 1>(x) \n l = Gather<axis = 1>(x, last)""", outputs="float[] y, int64[] i, float[] l"),
     case("tile-and-pad", ROWS, """s = Shape(x) \n r = Min(s, at2) \n t = Tile(x, r) \n p = Pad<mode = "edge">(t, pads)

@@ -1,7 +1,8 @@
 """A model's arithmetic on shapes, where some of the sizes are expressions over its dimensions.
 
 Such a constant is an array of objects. An element is an integer or an expression, whatever the tensor's type, and a
-truth is 0 or 1. A float may also be a `Ratio`, on its way to being rounded.
+truth is 0 or 1. A float may also be a `Ratio`, on its way to being rounded. Floats are taken to be exact, which
+`hold_within` makes sure of once a size comes to depend on one.
 """
 
 import operator
@@ -62,7 +63,6 @@ def _sides(element: Any) -> tuple[Any, ...]:
 
 
 def is_whole(elements: Array) -> bool:
-    """Only such an array is a constant of the code."""
     return elements.dtype != object or all(isinstance(each, int | shapes.Expr) for each in elements.flat)
 
 
@@ -78,11 +78,16 @@ def evaluate(
         result = _computed(node, [None if each is None else _each(_exact, each) for each in operands], taken, made)
     except _InexpressibleError:
         return None
-    # Making a float of a size is the same rounding here as in the model. It is what is done with one that may differ.
-    if not (node.op_type == "Cast" and made.is_float):
-        for held, dtype in ((result, made), *([(operands[0], taken)] if taken.is_float else [])):
-            _each(partial(_hold_within, dtype), held)
-    return [array(result, made)]
+    return [array(result, made)] if made.is_float or hold_within(result, made) else None
+
+
+def hold_within(elements: Array, dtype: DType) -> bool:
+    """Keeps to the sizes at which these numbers neither wrap around nor round. False if there are none."""
+    if dtype in (DType.BOOL, DType.I64):
+        return True
+    low, high = (-_EXACT_BELOW[dtype], _EXACT_BELOW[dtype]) if dtype.is_float else map(int, scalars.limits(dtype))
+    tops = (_sides(each)[0] for each in elements.flat if not isinstance(each, float))
+    return all(sizes.insist("le", low, top) and sizes.insist("le", top, high) for top in tops)
 
 
 def _each(function: Callable[..., Any], *operands: Any) -> Array:
@@ -113,10 +118,10 @@ def _computed(node: NodeProto, operands: Sequence[Any], taken: DType, made: DTyp
         case "Cast":
             return _each(_whole if made.is_float else _truncated, *operands)
         case "Div":
-            return _each(_quotient if taken.is_float else lambda a, b: _truncated(_quotient(a, b)), *operands)
+            return _each(_quotient if taken.is_float else lambda a, b: _truncated(_quotient(a, _divisor(b))), *operands)
         case "Mod" if not taken.is_float:
             rounded = _truncated if given.get("fmod") else _floor
-            return _each(lambda a, b: a - b * rounded(_quotient(a, b)), *operands)
+            return _each(lambda a, b: a - b * rounded(_quotient(a, _divisor(b))), *operands)
         case "Clip" if not given:
             result = operands[0]
             for bound, limit in zip(operands[1:], ("Max", "Min"), strict=False):
@@ -176,10 +181,17 @@ def _product(left: Size | Ratio, right: Size | Ratio) -> Size | Ratio:
 
 def _quotient(left: Size | Ratio, right: Size | Ratio) -> Size | Ratio:
     a, b = _unrounded(left), _unrounded(right)
-    sign = -1 if sizes.choose("le", b.top, -1) else 1
-    if not sizes.insist("le", 1, b.top * sign):
+    sign = -1 if sizes.at_most(b.top, -1) else 1
+    if not sizes.at_most(1, b.top * sign):
         raise _InexpressibleError
     return _reduced(a.top * b.bottom * sign, a.bottom * b.top * sign)
+
+
+def _divisor(size: Size) -> Size:
+    """An integer's, which may not be zero. A dynamic one is taken to be positive."""
+    if isinstance(size, int) or not sizes.insist("le", 1, size):
+        return size
+    return sizes.maximum(size, 1)
 
 
 def _floor(number: Size | Ratio) -> Size:
@@ -235,12 +247,3 @@ _BY_ELEMENT: Mapping[str, Callable[..., Size | Ratio]] = {
     "Ceil": _ceiling,
 }
 _REDUCED = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
-
-
-def _hold_within(dtype: DType, element: float | Size | Ratio) -> None:
-    """An expression neither wraps around nor rounds, so the sizes must be those at which the model's numbers do not."""
-    if dtype not in (DType.BOOL, DType.I64) and isinstance(element, shapes.Expr | Ratio):
-        low, high = (-_EXACT_BELOW[dtype], _EXACT_BELOW[dtype]) if dtype.is_float else scalars.limits(dtype)
-        top = _ratio(element).top
-        sizes.insist("le", int(low), top)
-        sizes.insist("le", top, int(high))

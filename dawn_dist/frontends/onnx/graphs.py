@@ -39,7 +39,7 @@ class Value:
     weight: TensorProto | None = None
     operation: Operation | None = None
     ratios: Array | None = None
-    """What an operation makes, if those are fractions of sizes, which only the translation can work with."""
+    """What an operation makes, if those are floats that follow from sizes. A shape may yet be made of them."""
 
     @property
     def elements(self) -> Array | None:

@@ -249,12 +249,15 @@ class _Translator:
             return []
         if not any(each is not None and expressions.symbols(each) for each in given):
             return []
-        arrays = expressions.evaluate(node, scope.opsets[""], given, operands[0].dtype, results[0].dtype) or []
-        if all(map(expressions.is_whole, arrays)):
-            return [graphs.constant(x.name, array, x.dtype) for x, array in zip(results, arrays, strict=False)]
-        for result, array in zip(results, arrays, strict=False):
-            result.ratios = array
-        return []
+        dtype = results[0].dtype
+        arrays = expressions.evaluate(node, scope.opsets[""], given, operands[0].dtype, dtype) or []
+        if dtype.is_float and any(map(expressions.symbols, arrays)):
+            for result, array in zip(results, arrays, strict=False):
+                result.ratios = array
+            return []
+        if not (arrays and (dtype.is_float or _are_exact(filter(None, operands)))):
+            return []
+        return [graphs.constant(x.name, array, dtype) for x, array in zip(results, arrays, strict=False)]
 
     def call(
         self, function: FunctionProto, node: NodeProto, operands: Sequence[Value | None], origin: Origin, outer: _Scope
@@ -291,7 +294,10 @@ class _Translator:
                 made = table.lower(described, [given[x] if x else None for x in operation.operands])
             except NotConstantError as error:
                 operand = next(value for value, tensor in given.items() if tensor is error.tensor)
-                raise _DataDependentError(self.knowledge.subject, operand) from None
+                if operand.ratios is None or not (expressions.is_whole(operand.ratios) and _are_exact([operand])):
+                    raise _DataDependentError(self.knowledge.subject, operand) from None
+                whole = graphs.constant(operand.name, operand.ratios, operand.dtype)
+                return self.operation(node, schema, [whole if x is operand else x for x in operands], origin, scope)
         if node.op_type == "Gather" and operands[0] and operands[1]:
             positions.hold_within(operands[1], operands[0].shape[operation.attributes["axis"]])
         operation.results = [
@@ -337,6 +343,11 @@ class _Translator:
 
 def _sizes(name: str, listed: Any) -> Value:
     return graphs.constant(name, expressions.array(listed, DType.I64), DType.I64)
+
+
+def _are_exact(values: Iterable[Value]) -> bool:
+    """Of the floats that these come from."""
+    return all(expressions.hold_within(x.ratios, x.dtype) for x in graphs.ancestors(values) if x.ratios is not None)
 
 
 def _stand_in(value: Value) -> Tensor:
