@@ -90,7 +90,8 @@ def _import_local(source: Source, put: Put) -> Imported:
             raise StageError("a JAX function is compiled with the types of its example inputs")
         listed = examples.read(source) or {spec.name: examples.generate(spec) for spec in source.inputs}
         example_inputs, dynamic_shapes = (*given, None, None)[:2]
-        return jax_importer.import_live(model, listed or example_inputs, dynamic_shapes, put, source)
+        arrays = tuple(listed.values()) if "arr_0" in listed else listed
+        return jax_importer.import_live(model, arrays or example_inputs, dynamic_shapes, put, source)
     from dawn_dist.frontends.pytorch import importer, loading
 
     return importer.import_loaded(loading.load_built(source, built), source, put)
