@@ -108,6 +108,28 @@ def test_what_jax_exports_keeps_its_assertions(tmp_path):
             compiled(*(normal(count, 4) for count in rows))
 
 
+ATTENTION = """
+func.func @main(%q: TYPE, %k: TYPE, %v: TYPE) -> TYPE {
+  %none = torch.constant.none
+  %zero = torch.constant.float 0.0
+  %no = torch.constant.bool false
+  %0 = torch.aten.scaled_dot_product_attention %q, %k, %v, %none, %zero, %no, %none, %no
+    : TYPE, TYPE, TYPE, !torch.none, !torch.float, !torch.bool, !torch.none, !torch.bool -> TYPE
+  return %0 : TYPE
+}""".replace("TYPE", "!torch.vtensor<[?,2,?,8],f32>")
+
+
+@pytest.mark.slow
+def test_attention_keeps_its_queries_and_keys_apart(tmp_path):
+    model = from_file(path := saved(tmp_path, ATTENTION))
+    assert [str(spec.shape[2]) for spec in model.signature.inputs] == ["arg0_2", "arg1_2", "arg1_2"]
+    compiled, (query, key, value) = model.verify(), (normal(2, 2, length, 8) for length in (5, 70, 70))
+    assert [kind for kind, _ in compiled.launched if kind != "elementwise"] == ["attention"]
+    wanted = jax.nn.softmax(query @ key.swapaxes(2, 3) / 8**0.5) @ value
+    np.testing.assert_allclose(compiled(query, key, value)[0], wanted, atol=1e-5)
+    from_file(path, inputs=tuple(Input(f"arg{n}", DType.F32, (3, 2, 4, 8)) for n in range(3))).verify()
+
+
 def test_an_example_fixes_the_sizes_that_have_no_name(tmp_path):
     path, given = saved(tmp_path, SUM.replace("ADD", "tosa.add")), (Input("arg0", DType.F32, (2, 6)),)
     model = from_file(path, inputs=given, dynamic=(DynamicAxis("arg0", 0, "rows"),))

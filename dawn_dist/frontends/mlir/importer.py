@@ -69,8 +69,9 @@ def _reference(graph: Graph, arrays: Sequence[Array], put: Put) -> Reference | N
 
 def _at_other_sizes(graph: Graph, arrays: Sequence[Array], put: Put) -> Iterator[Reference]:
     for resized in resizing.other_inputs(graph.signature, arrays):
-        # The values were made up, and may mean nothing at this size.
-        with suppress(StageError):
+        # The values were made up, and may mean nothing at this size. Where a window is wider than its axis, upstream's
+        # unsigned arithmetic gives the result a size that cannot be allocated.
+        with suppress(StageError, ValueError, OverflowError, MemoryError):
             yield from filter(None, [_reference(graph, resized, put)])
 
 

@@ -5,13 +5,14 @@ It shares the lowering to Linalg with the program, and none of its fusion, layou
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch_mlir import ir
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.mlir import entry, halves
+from dawn_dist.frontends.mlir import entry, halves, types
 from dawn_dist.frontends.mlir.dimensions import settle
 from dawn_dist.frontends.mlir.graph import Graph
 from dawn_dist.ir import modules, steps
@@ -40,11 +41,8 @@ def answer(graph: Graph, arguments: Sequence[Array], *, wide: bool = False) -> l
     """None if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
     with modules.context():
         module = modules.parse(graph.ir)
-        # A dynamic model is answered by its static form, so the two share none of the reasoning about sizes.
-        entry.forget_shapes(module)
-        entry.specialise(module, module.operation.attributes[dialects.ATTRIBUTE].value, [a.shape for a in arguments])
         try:
-            steps.run((step for step in dialects.steps_for(module) if step.name != "keep-attention"), module)
+            _lower(module, [argument.shape for argument in arguments])
         except StageError:
             if all(kind.is_static for _, kind in graph.outputs):
                 return None
@@ -66,6 +64,37 @@ def answer(graph: Graph, arguments: Sequence[Array], *, wide: bool = False) -> l
         what = Fault(fault).name.lower().replace("_", " ")
         raise StageError(f"the example inputs fail{where}: {what}; give others with `examples`", step="reference")
     return outputs
+
+
+def _lower(module: ir.Module, sizes: Sequence[tuple[int, ...]]) -> None:
+    """A dynamic model is answered with its sizes fixed, so it shares none of the program's reasoning about them.
+
+    Only StableHLO's passes carry fixed sizes through all of a function, so the other dialects get theirs as Linalg.
+    """
+    entry.forget_shapes(module)
+    if module.operation.attributes[dialects.ATTRIBUTE].value == "stablehlo":
+        entry.specialise(module, "stablehlo", sizes)
+    for step in dialects.steps_for(module):
+        steps.run(_SPELL_ATTENTION if step.name == "keep-attention" else [step], module)
+    if any(not argument.type.has_static_shape for argument in entry.body(module).arguments):
+        entry.specialise(module, "linalg", sizes)
+        steps.run(steps.module_passes("canonicalize"), module)
+
+
+def _refine_attention(module: ir.Module) -> None:
+    """Upstream spells it out, and crashes where the result's type has fewer sizes than the operands'."""
+    for op in modules.find(module, "torch.aten.scaled_dot_product_attention".__eq__):
+        stated = op.result.type
+        query, value, result = (types.read(kind) for kind in (op.operands[0].type, op.operands[2].type, stated))
+        if query and value and result and not result.is_static and len(query.shape) == len(result.shape):
+            known = zip(result.shape, (*query.shape[:-1], value.shape[-1]), strict=True)
+            op.result.set_type(replace(result, shape=tuple(own or derived for own, derived in known)).built())
+            with ir.InsertionPoint.after(op), op.location:
+                loosened = create("torch.tensor_static_info_cast", [op.result], [stated])
+            op.result.replace_all_uses_except(loosened.result, loosened)
+
+
+_SPELL_ATTENTION = (*steps.function_passes("canonicalize"), steps.Step("refine-attention", _refine_attention))
 
 
 def _fix_shapes(module: ir.Module) -> list[tuple[int, ...]]:

@@ -49,7 +49,8 @@ def expand_gathers(module: ir.Module) -> None:
     """Upstream cannot bufferize `tensor.gather`, so the general path, and with it the reference, could not run one."""
     for op in modules.find(module, "tensor.gather".__eq__):
         with ir.InsertionPoint(op), op.location:
-            modules.replace(op, _gathered(*op.operands, list(op.attributes["gather_dims"]), op.result.type))
+            source, places = op.operands
+            modules.replace(op, _gathered(source, places, list(op.attributes["gather_dims"]), op.result.type))
 
 
 def _gathered(source: ir.Value, places: ir.Value, axes: Sequence[int], kind: ir.Type) -> ir.Value:
