@@ -30,7 +30,9 @@ def main(count: str, path: str | None = None) -> None:
 
     def generate() -> list[int]:
         if not path:
-            whole = engine.generate(torch.tensor(prompt), max_new_tokens=int(count), do_sample=False, eos_token_id=None)
+            # Without a mask, it would take the token that ends each turn of the chat for padding.
+            ids, settings = torch.tensor(prompt), {"do_sample": False, "eos_token_id": None}
+            whole = engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=int(count), **settings)
             return whole[0, prompt.shape[1] :].tolist()
         # A real prompt seldom has the length of the one before, so no size may be remembered from the last time.
         engine._call_for.cache_clear()

@@ -42,7 +42,7 @@ def other_inputs(signature: Signature, arrays: Sequence[Array]) -> Iterator[list
 
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
-    """An array of `shape` with only values of `array`, so indices stay in range and padding stays at its end."""
+    """An array of `shape` with only values of `array`, so indices stay in range. A mask's padding stays at its end."""
     if not array.size:
         return made_up(shape, is_float=array.dtype.kind == "f").astype(array.dtype)
     is_mask = bool(((array == 0) | (array == 1)).all())
@@ -61,10 +61,15 @@ def picks(given: Sequence[int], shape: Sequence[int], *, is_mask: bool) -> Array
         if size == given[axis]:
             continue
         taken = np.arange(size) * given[axis] // size
+        if not is_mask and axis == len(shape) - 1 and size:
+            # A row is cut, or starts over. Stretching would double its first token, and on such a row a language model
+            # in float32 can be 3e-4 from its own answer in float64.
+            taken = np.arange(size) % given[axis]
         places = places.take(taken, axis)
         if not is_mask and axis < len(shape) - 1 and size:
-            # Equal rows would hide a kernel that reads the wrong one, so each repeat is rotated.
+            # Equal rows would hide a kernel that reads the wrong one, so each repeat is rotated: to the left, which
+            # brings no padding to the front.
             repeats = np.arange(size) - np.searchsorted(taken, taken)
             rows = zip(np.moveaxis(places, axis, 0), repeats, strict=True)
-            places = np.stack([np.roll(row, repeat, -1) for row, repeat in rows], axis)
+            places = np.stack([np.roll(row, -repeat, -1) for row, repeat in rows], axis)
     return places

@@ -72,7 +72,7 @@ def test_only_attention_reads_a_decoder_s_cache():
     copies = {append.launch for append in plan.appends}
     assert len(copies) == 2
     for launch in (launch for number, launch in enumerate(plan.call) if number not in copies):
-        sizes = (shapes.product(view.shape) for view in launch.reads)
+        sizes = (shapes.product(view.shape) for view in launch.reads if view.dtype.is_float)
         if any("past" in shapes.symbols(size) for size in sizes):
             assert plan.kernel(launch.kernel).kind is KernelClass.ATTENTION
 

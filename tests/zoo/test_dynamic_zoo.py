@@ -86,6 +86,7 @@ def test_the_example_generates_what_transformers_does():
     assert done.returncode == 0, done.stderr
     tokenizer = transformers.AutoTokenizer.from_pretrained(generate.MODEL)
     prompt = torch.tensor(generate.encode(tokenizer, question))
-    expected = generate.load_model().generate(prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
+    settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 32, "do_sample": False}
+    expected = generate.load_model().generate(prompt, **settings)[0, prompt.shape[1] :]
     assert len(expected) == 32
     assert done.stdout == tokenizer.decode(expected) + "\n"

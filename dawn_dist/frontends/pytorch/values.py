@@ -23,7 +23,7 @@ def generate(specs: Sequence[Input], module: torch.nn.Module) -> dict[str, torch
 
 
 def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor of `shape` with only values of `tensor`, so indices stay in range and padding stays at its end."""
+    """A tensor of `shape` with only values of `tensor`, so indices stay in range. A mask's padding stays last."""
     if tuple(shape) == tensor.shape:
         return tensor
     if not tensor.numel():
