@@ -29,7 +29,7 @@ def read(op: ir.Operation, declared: ir.OpView, operands: Sequence[Tensor]) -> T
     attention = Attention(shape, element, tuple(loads[:3]), keys, depth, scale, causal, masking, blocks=blocks)
     attention.masks = tuple(loads[3:])
     if calls.MODIFIED in attributes:
-        *masks, attention.modifier = (_fused(load, attention, op) for load in loads[3:])
+        *masks, attention.modifier = (fused(load, attention, modules.line(op.location)) for load in loads[3:])
         attention.masks = tuple(masks)
     return attention
 
@@ -39,7 +39,7 @@ def _index(operand: Tensor, batch: Sequence[Size]) -> list[Size]:
     return [*views.broadcast(operand.shape[:-2], batch), *matrix[::-1]]
 
 
-def _fused(root: Load, attention: Attention, op: ir.Operation) -> Scalar:
+def fused(root: Load, attention: Attention, op: int | None = None) -> Scalar:
     """With all the arithmetic that is as large as the scores. What is made once a head, query or key stays apart."""
 
     @cache
@@ -59,7 +59,7 @@ def _fused(root: Load, attention: Attention, op: ir.Operation) -> Scalar:
             return Score(load.element, origins=load.origins)
         if follows_scores(load.tensor):
             message = "a score may be changed only by elementwise arithmetic on that one score"
-            raise StageError(message, op=modules.line(op.location))
+            raise StageError(message, op=op)
         return load
 
     return tensors.inline(root, attention.extents(*attention.scores), is_fused, place)

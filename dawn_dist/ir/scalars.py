@@ -194,6 +194,12 @@ def walk(root: Scalar) -> list[Scalar]:
     return list(seen)
 
 
+def structure(root: Scalar) -> object:
+    """A key that equal expressions share."""
+    position = {node: number for number, node in enumerate(walk(root))}
+    return tuple((type(node), node.label, *map(position.get, node.operands)) for node in position)
+
+
 def loads(root: Scalar) -> Iterator[Load]:
     return (node for node in walk(root) if isinstance(node, Load))
 

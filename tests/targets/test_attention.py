@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from dawn_dist.plan import shapes
 from tests import compiling
 
 check = partial(compiling.check, chip=compiling.DEVICES)
@@ -130,3 +131,24 @@ def test_a_bias_with_its_heads_innermost_is_laid_out_once():
     assert [(launch.reads[3].strides[-1], launch.reads[3].buffer) for launch in attentions] == [
         (1, attentions[0].reads[3].buffer)
     ] * 2
+
+
+@pytest.mark.parametrize("spelt", [False, True])
+def test_a_mask_of_positions_and_padding_is_never_stored(spelt):
+    def model(query, key, value, present):
+        places = torch.arange(present.shape[1])
+        seen = (places[:, None] >= places) & present[:, None, None]
+        if not spelt:
+            return attend(query, key, value, seen)
+        return (query @ key.mT + torch.where(seen, 0.0, torch.finfo(torch.float32).min)).softmax(-1) @ value
+
+    def inputs(length):
+        return *heads(length, length, 8, 5, count=2), torch.arange(length) >= torch.tensor([[0], [length // 2]])
+
+    module, length = compiling.Function(model), torch.export.Dim("length")
+    parts, blobs = compiling.imported(module, inputs(9), (({2: length},) * 3 + ({1: length},),))
+    for chip in (compiling.HERE, compiling.VENDORS[spelt]):
+        compiled = compiling.finish(parts, blobs, chip)
+        assert max(shapes.evaluate(each.nbytes, {"length": 10_000}) for each in compiled.linked.plan.buffers) < 2e6
+        for size in (1, 70, 150):
+            compiling.assert_matches(compiled, module, inputs(size))

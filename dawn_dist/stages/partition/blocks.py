@@ -4,28 +4,33 @@ Ordinary kernels make the table from the masks, once for all the heads and layer
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from dawn_dist.ir import attention as definition
-from dawn_dist.ir import indexing, scalars, tensors
+from dawn_dist.ir import attention_calls, indexing, scalars, tensors
 from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar
+from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, Score
 from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.stages.partition import fusion
 
 _HIDING, _SEEN = -1e30, -1e29
 """Many models hide a score by adding the lowest float. That leaves it no weight only beside a score that is seen."""
+_MOST_STORED, _MOST_FUSED = 1 << 18, 24
+"""Elements of a mask, and nodes of its expression."""
 _DOWN, _ACROSS = "%down", "%across"
 
 
 def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
-    tables: dict[Hashable, Load] = {}
+    tables: dict[object, Load] = {}
     result: list[Tensor] = []
     for tensor in order:
+        if isinstance(tensor, Attention):
+            _fuse_masks(tensor)
         if isinstance(tensor, Attention) and _may_skip(tensor):
             masks = [_seen_through(mask, tensor) for mask in tensor.masks]
-            key = tensor.shape[:-2], tensor.scores, tensor.causal, tensor.masking.fills, *map(_identity, masks)
+            key = tensor.shape[:-2], tensor.scores, tensor.causal, tensor.masking.fills, *map(scalars.structure, masks)
             if key not in tables:
                 table = _Table(tensor, masks)
                 tables[key] = table.build()
@@ -33,6 +38,20 @@ def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
             tensor.blocks = tables[key]
         result.append(tensor)
     return result
+
+
+def _fuse_masks(attention: Attention) -> None:
+    """Masks that are a little arithmetic on positions, such as a causal one, are not stored if they may be large."""
+    count = shapes.product(attention.scores)
+    if attention.modifier or (isinstance(count, int) and count <= _MOST_STORED):
+        return
+    if not any(mask.symbols >= {ROW, COLUMN} for mask in attention.masks):
+        return
+    masks = tuple(attention_calls.fused(mask, attention) for mask in attention.masks if isinstance(mask, Load))
+    nodes = [node for mask in masks for node in scalars.walk(mask)]
+    is_small = all(not (node.operands or node.symbols >= {ROW, COLUMN}) for node in nodes if isinstance(node, Load))
+    if is_small and len(nodes) <= _MOST_FUSED and not any(map(fusion.is_costly, masks)):
+        attention.masks, attention.modifier = masks, Score(attention.computed_in)
 
 
 def _may_skip(attention: Attention) -> bool:
@@ -49,10 +68,6 @@ def _seen_through(mask: Scalar, attention: Attention) -> Scalar:
         return isinstance(load.tensor, Computed) and load.tensor.is_view and not (load.tensor.stored or load.operands)
 
     return tensors.inline(mask, attention.extents(*attention.scores), is_view, lambda load: load)
-
-
-def _identity(mask: Scalar) -> Hashable:
-    return mask.label if isinstance(mask, Load) and not mask.operands else mask
 
 
 class _Table:

@@ -93,7 +93,7 @@ def _is_contraction(tensor: Tensor) -> bool:
     return isinstance(tensor, Computed) and any(node.factors for node in scalars.reductions(tensor.value))
 
 
-def _is_costly(value: Scalar) -> bool:
+def is_costly(value: Scalar) -> bool:
     return any(isinstance(n, Apply) and (n.op.startswith("math.") or "div" in n.op) for n in scalars.walk(value))
 
 
@@ -163,7 +163,7 @@ class _Chooser:
             return True
         if tensor in self.needed_in_memory or not uses:
             return False
-        if not (tensor.reads or tensor.value.reduces or _is_costly(tensor.value)):
+        if not (tensor.reads or tensor.value.reduces or is_costly(tensor.value)):
             return True
         kernel = uses[0].kernel
         if any(use.kernel is not kernel for use in uses) or kernel.size >= _MOST_FUSED:
@@ -176,7 +176,7 @@ class _Chooser:
         else:
             visits = max(indexing.estimate(self.visits(use)) for use in uses)
             repeated = visits > indexing.estimate(tensor.count) and tensor not in self.statistics
-            if len({use.index for use in uses}) > _MOST_RECOMPUTED or (repeated and _is_costly(tensor.value)):
+            if len({use.index for use in uses}) > _MOST_RECOMPUTED or (repeated and is_costly(tensor.value)):
                 return False
         kernel.size += 1
         return True

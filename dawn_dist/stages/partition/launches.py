@@ -31,7 +31,9 @@ class Kernels:
         written = whole_view(output, nest.address, nest.loops)
         border = binder.border([written])
         canonical = Nest(loops, value, indexing.dot(map(symbol, loops), border.writes[0].strides))
-        kernel = self._kernel((_structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border))
+        kernel = self._kernel(
+            (scalars.structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border)
+        )
         origins = [node.origins for node in scalars.walk(value)]
         # The result's position also stands for the store, and so for the op that wanted it stored.
         origins[-1] = tuple(dict.fromkeys(origins[-1] + output.origins))
@@ -49,7 +51,7 @@ class Kernels:
         if has_blocks:
             binder.read(operands[-1])
         border, flags = binder.border([output]), (attention.scale, attention.causal, attention.masking)
-        structure = (flags, border, has_blocks, *(_structure(nest.value) for nest in bound))
+        structure = (flags, border, has_blocks, *(scalars.structure(nest.value) for nest in bound))
         kernel = self._kernel(
             structure, KernelClass.ATTENTION, lambda: writer.write_attention(*flags, border, bound, has_blocks)
         )
@@ -77,11 +79,6 @@ class Kernels:
             self._known[structure] = Kernel(hashlib.sha256(text.encode()).hexdigest()[:12], kind)
             self.texts[self._known[structure]] = text
         return self._known[structure]
-
-
-def _structure(value: Scalar) -> object:
-    position = {node: number for number, node in enumerate(scalars.walk(value))}
-    return tuple((type(node), node.label, *map(position.get, node.operands)) for node in position)
 
 
 def strided_view(memory: Memory, address: Size, loops: indexing.Extents) -> Memory | None:
