@@ -112,9 +112,12 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+                # Version 1 mounts controllers that go together as `cpu,cpuacct`, and may not link `cpu` to that.
+                mounts = {controller, controllers, ",".join(reversed(controllers.split(",")))} if controllers else {""}
                 group = PurePosixPath(path.lstrip("/"))
-                yield from (mount / part for part in (group, *group.parents))
+                yield from (
+                    root / "sys/fs/cgroup" / mount / part for mount in mounts for part in (group, *group.parents)
+                )
 
 
 @cache

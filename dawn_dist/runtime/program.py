@@ -1,5 +1,6 @@
 """A loaded program, which is called like a function."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -57,7 +58,9 @@ class Program:
         prepare = partial(_prepare, self.signature, Conditions(linked, self._ops), executable)
         self._call_for: Callable[[inputs.Shapes], Call] = lru_cache(REMEMBERED_SHAPES)(prepare)
         self._executable: Executable | None = executable
-        self.state, self._turn = _first_state(linked, read), threading.Lock()
+        self.state = _first_state(linked, read)
+        self._turns: dict[int, threading.Lock] = {}
+        """By process, since a fork copies a lock but not the thread that holds it."""
 
     @property
     def signature(self) -> Signature:
@@ -65,7 +68,7 @@ class Program:
 
     def __call__(self, /, *positional: object, **named: object) -> Any:
         if (kept := len(self.state)) and len(positional) + len(named) + kept <= len(self.signature.inputs):
-            with self._turn:
+            with self._turns.setdefault(os.getpid(), threading.Lock()):
                 outputs = self._run(positional, self.state | named)
                 outputs, self.state = outputs[:-kept], dict(zip(self.state, outputs[-kept:], strict=True))
         else:

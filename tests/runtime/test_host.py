@@ -17,6 +17,8 @@ V2, V1 = "0::/pod/box\n", "3:cpuset:/other\n2:cpu,cpuacct:/box\n"
         (V2, {"cpu.max": "5000 100000"}, 1),
         (V2, {"pod/box/cpu.max": "nonsense"}, None),
         (V1, {"cpu/box/cpu.cfs_quota_us": "400000", "cpu/box/cpu.cfs_period_us": "100000"}, 4),
+        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 3),
+        (V1, {"cpuacct,cpu/box/cpu.cfs_quota_us": "150000", "cpuacct,cpu/box/cpu.cfs_period_us": "100000"}, 1),
         (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
     ],
 )

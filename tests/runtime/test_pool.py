@@ -264,6 +264,53 @@ def test_a_forked_child_gets_workers_and_memory_of_its_own():
     assert len(set(meet()[:, 1])) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_in_the_midst_of_another_threads_call_leaves_a_program_with_state_usable():
+    program, inside, release = adder(4).program(2), threading.Event(), threading.Event()
+
+    def held_up(*arguments):
+        del program._run
+        inside.set()
+        release.wait(60)
+        return program._run(*arguments)
+
+    program._run = held_up
+    program.state = {program.signature.inputs[-1].name: floats(4)}
+    with ThreadPoolExecutor(1) as executor:
+        call = executor.submit(program, floats(4))
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            good = False
+            try:
+                signal.alarm(20)
+                program(floats(4))
+                good = np.array_equal(*program.state.values(), 2 * floats(4))
+            finally:
+                os._exit(0 if good else 1)
+        release.set()
+        call.result()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_program_takes_as_many_threads_as_its_affinity_and_its_quota_allow(monkeypatch):
+    monkeypatch.delenv("DAWN_THREADS", raising=False)
+    builder, allowed, x = adder(100_000), os.sched_getaffinity(0), floats(100_000)
+    before = thread_ids()
+    with monkeypatch.context() as container:
+        container.setattr("dawn_dist.runtime.host.cpu_quota", lambda: 1)
+        rationed = builder.program(None)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        pinned = builder.program(None)
+        assert (rationed.threads, pinned.threads, thread_ids() - before) == (1, 1, set())
+        crowded = builder.program(8)
+        assert [os.sched_getaffinity(int(worker)) for worker in thread_ids() - before] == [{min(allowed)}] * 7
+        for _ in range(100):
+            assert_array_equal(crowded(x, x), 2 * x)
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def test_subnormal_numbers_are_not_flushed():
     builder = Builder()
     builder.launch(SQUARE, [builder.input("x", 100_000)], builder.output("y", 100_000))
