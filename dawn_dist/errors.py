@@ -25,6 +25,10 @@ class StageError(DawnError):
         self.op = op
 
 
+class FaultError(StageError):
+    """Dawn's own code raised what it did not mean to, in the midst of handling the user's."""
+
+
 class UnsupportedError(StageError):
     """Names every op of a model that has no lowering, each with the id of its first use."""
 

@@ -1,27 +1,48 @@
-"""An exception in a model's code becomes an error that names the user's line."""
+"""An exception in a model's code becomes an error that names the user's line, and one in Dawn's own a fault."""
 
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from dawn_dist import activity
-from dawn_dist.errors import StageError
+from dawn_dist.errors import DawnError, FaultError, StageError
 from dawn_dist.frontends.installed import Owner, owner
 
+_PACKAGE = Path(__file__).parents[1]
 _LONGEST_MESSAGE = 600
+_NO_FAULTS = (DawnError, OSError, MemoryError, ImportError, SyntaxError, SystemExit)
+"""These are meant, or tell of the machine or a file, whichever line meets them."""
 
 
 @contextmanager
-def blamed(doing: str, step: str) -> Iterator[None]:
-    """`doing` is the subject of "... failed"."""
+def blamed(doing: str, step: str, *, given: bool = False) -> Iterator[None]:
+    """`doing` is the subject of "... failed".
+
+    With `given`, the block calls a function or converts a value just as the user gave it. That fails on a line of
+    Dawn's, as for a missing parameter, and is no fault.
+    """
     activity.begin(step)
     try:
         yield
     except StageError:
         raise
     except (Exception, SystemExit) as error:
+        if not given and (line := _own_line(error)):
+            raise FaultError(f"{doing} met a fault in Dawn at {line}: {_summary(error)}", step=step) from error
         where = _user_line(error)
         raise StageError(f"{doing} failed{f' at {where}' if where else ''}: {_summary(error)}", step=step) from error
+
+
+def _own_line(error: BaseException) -> str | None:
+    """Where Dawn's code raised it, unless the user's called that code, perhaps wrongly."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    owners = [owner(file) for file, _ in reversed(frames)]
+    caller = next((each for each in owners if each not in (Owner.DAWN, Owner.PYTHON)), None)
+    if owners[0] is not Owner.DAWN or caller is Owner.USER or isinstance(error, _NO_FAULTS):
+        return None
+    file, line = frames[-1]
+    return f"{Path(file).relative_to(_PACKAGE.parent)}:{line}"
 
 
 def _user_line(error: BaseException) -> str | None:

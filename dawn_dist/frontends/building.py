@@ -21,7 +21,7 @@ def build(source: Source) -> object:
         path, name = Path(source.location), str(source.function)
         is_added = source.kind is Kind.ADDED
         function = partial(packages.load(packages.FRONT_ENDS, name), path) if is_added else _find_function(path, name)
-        with blamed(f"{source.function}()", "build"):
+        with blamed(f"{source.function}()", "build", given=True):
             return function()
 
 

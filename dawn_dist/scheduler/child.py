@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from dawn_dist import activity
-from dawn_dist.errors import DawnError, StageError, UnshippedError, UnsupportedError
+from dawn_dist.errors import DawnError, FaultError, StageError, UnshippedError, UnsupportedError
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler.transfer import Arena, Shared
 from dawn_dist.stages.contract import Parts, Request
@@ -179,7 +179,8 @@ def _explain(error: BaseException) -> Raised:
     traceback.print_exception(error)
     _flush()
     if isinstance(error, StageError):
-        return Raised(str(error), error.step, error.op, error.missing if isinstance(error, UnsupportedError) else ())
+        missing = error.missing if isinstance(error, UnsupportedError) else ()
+        return Raised(str(error), error.step, error.op, missing, unexpected=isinstance(error, FaultError))
     if isinstance(error, DawnError):
         return Raised(str(error))
     return Raised(f"{type(error).__name__}: {error}", unexpected=True)

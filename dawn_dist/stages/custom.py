@@ -70,7 +70,7 @@ def _run_pass(name: str, function: Callable[[ir.Module], object], module: ir.Mod
 def _plugin_code(doing: str, step: str) -> Iterator[None]:
     """A module of the user's that is no plugin is in no key, so an edit to it would leave stale results."""
     before = _modules_before_plugins()
-    with blamed(doing, step):
+    with blamed(doing, step, given=True):
         yield
     for name in sorted(sys.modules.keys() - before):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")

@@ -34,10 +34,10 @@ def import_live(
 ) -> Imported:
     """The `dynamic` of a source goes before `dynamic_shapes`."""
     with jax.default_device(jax.devices("cpu")[0]):
-        with blamed("reading the example inputs", "inputs"):
+        with blamed("reading the example inputs", "inputs", given=True):
             call = calls.Call.of(function, example_inputs)
             inputs = calls.on_host(call.arrays)
-        with blamed("reading the dynamic shapes", "inputs"):
+        with blamed("reading the dynamic shapes", "inputs", given=True):
             wanted = polymorphism.of_source(source, call) if source and source.dynamic else None
             wanted = wanted or (None if dynamic_shapes is None else polymorphism.by_input(dynamic_shapes, call))
             polymorphic = polymorphism.polymorphic(wanted, inputs) if wanted else None

@@ -34,7 +34,7 @@ def kernel_text(node: Node, write: Callable[..., str]) -> str:
             kwargs[parameter.name] = value
         else:
             args.append(value)
-    with blamed(f"the kernel function for {node.target}", "import-graph"):
+    with blamed(f"the kernel function for {node.target}", "import-graph", given=True):
         text = write(*args, **kwargs)
     if not isinstance(text, str):
         raise StageError(f"the kernel function for {node.target} must return MLIR as a string, not {text!r}")

@@ -47,7 +47,7 @@ def export_source(call: Call, source: Source) -> Exported:
 
 
 def export_live(call: Call, dynamic_shapes: Any) -> Exported:
-    with blamed("reading dynamic_shapes", "export"):
+    with blamed("reading dynamic_shapes", "export", given=True):
         axes = _flatten(call, dynamic_shapes)
     with blamed("torch.export", "export"):
         return _export(call, axes)

@@ -39,7 +39,7 @@ def import_live(model: object, example_inputs: object, dynamic_shapes: Any, put:
     with _random_state_kept(), _inference():
         if isinstance(model, ExportedProgram):
             return _import(_program_call(model, example_inputs, dynamic_shapes), Exported(model, {}), put)
-        with blamed("reading the example inputs", "inputs"):
+        with blamed("reading the example inputs", "inputs", given=True):
             call = Call.of(model, example_inputs)
         with _evaluating(model):
             return _import(call, export_live(call, dynamic_shapes), put)
@@ -50,7 +50,7 @@ def _program_call(program: ExportedProgram, example_inputs: object, dynamic_shap
         raise StageError("an ExportedProgram has its shapes already; give dynamic_shapes to torch.export instead")
     if example_inputs is None and program.example_inputs is not None:
         return Call.from_arguments(program.module(), *program.example_inputs)
-    with blamed("reading the example inputs", "inputs"):
+    with blamed("reading the example inputs", "inputs", given=True):
         call = Call.of(program.module(), example_inputs)
     # A program takes each argument only in the way, by position or by name, that it was exported with.
     arguments, positional = list(call.arguments.items()), program.call_spec.in_spec.child(0).num_children
@@ -143,7 +143,7 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     try:
-        with blamed("eval()", "load"):
+        with blamed("eval()", "load", given=True):
             module.eval()
         yield
     finally:

@@ -34,7 +34,7 @@ def load_built(source: Source, built: object) -> Loaded:
 
 def _load_python(source: Source, built: object) -> Loaded:
     call = _call(source, built)
-    with blamed("eval()", "load"):
+    with blamed("eval()", "load", given=True):
         call.module.eval()
     original = precision.convert_module(call, source.dtype) if source.dtype else None
     return Loaded(call.module, call.args, call.kwargs, original=original)
@@ -65,7 +65,7 @@ def _call(source: Source, built: object) -> Call:
             pass
         case (torch.nn.Module() as module, example_inputs):
             if not (source.inputs or given):
-                with blamed("reading the example inputs", "inputs"):
+                with blamed("reading the example inputs", "inputs", given=True):
                     return Call.of(module, example_inputs)
         case _:
             parts = built if isinstance(built, tuple | list) else [built]
