@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import secrets
 import socket
 import subprocess
 import threading
@@ -14,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+from ray._private import auto_init_hook, ray_constants
 from ray._private.node import Node as RayNode
 from ray.exceptions import RayError
 
@@ -106,6 +109,8 @@ class Call:
 
 def start_private() -> None:
     """In this thread, since Ray's processes die with the thread that started them."""
+    # Or else Ray listens on the machine's outward address, and leaves a token in the user's home folder.
+    _claim(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=secrets.token_hex(32))
     try:
         with _muted():
             _start_private()
@@ -116,6 +121,7 @@ def start_private() -> None:
 
 async def join(address: str) -> None:
     """A head that is frozen still accepts connections, and Ray would wait for its answer for ever."""
+    _claim()
     try:
         with _muted():
             joining = _in_background(_join, address)
@@ -138,10 +144,30 @@ def disconnect() -> None:
             _reapers.pop().communicate()
 
 
+def _claim(**variables: str) -> None:
+    """The variables reach the processes that Ray starts. This one read them as it imported Ray, which the caller may
+    have done long ago, so here each is also set in the place where Ray keeps it.
+    """
+    if ray.is_initialized():
+        raise UsageError(
+            "this process is connected to a Ray already; call ray.shutdown() first, or use another process"
+        )
+    os.environ.update(
+        variables, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"
+    )
+    # Or else a call that comes after `disconnect` starts a Ray with none of these settings.
+    auto_init_hook.enable_auto_connect = False
+
+
 @contextmanager
 def _muted() -> Iterator[None]:
     """Ray would replace the caller's handler of SIGTERM, and print news of the cluster among the results."""
-    with mock.patch("ray._private.utils.set_sigterm_handler"), mock.patch("ray._private.worker.listen_error_messages"):
+    with (
+        mock.patch("ray._private.utils.set_sigterm_handler"),
+        mock.patch("ray._private.worker.listen_error_messages"),
+        # Or else a SIGTERM prints a native stack, like a crash.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
         yield
 
 
@@ -179,6 +205,7 @@ def _start_private() -> None:
     unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
     with (
         mock.patch.multiple(RayNode, **unwanted),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=reaper.pid)),
     ):
         ray.init(

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -124,7 +123,6 @@ class PrivateRay(Executor):
 
     def _start(self) -> "Fleet":
         self._observer.note("starting Ray")
-        _configure_ray(private=True)
         from dawn_dist.scheduler import cluster
         from dawn_dist.scheduler.fleet import Fleet
 
@@ -148,7 +146,6 @@ class OnCluster(Executor):
 
     async def open(self, files: Files, token: str, targets: Collection[str]) -> None:
         terms = Terms.of(files.url, token, targets)
-        _configure_ray(private=False)
         from dawn_dist.scheduler import cluster
         from dawn_dist.scheduler.fleet import Fleet
 
@@ -195,15 +192,3 @@ def _silence() -> float:
         return max(2.0, quantities.parse_seconds(os.environ.get("DAWN_SILENCE") or _SILENCE))
     except UsageError as error:
         raise UsageError(f"DAWN_SILENCE: {error}") from None
-
-
-def _configure_ray(*, private: bool) -> None:
-    """Ray reads these variables as it is imported."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-    # Or else a SIGTERM prints a native stack, like a crash.
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
-    if private:
-        # Or else Ray listens on the machine's outward address, and leaves a token in the user's home folder.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)

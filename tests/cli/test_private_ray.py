@@ -57,6 +57,25 @@ print(*(c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and
 """
 WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from dawn_dist.cli import main; main()"
 ON_RAY = "--address=local"
+# Ray looks for the outward address in this function, which is taken away so that no socket is ever aimed outward.
+RAY_FIRST = """\
+import ray, ray._private.services as services
+from dawn_dist import UsageError
+from dawn_dist.scheduler import cluster
+
+services.node_ip_address_from_perspective = None
+cluster.start_private()
+try:
+    cluster.start_private()
+except UsageError as error:
+    print(error)
+print(*(node["NodeManagerAddress"] for node in ray.nodes()))
+cluster.disconnect()
+try:
+    ray.nodes()
+except ray.exceptions.RaySystemError:
+    print("no other Ray starts")
+"""
 
 
 def write(sandbox, **files):
@@ -214,6 +233,15 @@ def test_one_model_needs_no_ray_and_leaves_no_process(sandbox):
     assert done.returncode == 0, done.stderr
     assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["verified", "compiled"]
     assert not sandbox.processes()
+
+
+def test_ray_stays_on_loopback_though_it_was_imported_first(sandbox):
+    if not sandbox.prefix:
+        pytest.skip("this machine allows no network namespace")
+    del sandbox.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+    done = sandbox.python(RAY_FIRST)
+    assert done.stdout.splitlines()[1:] == ["127.0.0.1", "no other Ray starts"], done.stderr
+    assert done.stdout.startswith("this process is connected to a Ray already")
 
 
 def test_only_one_module_imports_ray():
