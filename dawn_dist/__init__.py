@@ -23,6 +23,7 @@ def compile(  # noqa: A001
     store: str | os.PathLike[str] | None = None,
     dynamic_shapes: Any = None,
     verify: bool = True,
+    tune: bool = False,
 ) -> Program:
     """Compiles one model and returns its program, loaded, or raises `CompileError`.
 
@@ -31,10 +32,11 @@ def compile(  # noqa: A001
 
     With a `store`, stages are cached there and the `dawn` commands can read the run; without
     one, nothing is kept. With `verify`, the program must first match the model on the example inputs.
+    With `tune`, each contraction's tile is chosen by timing it here, unless the store has that result already.
     """
     from dawn_dist.scheduler.api import compile_one
 
-    return compile_one(model, example_inputs, target, store, dynamic_shapes, verify)
+    return compile_one(model, example_inputs, target, store, dynamic_shapes, verify, tune)
 
 
 def load(

@@ -116,7 +116,7 @@ class Pinned:
         yield root
         if kernels := self._kernels.get(root.pin):
             attempts = (attempt for its_attempts in kernels.attempts.values() for attempt in its_attempts)
-            for pins in (*kernels.kernels.values(), *attempts):
+            for pins in (*kernels.kernels.values(), *attempts, *kernels.tunings.values()):
                 yield from (Root(pin, stage) for stage, pin in pins.items())
 
     def needs(self, root: Root) -> Iterator[tuple[Digest, str]]:

@@ -86,6 +86,8 @@ class KernelPins(Struct, frozen=True):
     kernels: dict[str, dict[str, Digest]]
     attempts: dict[str, tuple[dict[str, Digest], ...]] = {}
     """For a kernel that was scheduled more than once, every attempt in order. `kernels` has the one that is used."""
+    tunings: dict[str, dict[str, Digest]] = {}
+    """The records that chose a kernel's tile. The candidates' own are among its attempts."""
 
 
 class Status(StrEnum):
@@ -149,6 +151,17 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return f"{self.message} [{where}]" if where else self.message
 
 
+class Tuned(Struct, frozen=True):
+    """What came of `--tune` for a job."""
+
+    winners: dict[str, str | None] = {}
+    """For each contraction that was timed, its tile, or None if none beat the default."""
+    skipped: dict[str, str] = {}
+    """For each of the others, why not."""
+    reason: str | None = None
+    """Why nothing could be timed at all."""
+
+
 class Products(Struct, frozen=True, omit_defaults=True):
     """What a job has in the store so far, with the figures that a listing needs so as not to read it."""
 
@@ -164,6 +177,7 @@ class Products(Struct, frozen=True, omit_defaults=True):
     """Those that run in every call on a GPU and spill."""
     serial_kernels: tuple[str, ...] = ()
     """Those that run in every call on a GPU and do real work on one thread."""
+    tuned: Tuned | None = None
     status: Status | None = None
     """This and the rest are from `verify`'s verdict."""
     reason: str | None = None

@@ -91,6 +91,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
     """Its program comes from IR that the user wrote."""
     trust: bool = False
     """A `.pt2` file that a folder or a glob turns up may be loaded."""
+    tune: bool = False
 
 
 class RunRequest(Struct, frozen=True):

@@ -92,7 +92,7 @@ def show(
     ] = None,
     part: Part = None,
     attempt: Annotated[
-        int | None, Option(min=1, metavar="N", help="For a kernel that spilled. Default: the one in the program.")
+        int | None, Option(min=1, metavar="N", help="If it spilled or was tuned. Default: the one in use.")
     ] = None,
     target: Target = None,
     run: InRun = None,

@@ -22,17 +22,26 @@ def print_kernels(rows: Sequence[KernelRow]) -> None:
     on_amd = any(row.scalar_registers is not None for row in rows)
     registers = (">vgpr" if on_amd else ">registers", ">agpr", ">sgpr")
     figures = ("vector", *registers, ">spills", ">scratch", ">shared", ">occupancy", "tile", "matrix")
-    headers = ("kernel", "class", ">launches", *figures, "ops", "schedule")
+    headers = ("kernel", "class", ">launches", *figures, "tuned", "ops", "schedule")
     print_wide(headers, (line for row in rows for line in _lines(row)))
 
 
 def _lines(row: KernelRow) -> Iterator[Sequence[object]]:
     launches = f"{row.launches} at load" if row.at_load == row.launches else row.launches
     ops = ",".join(map(str, row.ops[:_MOST_OPS])) + (f" +{len(row.ops) - _MOST_OPS}" if row.ops[_MOST_OPS:] else "")
-    yield row.id, row.kind, launches, *_figures(row), ops, _schedule(row)
-    for attempt in row.attempts:
+    yield row.id, row.kind, launches, *_figures(row), _tuned(row), ops, _schedule(row)
+    # The candidates would fill a screen. `--json` has them.
+    for attempt in () if row.tuning else row.attempts:
         outcome = "used" if attempt.used else "failed" if attempt.spills is None else "spills"
-        yield Text(f"  attempt {attempt.attempt}", "dim"), outcome, None, *_figures(attempt), None, _schedule(attempt)
+        yield (
+            Text(f"  attempt {attempt.attempt}", "dim"),
+            outcome,
+            None,
+            *_figures(attempt),
+            None,
+            None,
+            _schedule(attempt),
+        )
 
 
 def _figures(of: Figures) -> Sequence[object]:
@@ -49,6 +58,12 @@ def _figures(of: Figures) -> Sequence[object]:
         of.tile,
         of.matrix_instruction and _QUALIFIERS.sub("", of.matrix_instruction),
     )
+
+
+def _tuned(row: KernelRow) -> str | None:
+    if row.tuning is None:
+        return None
+    return f"{winner.tile}, {winner.speedup:.2f}x" if (winner := row.tuning.winner) else "default"
 
 
 def _schedule(of: Figures) -> Text:

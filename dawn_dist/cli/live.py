@@ -101,5 +101,6 @@ class _Screen(Observer):
 
 
 def _bar(job: Job) -> Text:
-    passed = list(STAGES).index(job.stage) + job.status.is_success if job.stage else 0
+    stage = "codegen" if job.stage == "tune" else job.stage
+    passed = list(STAGES).index(stage) + job.status.is_success if stage else 0
     return Text.assemble(("━━" * passed, "red" if job.failure else "green"), ("╌╌" * (len(STAGES) - passed), "dim"))

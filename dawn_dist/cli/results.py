@@ -11,7 +11,7 @@ import msgspec
 from rich.filesize import decimal
 from rich.text import Text
 
-from dawn_dist.artifacts.records import Status
+from dawn_dist.artifacts.records import Status, Tuned
 from dawn_dist.artifacts.runs import Run, State
 from dawn_dist.cli.kernel_table import print_kernels
 from dawn_dist.cli.terminal import console, count, print_json, print_table, printable, say, say_all, table, text
@@ -98,7 +98,19 @@ def _remarks(result: Result) -> Iterator[tuple[str, str]]:
         yield f"{job} is {result.status}: {result.reason}", ""
     if result.changed is not None and (result.changed or not result.failure):
         yield f"{job} {_changes(result.changed)}", ""
+    if result.tuned:
+        yield from _tuning(job, result.tuned)
     yield from ((f"warning: {job} calls {warning}", "yellow") for warning in result.warnings)
+
+
+def _tuning(job: str, tuned: Tuned) -> Iterator[tuple[str, str]]:
+    if tuned.reason:
+        yield f"warning: {job} is not tuned, and keeps the default tiles: {tuned.reason}", "yellow"
+        return
+    faster = sum(map(bool, tuned.winners.values()))
+    yield f"{job} is tuned: a tile beat the default for {faster} of {count(len(tuned.winners), 'contraction')}", ""
+    for cause, number in Counter(tuned.skipped.values()).items():
+        yield f"    {number} more {'was' if number == 1 else 'were'} not timed: {cause}", "dim"
 
 
 def _changes(changed: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from dawn_dist.errors import UsageError, unknown
 from dawn_dist.inspect import lines, ops
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.inspect.lines import LANGUAGES
-from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope, Stage
+from dawn_dist.stages.pipeline import PIPELINE, RECORDED, Scope, Stage
 
 _COMMENTS = {("llvm", "ir"): ";", ("codegen", "assembly"): "#"}
 
@@ -47,13 +47,13 @@ class Artifact(Struct, frozen=True):
 def listing(stored: StoredJob, kernel: str | None = None) -> list[Entry]:
     only = stored.kernel(kernel) if kernel else None
     sizes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for stage in PIPELINE:
+    for stage in RECORDED.values():
         for _, record in _records(stored, stage, only):
             for name, digest in record.parts.items():
                 part, _, its_kernel = name.partition("/")
                 if not (only and its_kernel) or its_kernel == only:
                     sizes[stage.name, part].append(record.blobs.get(digest, 0))
-    order = [(stage.name, part) for stage in PIPELINE for part in stage.writes]
+    order = [(stage.name, part) for stage in RECORDED.values() for part in stage.writes]
     return [Entry(*name, len(sizes[name]), sum(sizes[name])) for name in order if name in sizes]
 
 
@@ -61,15 +61,15 @@ def read(
     stored: StoredJob, stage_name: str, *, kernel: str | None = None, part: str | None = None, op: str | None = None
 ) -> list[Artifact]:
     """One artifact, or one for each kernel. With `op`, only the lines that came from the ops that it names."""
-    if stage_name not in STAGES:
-        raise UsageError(unknown("stage", stage_name, STAGES))
-    stage = STAGES[stage_name]
+    if stage_name not in RECORDED:
+        raise UsageError(unknown("stage", stage_name, RECORDED))
+    stage = RECORDED[stage_name]
     part = part or stage.writes[0]
     if part not in stage.writes:
         raise UsageError(f"{stage.name}: {unknown('part', part, stage.writes)}")
     if op is not None and (stage.name, part) not in LANGUAGES:
         raise UsageError(f"--op needs code, which the {part} of {stage.name} is not")
-    if stored.attempt and stage.scope is not Scope.KERNEL:
+    if stored.attempt and (stage.scope is not Scope.KERNEL or stage not in PIPELINE):
         repeated = ", ".join(each.name for each in PIPELINE if each.scope is Scope.KERNEL)
         raise UsageError(f"{stage.name} runs only once; --attempt is for {repeated}")
     if kernel and stage.scope is not Scope.KERNEL and part != "kernel":

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TypeVar
 
-from dawn_dist.artifacts.records import EDIT, KernelPins, Record
+from dawn_dist.artifacts.records import EDIT, KernelPins, Record, Tuned
 from dawn_dist.artifacts.runs import Job, ModelRequest, Run, RunRequest
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError, unknown
@@ -12,7 +12,7 @@ from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, OpTable
 from dawn_dist.scheduler.custom import Custom
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import STAGES, Scope
+from dawn_dist.stages.pipeline import RECORDED, STAGES, TUNING, Scope
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ class StoredJob:
         return len(self._attempts(kernel))
 
     def pin(self, stage: str, kernel: str | None = None) -> Digest | None:
+        if RECORDED[stage] in TUNING:
+            return self._kernel_pins.tunings.get(kernel or "", {}).get(stage)
         if STAGES[stage].scope is not Scope.KERNEL:
             return self.job.products.pins.get(stage)
         if self.attempt is None:
@@ -46,6 +48,11 @@ class StoredJob:
             return self.store.pinned(pin, Record)
         job = self.job
         cause = f"it failed in {job.failure.stage}" if job.failure else job.reason or "it has not got that far"
+        if RECORDED[stage] in TUNING:
+            tuned = job.products.tuned or Tuned(reason=cause if self.run.request.order.tune else "it had no --tune")
+            cause = tuned.reason or tuned.skipped.get(
+                kernel or "", "only contractions with other tiles to try are timed"
+            )
         which = f"{stage} for kernel {kernel}" if kernel else stage
         raise UsageError(f"{job.model} has no {which} in run {self.run.request.id}: {cause}")
 
@@ -83,8 +90,9 @@ class StoredJob:
         return Custom(self.model, job.target, job.resolved).of(name, owner).added_to(plain)
 
     def kernel_pins(self) -> list[Digest]:
-        """Of every attempt at every kernel."""
-        return [pin for kernel in self._kernel_pins.kernels for pins in self._attempts(kernel) for pin in pins.values()]
+        """Of every attempt at every kernel, and of their tuning."""
+        made = (pins for kernel in self._kernel_pins.kernels for pins in self._attempts(kernel))
+        return [pin for pins in (*made, *self._kernel_pins.tunings.values()) for pin in pins.values()]
 
     def has(self, stage: str, part: str, kernel: str | None = None) -> bool:
         return self.pin(stage, kernel) is not None and part in self.record(stage, kernel).parts

@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.binaries import KernelReport
 from dawn_dist.plan.launches import KernelClass, Launch
+from dawn_dist.plan.overrides import TILE
+from dawn_dist.plan.tuning import Tuning
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -32,6 +34,8 @@ class Figures(Struct, frozen=True, kw_only=True):
 class Attempt(Figures, frozen=True):
     attempt: int
     used: bool
+    asked: str | None
+    """The option `tile` that `schedule` was given."""
 
 
 class KernelRow(Figures, frozen=True):
@@ -43,6 +47,7 @@ class KernelRow(Figures, frozen=True):
     ops: tuple[int, ...]
     attempts: tuple[Attempt, ...]
     """Empty unless it was scheduled more than once."""
+    tuning: Tuning | None
 
 
 def kernels(stored: StoredJob) -> list[KernelRow]:
@@ -58,6 +63,7 @@ def kernels(stored: StoredJob) -> list[KernelRow]:
             at_load=sum(launch.kernel == kernel.id for launch in plan.load),
             ops=tuple(sorted({op for launch in launches[kernel.id] for ops in launch.origins for op in ops})),
             attempts=_attempts(stored, kernel.id),
+            tuning=stored.part("tune", "report", Tuning, kernel.id) if stored.pin("tune", kernel.id) else None,
             **_figures(stored, kernel.id),
         )
         for kernel in plan.kernels
@@ -70,9 +76,13 @@ def _attempts(stored: StoredJob, kernel: str) -> tuple[Attempt, ...]:
     views = {number: stored.at(number, kernel) for number in range(1, count + 1)}
     used = stored.pin("schedule", kernel)
     return tuple(
-        Attempt(number, view.pin("schedule", kernel) == used, **_figures(view, kernel))
+        Attempt(number, view.pin("schedule", kernel) == used, _asked(view, kernel), **_figures(view, kernel))
         for number, view in views.items()
     )
+
+
+def _asked(stored: StoredJob, kernel: str) -> str | None:
+    return stored.record("schedule", kernel).key.options.get(TILE) if stored.pin("schedule", kernel) else None
 
 
 def _figures(stored: StoredJob, kernel: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from dawn_dist.artifacts.records import Failure, Products, Status
+from dawn_dist.artifacts.records import Failure, Products, Status, Tuned
 from dawn_dist.artifacts.runs import Job, Run, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import DType
@@ -47,6 +47,8 @@ class Result(Struct, frozen=True):
     serial_kernels: tuple[str, ...]
     warnings: tuple[str, ...]
     """The three above, in words."""
+    tuned: Tuned | None
+    """None without `--tune`."""
     max_error: float | None
     latency_ms: float | None
     failure: Failure | None
@@ -140,6 +142,7 @@ def result(job: Job, state: State) -> Result:
         spilling_kernels=job.products.spilling_kernels,
         serial_kernels=job.products.serial_kernels,
         warnings=_warnings(job.products),
+        tuned=job.products.tuned,
         max_error=job.products.max_error,
         latency_ms=job.products.latency_ms,
         failure=job.failure,

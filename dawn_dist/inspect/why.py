@@ -18,9 +18,10 @@ from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import PLUGIN
+from dawn_dist.plan.tuning import CANDIDATE
 from dawn_dist.scheduler import code, keys
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope, Stage
+from dawn_dist.stages.pipeline import RECORDED, Scope, Stage
 
 _MOST_RUNS = 20
 """To look back through for a stage that the latest did not reach."""
@@ -78,7 +79,7 @@ class Reasons(Struct, frozen=True):
 def why(stored: StoredJob) -> Reasons:
     job, earlier = stored.job, list(islice(_earlier(stored), _MOST_RUNS))
     stages = []
-    for stage in PIPELINE:
+    for stage in RECORDED.values():
         if records := _records(stored, stage):
             before = next(filter(None, (_records(other, stage) for other in earlier)), {})
             stages.append(_explain(stored, stage, records, before))
@@ -144,7 +145,8 @@ def _differences(stored: StoredJob, old: Key, new: Key, *, is_same_owner: bool =
         inputs[part] += [kernel] if kernel else []
     for part, kernels in inputs.items():
         if part != EDIT:
-            yield Change(Kind.INPUT, f"{part} (kernel {_few(kernels)})" if kernels else part)
+            owner = "tile" if part.startswith(CANDIDATE) else "kernel"
+            yield Change(Kind.INPUT, f"{part} ({owner} {_few(kernels)})" if kernels else part)
     for name in _changed(old.options, new.options) if is_same_owner else ():
         yield Change(Kind.OPTION, name, old.options.get(name), new.options.get(name))
     if old.target != new.target:
@@ -173,7 +175,7 @@ def _pending(stored: StoredJob, stage: Stage, record: Record) -> Iterator[Change
 
 def _listing(stored: StoredJob, key: Key) -> dict[str, Digest]:
     """The digest of each of Dawn's files that a key covers. The store need not have it."""
-    reach = keys.reach(STAGES[key.stage], Request(key.inputs, key.target))
+    reach = keys.reach(RECORDED[key.stage], Request(key.inputs, key.target))
     current = code.current()
     if current.digest(*reach) == key.code:
         return dict(json.loads(current.listing(*reach)))

@@ -35,6 +35,7 @@ def compile_one(
     store: str | os.PathLike[str] | None,
     dynamic_shapes: Any,
     verify: bool,
+    tune: bool = False,
 ) -> Program:
     is_path = isinstance(model, str | os.PathLike)
     if is_path and dynamic_shapes is not None:
@@ -43,7 +44,7 @@ def compile_one(
     resolved = registry.resolve(str(target), host.architecture(), host.features())
     # A program that can be neither returned nor kept is not worth minutes in the simulator.
     useful = store is not None or host.why_not(resolved) is None
-    order = orders.make(sources, targets=(str(target),), to="verify" if verify and useful else "link")
+    order = orders.make(sources, targets=(str(target),), to="verify" if verify and useful else "link", tune=tune)
     models = orders.read(order) if is_path else ()
     if len(models) > 1:
         raise UsageError(f"{model} has {len(models)} models, and this call compiles one; use `dawn compile`")

@@ -27,19 +27,25 @@ async def make(graph: Graph, chains: Mapping[str, Chain]) -> dict[str, list[Atte
     tried: set[tuple[str, str]] = set()
     pending = dict(chains)
     while pending:
-        trails = await graph.run(list(pending.values()))
-        reports = await asyncio.gather(*(_report(graph, trail) for trail in trails))
-        made, pending = list(pending), {}
-        for kernel, trail, report in zip(made, trails, reports, strict=True):
-            attempts[kernel].append(Attempt(trail, report))
-            first = chains[kernel]
+        made, pending = dict(zip(pending, await once(graph, list(pending.values())), strict=True)), {}
+        for kernel, attempt in made.items():
+            attempts[kernel].append(attempt)
+            first, report = chains[kernel], attempt.report
             tile = report.gpu.smaller_tile if report and report.spills and report.gpu else None
             is_fixed = "tile" in first.request.options or "schedule" in first.kept
             if tile and not is_fixed and (kernel, tile) not in tried:
                 tried.add((kernel, tile))
-                options = {**first.request.options, "tile": tile}
-                pending[kernel] = replace(first, request=replace(first.request, options=options))
+                pending[kernel] = with_tile(first, tile)
     return attempts
+
+
+async def once(graph: Graph, chains: Sequence[Chain]) -> list[Attempt]:
+    trails = await graph.run(chains)
+    return list(map(Attempt, trails, await asyncio.gather(*(_report(graph, trail) for trail in trails))))
+
+
+def with_tile(chain: Chain, tile: str) -> Chain:
+    return replace(chain, request=replace(chain.request, options={**chain.request.options, "tile": tile}))
 
 
 def best(attempts: Sequence[Attempt]) -> Attempt:

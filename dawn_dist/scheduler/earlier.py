@@ -1,11 +1,12 @@
 """What a rerun takes from the run before it, and how its own output compares."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.records import KernelPins, Products, Record
+from dawn_dist.artifacts.records import KernelPins, Products, Record, Tuned
 from dawn_dist.artifacts.runs import Job, Rerun
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
@@ -50,6 +51,16 @@ class Earlier:
         same = {k: made for k, made in before.attempts.items() if now.kernels.get(k) == before.kernels[k]}
         return replace(now, attempts=same | now.attempts)
 
+    def tuning(self, kernels: Collection[str]) -> tuple[dict[str, dict[str, Digest]], Tuned | None]:
+        """What had been measured of these kernels. A rerun measures nothing itself."""
+        pins = {kernel: its_pins for kernel, its_pins in self._kernels.tunings.items() if kernel in kernels}
+        if tuned := self._rerun.before.tuned:
+            winners = {kernel: tile for kernel, tile in tuned.winners.items() if kernel in kernels}
+            tuned = replace(
+                tuned, winners=winners, skipped={k: why for k, why in tuned.skipped.items() if k in kernels}
+            )
+        return pins, tuned
+
     def concluded(self, job: Job) -> Job:
         """If nothing changed, all that the earlier run made of the later stages still holds."""
         before, now = self._rerun.before, job.products
@@ -70,13 +81,14 @@ class Earlier:
         if changed or job.failure or "verify" in now.pins or not self._rerun.carries:
             return replace(job, changed=changed)
         merged = {k: pins | kernels.kernels.get(k, {}) for k, pins in self._kernels.kernels.items()}
-        pins = KernelPins(kernels.kernels | merged, self._kernels.attempts | kernels.attempts)
+        pins = KernelPins(kernels.kernels | merged, self._kernels.attempts | kernels.attempts, self._kernels.tunings)
         carried = replace(
             now,
             pins=before.pins | now.pins,
             kernel_pins=self._store.pin(pins) if pins.kernels else None,
             launches=now.launches or before.launches,
             kernels=now.kernels or before.kernels,
+            tuned=before.tuned,
         )
         return replace(job, changed=(), products=carried)
 

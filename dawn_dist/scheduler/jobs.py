@@ -9,21 +9,22 @@ from msgspec.structs import replace
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Status, Summary
+from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Status, Summary, Tuned
 from dawn_dist.artifacts.runs import Job, ModelRequest, Order
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Kernel, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
 from dawn_dist.plan.verdict import Verdict
 from dawn_dist.runtime.host import SIMULATOR
-from dawn_dist.scheduler import attempts, custom, diagnosis, keys, limits
+from dawn_dist.scheduler import attempts, custom, diagnosis, keys, limits, tuning
+from dawn_dist.scheduler.attempts import Attempt
 from dawn_dist.scheduler.code import PACKAGE
 from dawn_dist.scheduler.earlier import Earlier
 from dawn_dist.scheduler.graph import Graph, Manner
 from dawn_dist.scheduler.placement import Site
 from dawn_dist.scheduler.tasks import Chain, Done, Forced, Lost, Outcome, Unplaced
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope, Stage
+from dawn_dist.stages.pipeline import PIPELINE, STAGES, TUNING, Scope, Stage
 
 T = TypeVar("T")
 
@@ -55,6 +56,9 @@ class Walk:
         self._imported = imported
         self._earlier = Earlier(self._store, model.rerun) if model.rerun else None
         self._site: Site | None = None
+        self._tunes = order.tune and not model.rerun
+        self._is_repeatable = True
+        """False once a candidate has failed, which like any failure is tried again in the next run."""
         self._done: list[Done] = []
         self._own_blobs: dict[Digest, int] = {}
         self._plan: Plan
@@ -79,9 +83,10 @@ class Walk:
     async def _stages(self) -> tuple[tuple[Stage, ...], str | None]:
         """The stages after `import` that will run, and why no real device will run the program."""
         stages = PIPELINE[1 : PIPELINE.index(STAGES[self._order.to]) + 1]
-        if self._order.to != "verify":
+        if self._order.to == "verify" or self._tunes:
+            self._site = await self._graph.executor.site(self._target)
+        if self._order.to != "verify" or (site := self._site) is None:
             return stages, f"stopped after {self._order.to}, as asked"
-        self._site = site = await self._graph.executor.site(self._target)
         if site.hardware == SIMULATOR and self._earlier and await asyncio.to_thread(self._earlier.has_edited_assembly):
             return stages[:-1], "the simulator runs LLVM IR, so only a real device can check edited assembly"
         return stages if site.hardware else stages[:-1], site.reason
@@ -150,6 +155,7 @@ class Walk:
                 Failure(stages[0].name, f"the zoo file names the kernel {missing}, and there is none: {advice}")
             )
         chains = {kernel.id: await self._kernel_chain(stages, kernel) for kernel in self._plan.kernels}
+        tunings = await self._tuned_before(chains)
         made = await attempts.make(self._graph, chains)
         used = {kernel: attempts.best(its_attempts) for kernel, its_attempts in made.items()}
         failures = []
@@ -158,11 +164,17 @@ class Walk:
                 for outcome in attempt.trail:
                     if isinstance(result := self._take(outcome), Failure):
                         failures.append(diagnosis.in_kernel(result, kernel, self._plan))
-                    elif attempt is used[kernel]:
-                        self._offer(result, f"/{kernel}")
+        for kernel, search in (await self._tune(chains, used) if self._tunes and not failures else {}).items():
+            made[kernel] += [new for new in search.attempts if all(new.pins != old.pins for old in made[kernel])]
+            used[kernel] = search.winner[1] if search.winner else used[kernel]
+            tunings |= {kernel: search.pins} if search.pins else {}
+        for kernel, attempt in used.items():
+            for done in (outcome for outcome in attempt.trail if isinstance(outcome, Done)):
+                self._offer(done, f"/{kernel}")
         pins = KernelPins(
             {kernel: attempt.pins for kernel, attempt in used.items()},
             {kernel: tuple(attempt.pins for attempt in made[kernel]) for kernel in made if len(made[kernel]) > 1},
+            tunings,
         )
         pins = await asyncio.to_thread(self._earlier.attempts, pins) if self._earlier else pins
         self._own_blobs[records.identity(pins)] = len(records.encode(pins))
@@ -176,6 +188,29 @@ class Walk:
             spilling_kernels=tuple(k for k, report in reports.items() if report.gpu and report.spills),
             serial_kernels=tuple(k for k, report in reports.items() if report.gpu and report.gpu.serial),
         )
+
+    async def _tune(self, chains: Mapping[str, Chain], defaults: Mapping[str, Attempt]) -> dict[str, tuning.Search]:
+        assert self._site is not None
+        if reason := tuning.obstacle(self._site):
+            self._produce(tuned=Tuned(reason=reason))
+            return {}
+        self._update(stage="tune")
+        tuner, workloads = tuning.Tuner(self._graph, self._site, self._take), tuning.workloads(self._plan)
+        searches = await tuner.search_all({k: (chains[k], defaults[k], workload) for k, workload in workloads.items()})
+        self._is_repeatable = not any(search.met_a_failure for search in searches.values())
+        self._produce(tuned=tuning.summary(searches))
+        return searches
+
+    async def _tuned_before(self, chains: dict[str, Chain]) -> dict[str, dict[str, Digest]]:
+        """Gives a rerun's chains the tiles that had won, and returns the records that chose those."""
+        if not self._earlier:
+            return {}
+        free = {kernel for kernel, chain in chains.items() if not tuning.is_set_by_user(chain)}
+        pins, tuned = await asyncio.to_thread(self._earlier.tuning, free)
+        winners = tuned.winners if tuned else {}
+        chains |= {kernel: attempts.with_tile(chains[kernel], tile) for kernel, tile in winners.items() if tile}
+        self._produce(tuned=tuned)
+        return pins
 
     async def _chain(self, stages: tuple[Stage, ...], request: Request, kernel: str | None = None) -> Chain:
         chain = chain_for(self._graph, self._order, self._model, stages, request)
@@ -218,7 +253,7 @@ class Walk:
         return self._custom.of(stage.name).added_to(request)
 
     def _site_for(self, stage: Stage) -> Site | None:
-        return self._site if stage.name == "verify" else None
+        return self._site if stage.name in ("verify", "tune") else None
 
     def _key(self, stage: Stage, request: Request) -> Key:
         return self._graph.key(stage, request, self._site_for(stage))
@@ -231,18 +266,24 @@ class Walk:
         plugins = [(f.name, f.digest, list(map(keys.version, f.packages))) for f in self._model.plugins]
         # This module decides which attempts are made and what is warned of, so its code counts too.
         reachable = self._graph.code.digest(__name__, PACKAGE.name if plugins else None)
-        return records.identity((imported, own, self._custom.overrides, plugins, reachable))
+        parts = (imported, own, self._custom.overrides, plugins, reachable)
+        if self._tunes and self._site:
+            searches = [self._key(stage, self._request(stage, {})) for stage in TUNING]
+            return records.identity((*parts, searches, tuning.obstacle(self._site)))
+        return records.identity(parts)
 
     def _summary(self, name: Digest) -> Summary | None:
         summary = self._store.summaries.get(name)
         return summary if summary and self._store.blobs.intact(summary.blobs) else None
 
     def _summarise(self, name: Digest) -> None:
-        blobs = dict(self._own_blobs)
+        if not self._is_repeatable:
+            return
+        blobs, stages = dict(self._own_blobs), STAGES | {stage.name: stage for stage in TUNING}
         for done in self._done:
             key = done.record.key
             # A worker may have had other code, tools or hardware than the summary's key says.
-            if not done.reusable or key != self._key(STAGES[key.stage], Request(key.inputs, key.target, key.options)):
+            if not done.reusable or key != self._key(stages[key.stage], Request(key.inputs, key.target, key.options)):
                 return
             blobs |= done.record.blobs | {done.pin: len(records.encode(done.record))}
         products = self._job.products

@@ -27,6 +27,7 @@ def make(
     require: str | None = None,
     refresh: bool = False,
     trust: bool = False,
+    tune: bool = False,
     name: str | None = None,
     time_limits: Sequence[str] = (),
     memory_limits: Sequence[str] = (),
@@ -38,11 +39,13 @@ def make(
     required = Status(require) if require else None
     if required and to not in (("link", "verify") if required is Status.COMPILED else ("verify",)):
         raise UsageError(f"--require {require} cannot be met by a run that stops after {to}")
+    if tune and list(STAGES).index(to) < list(STAGES).index("codegen"):
+        raise UsageError(f"--tune times machine code, so the run cannot stop after {to}")
     for target in targets:
         registry.check(target)
     order = Order(tuple(sources), str(Path.cwd()), tuple(targets), tuple(only), to, required, refresh, name, dtype)
     seconds, memory = zoo.parse_limits("time_limit", time_limits), zoo.parse_limits("memory_limit", memory_limits)
-    return replace(order, time_limits=seconds, memory_limits=memory, trust=trust)
+    return replace(order, time_limits=seconds, memory_limits=memory, trust=trust, tune=tune)
 
 
 def with_limits_of(order: Order, other: Order) -> Order:

@@ -55,9 +55,21 @@ PIPELINE = (
           reads=("link.program", "import.reference", "partition.kernel", "llvm.ir"),
           writes=("report",), tools=_BACKEND),
 )
+
+# With `--tune`, these choose a contraction's tile. Between them, each candidate goes from `schedule` to `codegen`.
+CANDIDATES, TUNE = TUNING = (
+    Stage("candidates", Scope.KERNEL, "dawn_dist.stages.candidates",
+          reads=("partition.kernel",),
+          writes=("tiles",), tools=_BACKEND),
+    Stage("tune", Scope.KERNEL, "dawn_dist.stages.tune",
+          reads=("partition.kernel", "codegen.binary", "codegen.report"),
+          writes=("report",), tools=_BACKEND),
+)
 # fmt: on
 
 STAGES = {stage.name: stage for stage in PIPELINE}
+RECORDED = {stage.name: stage for stage in (*PIPELINE[:3], *TUNING, *PIPELINE[3:])}
+"""All that a job may have records of."""
 
 # These run as stages do, when a command asks for them, and are never cached.
 EDITING = Stage("edit", Scope.JOB, "dawn_dist.stages.edit", reads=(), writes=(), tools=_BACKEND)

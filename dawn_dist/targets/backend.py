@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from dawn_dist.plan.binaries import KernelReport
 
@@ -45,3 +45,11 @@ class Backend(Protocol):
 
     def assemble(self, assembly: str, llvm_ir: str) -> MachineCode:
         """From an edited copy of what `generate` made of `llvm_ir`."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """A backend for which `--tune` has something to try."""
+
+    def candidates(self, kernel: "ir.Module", sizes: Mapping[str, int]) -> Sequence[str]:
+        """Values of the option `tile`, other than the default, that may be faster where the symbols have `sizes`."""

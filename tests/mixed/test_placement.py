@@ -158,3 +158,16 @@ def test_verify_waits_for_a_device_to_come_and_to_be_free(sandbox, stand_in_libr
             "simulated",
             True,
         )
+
+
+@pytest.mark.slow
+def test_tuning_runs_on_the_node_that_has_the_hardware(sandbox, stand_in_libraries):
+    """The stand-in takes as long over every kernel, so there the default stays."""
+    (sandbox.folder / "layer.py").write_text(PLAIN.replace("ReLU()", "Linear(64, 32)").replace("(5)", "(16, 64)"))
+    planted = f"env:PYTHONPATH={Path(__file__).parent / 'planted'} env:STAND_IN={stand_in_libraries}"
+    with local_cluster(sandbox, ["cpu", f"card cpus=0 {H100} {planted}"], s3=False):
+        report = sandbox.json("compile", "layer.py", "--target=cpu", "--target=cuda:sm_90", "--tune", "--to=link")
+        on_cpu, on_gpu = (list(result["tuned"]["winners"].values()) for result in report["results"])
+        assert (len(on_cpu), on_gpu) == (1, [None])
+        records = [record for record in zoo.executions(sandbox) if record["key"]["stage"] == "tune"]
+        assert {record["key"]["target"]["kind"]: record["node"] for record in records} == {"cpu": "cpu", "cuda": "card"}

@@ -82,10 +82,15 @@ def made(sandbox):
     }
 
 
+def executions(sandbox):
+    """Every record in the store."""
+    return _printed(sandbox, _EXECUTIONS)
+
+
 def repeats(sandbox, after=None):
     """How many executions were of a key that had been executed before, or had ended at least `after` seconds before."""
     ends, count = {}, 0
-    for record in sorted(_printed(sandbox, _EXECUTIONS), key=lambda record: record["started"]):
+    for record in sorted(executions(sandbox), key=lambda record: record["started"]):
         key = json.dumps(record["key"], sort_keys=True)
         count += key in ends and (after is None or record["started"] > ends[key] + after)
         ends.setdefault(key, record["started"] + record["seconds"])

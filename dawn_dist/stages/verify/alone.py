@@ -5,26 +5,22 @@ import numpy as np
 from dawn_dist.errors import StageError
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import KernelReport
-from dawn_dist.plan.model import DType
 from dawn_dist.runtime import comparison, host
 from dawn_dist.runtime.errors import ProgramError
-from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator.device import Simulator
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.verify import host_kernels, locating
 from dawn_dist.stages.verify.sampling import Sample
-from dawn_dist.stages.verify.views import View
+from dawn_dist.stages.verify.views import SPANS, View
 
 DIFFERS = "the kernel differs from its own Linalg"
-_SPANS = ((-0.3, 0.3), (0.1, 1.0))
-"""Of the floats. In the first, long sums saturate no activation; in the second, no root or logarithm is NaN."""
 _MOST_BLOCKS = 64
 """To simulate them all."""
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
     """The option `dims` lists the values of the kernel's symbols. A GPU's kernel runs in the simulator."""
-    for span in _SPANS:
+    for span in SPANS:
         if what := _difference(request, blobs, span):
             raise StageError(f"{DIFFERS}: {what}", step="compare")
     return {}
@@ -35,7 +31,7 @@ def _difference(request: Request, blobs: Blobs, span: tuple[float, float]) -> st
     kernel = host_kernels.read(blobs.get(request.inputs["partition.kernel"]).decode())
     report = codec.decode(blobs.get(request.inputs["codegen.report"]), KernelReport)
     random = np.random.default_rng(0)
-    reads = [_noise(View.of(memory, dims), random, span) for memory in kernel.border.reads]
+    reads = [View.of(memory, dims).noise(random, span) for memory in kernel.border.reads]
     what: str | None = None
     if report.gpu is None:
         if refusal := host.why_not(target):
@@ -53,14 +49,3 @@ def _difference(request: Request, blobs: Blobs, span: tuple[float, float]) -> st
         except ProgramError as error:
             what = str(error)
     return what
-
-
-def _noise(view: View, random: np.random.Generator, span: tuple[float, float]) -> Array:
-    """Integers are 0 or 1, which fit nearly any index."""
-    count = view.nbytes // view.dtype.itemsize
-    if not view.dtype.is_float:
-        return random.integers(0, 2, count).astype(f"u{view.dtype.itemsize}").view(np.uint8)
-    values = random.uniform(*span, count).astype(np.float32)
-    if view.dtype is DType.BF16:
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    return values.astype(view.dtype.long_name).view(np.uint8)

@@ -13,6 +13,8 @@ from dawn_dist.runtime import comparison
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.stages.verify.host_kernels import HostKernel, evaluate
 
+SPANS = ((-0.3, 0.3), (0.1, 1.0))
+"""Of seeded floats. In the first, long sums saturate no activation; in the second, no root or logarithm is NaN."""
 _STEPS = {DType.F16: (2.0**-10, 2.0**-24), DType.BF16: (2.0**-7, 2.0**-133)}
 """The widest gap between two numbers, as a share of them, and the narrowest gap."""
 _ROUNDINGS = 2
@@ -36,6 +38,16 @@ class View:
         """From its first element to its last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if min(self.shape, default=1) > 0 else 0
+
+    def noise(self, random: np.random.Generator, span: tuple[float, float]) -> Array:
+        """Bytes for it. Integers are 0 or 1, which fit nearly any index."""
+        count = self.nbytes // self.dtype.itemsize
+        if not self.dtype.is_float:
+            return random.integers(0, 2, count).astype(f"u{self.dtype.itemsize}").view(np.uint8)
+        values = random.uniform(*span, count).astype(np.float32)
+        if self.dtype is DType.BF16:
+            return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+        return values.astype(self.dtype.long_name).view(np.uint8)
 
     def over(self, data: Array) -> Array:
         """Its elements in these bytes, as unsigned integers."""

@@ -12,7 +12,18 @@ from dawn_dist.ir.steps import Step
 from dawn_dist.plan.binaries import Target
 from dawn_dist.targets import general, lowering
 from dawn_dist.targets.backend import MachineCode
-from dawn_dist.targets.cpu import attention, chips, codegen, contraction, convention, depthwise, halves, library, loops
+from dawn_dist.targets.cpu import (
+    attention,
+    candidates,
+    chips,
+    codegen,
+    contraction,
+    convention,
+    depthwise,
+    halves,
+    library,
+    loops,
+)
 from dawn_dist.targets.cpu.frame import CpuFrame
 from dawn_dist.targets.frame import Framing
 
@@ -31,6 +42,10 @@ class CpuBackend:
             Step("call-library", library.call_library),
             *lowering.TIDYING,
         )
+
+    def candidates(self, kernel: ir.Module, sizes: Mapping[str, int]) -> Sequence[str]:
+        nest = nests.read_kernel(kernel)
+        return candidates.tiles(nest, self.chip, sizes) if isinstance(nest, nests.Nest) else ()
 
     def to_llvm_dialect(self) -> Sequence[Step]:
         lacking = ("bf16",) if self.chip.converts_float16 else ("bf16", "f16")

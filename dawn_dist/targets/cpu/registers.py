@@ -87,6 +87,13 @@ def choose(
     chip: Chip, element: str, rows: Size, columns: Size, *, unit: int = 1, fixed_rows: bool = False
 ) -> RegisterTile:
     """The tile that covers a matrix in the fewest cycles. Its columns are a multiple of `unit`."""
+    return ranked(chip, element, rows, columns, unit=unit, fixed_rows=fixed_rows)[0]
+
+
+def ranked(
+    chip: Chip, element: str, rows: Size, columns: Size, *, unit: int = 1, fixed_rows: bool = False
+) -> list[RegisterTile]:
+    """All that fit in the registers, the quickest first."""
     lanes = chip.lanes(element)
     step = ceildiv(unit, lanes)
     spare = 1 if chip.fused_multiply_add else 2
@@ -102,4 +109,4 @@ def choose(
         for height in ([estimate(rows)] if fixed_rows else range(1, _MOST_ROWS + 1))
         if (height + 1) * vectors + spare <= chip.registers or (height, vectors) == (1, step)
     ]
-    return min(candidates, key=cycles)
+    return sorted(candidates, key=cycles)

@@ -8,10 +8,11 @@ from torch_mlir import ir
 
 from dawn_dist.ir import composites, doubles, maths, nests
 from dawn_dist.ir.steps import Step
+from dawn_dist.plan import shapes
 from dawn_dist.targets import general, lowering
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.frame import Framing
-from dawn_dist.targets.gpu import attention, contraction, convention, depthwise, loops
+from dawn_dist.targets.gpu import attention, contraction, convention, depthwise, loops, tiles
 from dawn_dist.targets.gpu.chips import Chip
 from dawn_dist.targets.gpu.frame import GLOBAL, GpuFrame
 from dawn_dist.targets.gpu.units import WIDEST
@@ -35,6 +36,13 @@ class GpuBackend:
             Step("expand-maths-in-float64", doubles.expand),
             *lowering.TIDYING,
         )
+
+    def candidates(self, kernel: ir.Module, sizes: Mapping[str, int]) -> Sequence[str]:
+        nest = nests.read_kernel(kernel)
+        if not isinstance(nest, nests.Nest) or not (default := contraction.plan(nest, self.chip, self.vendor, {})):
+            return ()
+        rows, columns = (shapes.evaluate(shapes.product(m.rows.values()), sizes) for m in (default.left, default.right))
+        return [str(tile) for tile in tiles.fitting(rows, columns, default.unit, self.chip) if tile != default.tile]
 
     def to_llvm_dialect(self) -> Sequence[Step]:
         bind = partial(convention.bind_arguments, vendor=self.vendor)

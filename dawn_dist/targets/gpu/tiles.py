@@ -1,7 +1,9 @@
 """The sizes of a contraction's block tile, and what follows from them."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import elements
@@ -57,6 +59,16 @@ def choose(rows: int, columns: int, batch: int, unit: Unit, chip: Chip) -> Tile:
 
     depth = _ROW_BYTES // elements.itemsize(unit.operand)
     return min((Tile(*sides, depth) for sides in _CHOICES), key=time)
+
+
+def fitting(rows: int, columns: int, unit: Unit, chip: Chip) -> list[Tile]:
+    """The usual shapes at half, once and twice the usual depth, without those that are twice the matrix's size."""
+    usual, found = _ROW_BYTES // elements.itemsize(unit.operand), []
+    for (height, width), depth in product(_CHOICES, (usual // 2, usual, usual * 2)):
+        if (height == _SMALLEST or height // 2 < rows) and (width == _SMALLEST or width // 2 < columns):
+            with suppress(StageError):
+                found.append(parse(str(Tile(height, width, depth)), unit, chip))
+    return found
 
 
 def read(text: str) -> Tile:

@@ -1,0 +1,38 @@
+"""The tiles that are worth timing for a contraction on a CPU."""
+
+from collections.abc import Mapping
+
+from dawn_dist.ir import elements
+from dawn_dist.ir.nests import Nest
+from dawn_dist.plan import shapes
+from dawn_dist.targets.cpu import contraction, registers
+from dawn_dist.targets.cpu.chips import Chip
+from dawn_dist.targets.cpu.contraction import PANEL
+from dawn_dist.targets.cpu.registers import UNROLL
+
+_REGISTER_TILES = 6
+_CACHE_SHARES = (32, 8, 2)
+"""A chunk of the panels may fill one part in so many of the second-level cache."""
+
+
+def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
+    """The register tiles that should take the fewest cycles at `sizes`, each with chunks of several depths."""
+    if (default := contraction.plan(nest, chip)) is None:
+        return []
+    height = shapes.product(default.rows.values())
+    # A tile made for an example of one row would crawl through a hundred, whereas a tall one lowers itself for one.
+    rows = height if isinstance(height, int) else max(shapes.evaluate(height, sizes), default.tile.rows)
+    columns = shapes.evaluate(nest.loops[default.column], sizes)
+    ranked = [
+        tile
+        for tile in registers.ranked(chip, default.tile.element, rows, columns, unit=PANEL)
+        if tile.rows <= rows and tile.columns < columns + PANEL
+    ]
+    column_bytes = elements.itemsize(default.product.right.element)
+    found = {(default.tile, default.chunk): ""}
+    for tile in dict.fromkeys([default.tile, *ranked[:_REGISTER_TILES]]):
+        for share in _CACHE_SHARES:
+            depth = max(1, chip.l2_bytes // share // (tile.columns * column_bytes) // UNROLL) * UNROLL
+            if blocking := contraction.plan(nest, chip, text := f"{tile}x{depth}"):
+                found.setdefault((blocking.tile, blocking.chunk), text)
+    return list(filter(None, found.values()))
