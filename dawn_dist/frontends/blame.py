@@ -6,13 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dawn_dist import activity
-from dawn_dist.errors import DawnError, FaultError, StageError
+from dawn_dist.errors import FaultError, StageError
 from dawn_dist.frontends.installed import Owner, owner
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_MESSAGE = 600
-_NO_FAULTS = (DawnError, OSError, MemoryError, ImportError, SyntaxError, SystemExit)
-"""These are meant, or tell of the machine or a file, whichever line meets them."""
+_SLIPS = frozenset({
+    AssertionError, AttributeError, IndexError, KeyError, NameError, NotImplementedError, OverflowError, RecursionError,
+    StopIteration, TypeError, UnboundLocalError, ValueError, ZeroDivisionError,
+})  # fmt: skip
+"""What Python raises for a mistake in code. Native code has no frames, so what it finds wrong with a model or a file
+also seems to come from the line that called it, but as a `RuntimeError`, an `OSError` or a class of its own."""
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def _own_line(error: BaseException) -> str | None:
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     owners = [owner(file) for file, _ in reversed(frames)]
     caller = next((each for each in owners if each not in (Owner.DAWN, Owner.PYTHON)), None)
-    if owners[0] is not Owner.DAWN or caller is Owner.USER or isinstance(error, _NO_FAULTS):
+    if owners[0] is not Owner.DAWN or caller is Owner.USER or type(error) not in _SLIPS:
         return None
     file, line = frames[-1]
     return f"{Path(file).relative_to(_PACKAGE.parent)}:{line}"

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from dawn_dist import quantities
 from dawn_dist.artifacts.records import Failure, Status
@@ -55,6 +56,7 @@ def test_what_the_user_a_library_or_the_machine_raises_is_a_refusal():
         raised("forward()", forward=lambda missing: missing, given=True),
         raised("loads('{')", loads=json.loads),
         raised("open('/no/such/file')"),
+        raised("tensor.view(5)", tensor=torch.ones(3)),
     ]
-    assert [kind(error) for error in errors] == [triage.Kind.REFUSED] * 5
+    assert [kind(error) for error in errors] == [triage.Kind.REFUSED] * 6
     assert f"failed at {__file__}:" in str(errors[0])
