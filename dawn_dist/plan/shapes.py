@@ -238,23 +238,35 @@ def upright(size: Size) -> Size:
     return map_atoms(size, of_atom)
 
 
-def evaluate(size: Size, values: Mapping[str, int]) -> int:
+def evaluate(size: Size, values: Mapping[str, int], calls: dict[str, int] | None = None) -> int:
+    """`calls` remembers each `Call`'s value, for more sizes with the same `values`."""
     if isinstance(size, int):
         return size
     if size.symbols <= values.keys():
         # Plain integers all the way, since each call at a new size waits for this.
-        return sum(factor * math.prod([_value(a, values) for a in atoms]) for atoms, factor in size.terms.items())
+        return _value(size, values, {} if calls is None else calls)
     result = substitute(size, values)
     if not isinstance(result, int):
         raise ValueError(f"{size} needs a value for {', '.join(sorted(result.symbols))}")
     return result
 
 
-def _value(atom: str, values: Mapping[str, int]) -> int:
-    if not isinstance(atom, Call):
-        return values[atom]
-    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
-    return left // right if atom.function == "//" else min(left, right) if atom.function == "min" else max(left, right)
+_ON_INTEGERS: Mapping[str, Callable[[int, int], int]] = {"//": operator.floordiv, "min": min, "max": max}
+
+
+def _value(size: Size, values: Mapping[str, int], calls: dict[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    result = 0
+    for monomial, factor in size.terms.items():
+        term = factor
+        for atom in monomial:
+            if isinstance(atom, Call) and atom not in calls:
+                left, right = _value(atom.left, values, calls), _value(atom.right, values, calls)
+                calls[atom] = _ON_INTEGERS[atom.function](left, right)
+            term *= calls[atom] if atom in calls else values[atom]
+        result += term
+    return result
 
 
 @lru_cache(maxsize=4096)

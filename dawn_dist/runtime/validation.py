@@ -15,10 +15,11 @@ class Sizes(dict[shapes.Size, int]):
 
     def __init__(self, dimensions: Mapping[str, int]) -> None:
         self.dimensions = dimensions
+        self._calls: dict[str, int] = {}
 
     def __missing__(self, size: shapes.Size) -> int:
         try:
-            self[size] = value = shapes.evaluate(size, self.dimensions)
+            self[size] = value = shapes.evaluate(size, self.dimensions, self._calls)
         except (ValueError, ZeroDivisionError) as error:
             raise _broken(str(error)) from None
         return value
