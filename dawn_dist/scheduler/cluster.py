@@ -111,6 +111,7 @@ def start_private() -> None:
     """In this thread, since Ray's processes die with the thread that started them."""
     # Or else Ray listens on the machine's outward address, and leaves a token in the user's home folder.
     _claim(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         with _muted():
             _start_private()
@@ -157,17 +158,14 @@ def _claim(**variables: str) -> None:
     )
     # Or else a call that comes after `disconnect` starts a Ray with none of these settings.
     auto_init_hook.enable_auto_connect = False
+    # Or else a SIGTERM prints a native stack, like a crash.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
 
 
 @contextmanager
 def _muted() -> Iterator[None]:
     """Ray would replace the caller's handler of SIGTERM, and print news of the cluster among the results."""
-    with (
-        mock.patch("ray._private.utils.set_sigterm_handler"),
-        mock.patch("ray._private.worker.listen_error_messages"),
-        # Or else a SIGTERM prints a native stack, like a crash.
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-    ):
+    with mock.patch("ray._private.utils.set_sigterm_handler"), mock.patch("ray._private.worker.listen_error_messages"):
         yield
 
 
@@ -205,7 +203,6 @@ def _start_private() -> None:
     unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
     with (
         mock.patch.multiple(RayNode, **unwanted),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=reaper.pid)),
     ):
         ray.init(

@@ -13,6 +13,7 @@ import dawn_dist
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import Order
 from dawn_dist.inspect import jobs as stored_jobs
+from dawn_dist.inspect.kernels import kernels
 from dawn_dist.plan.overrides import Override
 from dawn_dist.plan.program import Linked
 from dawn_dist.scheduler import api, driver, jobs, tuning
@@ -20,6 +21,7 @@ from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.scheduler.placement import Site
 from dawn_dist.stages.pipeline import CANDIDATES, TUNE
 from tests.cli.sandbox import FOREIGN
+from tests.compiling import Function
 from tests.scheduler.test_gpus import CUDA, contraction, without_a_gpu
 from tests.scheduler.test_graph import drive
 
@@ -131,6 +133,25 @@ def test_candidates_that_fail_are_wrong_or_crash_are_recorded_and_dropped(store,
     assert dropped.pop("6").startswith("it failed in tune: its process was killed by SIG")
     assert (job.status, dropped) == (Status.VERIFIED, {})
     assert found.winner.tile == min(trial.tile for trial in found.trials if not trial.dropped)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_candidate_of_a_convolution_and_of_a_batched_product_matches_the_default(store, dtype):
+    def function(filters, x):
+        maps = torch.conv2d(x.to(dtype), filters, padding=1).relu().flatten(2)
+        return (maps @ maps.mT).float()
+
+    net = Function(function, [torch.randn(20, 5, 3, 3).to(dtype)])
+    dawn_dist.compile(net, (torch.randn(2, 5, 7, 6),), store=store.files.url, tune=True)
+    found = [row.tuning for row in kernels(stored_jobs.find(store, "Function")) if row.tuning]
+    assert (len(found), [trial for each in found for trial in each.trials if trial.dropped]) == (2, [])
+
+
+def test_a_product_whose_size_depends_on_data_keeps_the_default(store):
+    net = Function(lambda weight, x: x[x[:, 0] > 0] @ weight, [torch.randn(8, 16)])
+    (job,) = drive(store, model(store, net), to="codegen", tune=True)[0].jobs
+    assert list(job.products.tuned.skipped.values()) == ["it is empty in the example, or its sizes depend on data"]
 
 
 def test_the_users_own_tile_stays(store, dawn):
