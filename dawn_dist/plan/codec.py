@@ -17,6 +17,7 @@ from dawn_dist.errors import DawnError
 from dawn_dist.plan import shapes
 
 T = TypeVar("T")
+_INTEGERS = frozenset({int})
 
 
 class FormatError(DawnError, ValueError):
@@ -37,9 +38,14 @@ def decode(data: bytes, kind: type[T]) -> T:
 def _plain(value: object) -> object:
     if isinstance(value, shapes.Expr):
         return str(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    raise TypeError(f"{type(value).__name__} has no JSON form")
+    return {name: getattr(value, name) for name in _fields(typing.cast(Any, type(value)))}
+
+
+@cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    if not dataclasses.is_dataclass(kind):
+        raise TypeError(f"{kind.__name__} has no JSON form")
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -55,6 +61,10 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         return _union_reader(frozenset(arguments))
     if origin is tuple:
         item = _reader(arguments[0])
+        if arguments[0] in (int, shapes.Size):  # Most of a plan is lists of plain integers.
+            return lambda value: tuple(
+                value if _INTEGERS.issuperset(map(type, _expect(value, list))) else map(item, value)
+            )
         return lambda value: tuple(map(item, _expect(value, list)))
     if origin in (dict, Mapping):
         entry = _reader(arguments[1])

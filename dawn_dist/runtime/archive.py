@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import secrets
+import struct
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,8 @@ from typing import BinaryIO
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Digest, Reference
 from dawn_dist.plan.program import Linked
+from dawn_dist.runtime import loading
+from dawn_dist.runtime.ahead import ReadAhead
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.validation import check_version
@@ -21,6 +24,11 @@ from dawn_dist.runtime.validation import check_version
 FORMAT = "dawn-program"
 MANIFEST = "manifest.json"
 
+_HEADER = struct.Struct("<26xHH")
+"""What comes before a member. It ends with the lengths of the two fields that follow it."""
+_DIRECT = range(64 << 10, 1 << 30)
+"""Sizes that are worth a system call of their own, and that one call can read."""
+_AHEAD = 2
 # What zipfile raises for bytes that are not the zip they claim to be.
 _ZIP_ERRORS = (zipfile.BadZipFile, EOFError, NotImplementedError, OSError, OverflowError, RuntimeError, ValueError)
 
@@ -36,8 +44,8 @@ class Manifest:
 class Archive:
     """An exported file, open for reading."""
 
-    def __init__(self, members: zipfile.ZipFile) -> None:
-        self._members = members
+    def __init__(self, members: zipfile.ZipFile, descriptor: int) -> None:
+        self._members, self._descriptor = members, descriptor
         if MANIFEST not in members.namelist():
             raise LoadError(f"it is a zip file without {MANIFEST}, so not a Dawn program")
         data = self._member(MANIFEST)
@@ -59,13 +67,24 @@ class Archive:
 
     def _member(self, name: str) -> bytes:
         try:
-            if self._members.getinfo(name).compress_type != zipfile.ZIP_STORED:
+            if (member := self._members.getinfo(name)).compress_type != zipfile.ZIP_STORED:
                 raise zipfile.BadZipFile(f"{name} is compressed")
+            if name != MANIFEST and member.file_size in _DIRECT:
+                return self._read_directly(member)
             return self._members.read(name)
         except KeyError:
             raise _damaged(f"{name} is missing") from None
         except _ZIP_ERRORS as error:
             raise _damaged(str(error) or f"{name} is cut short") from None
+
+    def _read_directly(self, member: zipfile.ZipInfo) -> bytes:
+        """zipfile would take a lock, and work out a CRC that the digest makes needless."""
+        header = os.pread(self._descriptor, _HEADER.size, member.header_offset)
+        if len(header) < _HEADER.size:
+            raise EOFError
+        return os.pread(
+            self._descriptor, member.file_size, member.header_offset + len(header) + sum(_HEADER.unpack(header))
+        )
 
 
 @contextmanager
@@ -74,7 +93,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
     with Path(path).open("rb") as file:
         try:
             with _zip(file) as members:
-                yield Archive(members)
+                yield Archive(members, file.fileno())
         except (LoadError, codec.FormatError) as error:
             raise LoadError(f"cannot load {os.fspath(path)}: {error}") from None
 
@@ -87,9 +106,13 @@ def load(
     outputs_on_device: bool = False,
 ) -> Program:
     with opened(path) as archive:
-        return Program(
-            archive.linked(), archive.read, threads=threads, device=device, outputs_on_device=outputs_on_device
-        )
+        linked, ahead = archive.linked(), ReadAhead(archive.read, _AHEAD)
+        try:
+            with suppress(LookupError, LoadError):  # The program says what is wrong with such a plan.
+                ahead.expect(loading.weight_order(linked))
+            return Program(linked, ahead.get, threads=threads, device=device, outputs_on_device=outputs_on_device)
+        finally:
+            ahead.close(wait=True)
 
 
 def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, read: Callable[[Digest], bytes]) -> None:

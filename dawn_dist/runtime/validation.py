@@ -1,7 +1,6 @@
 """Checks that a plan stays inside its own memory. Kernels trust the views that they are given."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.launches import Append, Argument, Launch, Plan, Space
@@ -33,17 +32,20 @@ class Bounds:
 
     def __init__(self, plan: Plan, launches: Iterable[Launch]) -> None:
         self._views = {
-            (replace(view, buffer=0), plan.buffers[view.buffer].nbytes, launch.when): (launch, view.buffer)
+            (view.dtype, view.offset, view.shape, view.strides, plan.buffers[view.buffer].nbytes, launch.when): (
+                launch,
+                view,
+            )
             for launch in launches
             for view in (*launch.reads, *launch.writes)
         }
 
     def check(self, sizes: Sizes) -> None:
-        for (view, nbytes, when), (launch, buffer) in self._views.items():
+        for (*_, nbytes, when), (launch, view) in self._views.items():
             start, end = (0, 0) if when and sizes.skips(launch) else _extent(view, sizes)
             if start < 0 or end > sizes[nbytes]:
                 raise _broken(
-                    f"kernel {launch.kernel} is given bytes {start} to {end} of buffer {buffer}, "
+                    f"kernel {launch.kernel} is given bytes {start} to {end} of buffer {view.buffer}, "
                     f"which has {sizes[nbytes]}"
                 )
 

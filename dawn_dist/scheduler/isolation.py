@@ -16,11 +16,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from dawn_dist.artifacts.records import Failure
+from dawn_dist.runtime.ahead import ReadAhead
 from dawn_dist.scheduler import child
 from dawn_dist.scheduler.child import Answer, Began, Channel, Expect, Get, Put, Raised, Returned, Unshipped
 from dawn_dist.scheduler.code import PACKAGE
 from dawn_dist.scheduler.limits import Limits, resident
-from dawn_dist.scheduler.transfer import Arena, ReadAhead
+from dawn_dist.scheduler.transfer import Arena
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.pipeline import Stage
 
@@ -112,7 +113,7 @@ class Child:
         self.usage = Usage()
         try:
             self._channel.send((stage.module, request))
-            with closing(ReadAhead(blobs)) as ahead:
+            with closing(ReadAhead(blobs.get)) as ahead:
                 answer = self._converse(blobs, ahead, limits, stop)
             self._shared.truncate(0)
         except _StoppedError as error:

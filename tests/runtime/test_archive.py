@@ -3,13 +3,18 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 import zipfile
 
 import pytest
-from numpy.testing import assert_array_equal
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
 
-from dawn_dist.runtime import archive, comparison
+from dawn_dist.plan import codec
+from dawn_dist.plan.model import Reference
+from dawn_dist.runtime import archive, comparison, loading
 from dawn_dist.runtime.errors import LoadError
+from tests import compiling
 from tests.runtime.programs import FOREIGN, HOST, TABLE, embed, embedder, embedder_inputs
 
 INPUTS = embedder_inputs(9)
@@ -120,6 +125,27 @@ def test_a_flipped_bit_is_reported_or_harmless(path):
         else:
             assert_array_equal(program(*INPUTS), embed(*INPUTS))
     assert reported > 100
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_tied_embedding_is_read_ahead_and_paged(tmp_path, monkeypatch, has_room):
+    torch.manual_seed(0)
+    table, ids = torch.randn(700, 32), torch.tensor([[0, 699, 5]])
+    tied = torch.nn.Sequential(torch.nn.Embedding.from_pretrained(table), torch.nn.Linear(32, 700))
+    tied[1].weight = tied[0].weight
+    parts, blobs = compiling.imported(tied, [ids])
+    linked = compiling.finish(parts, blobs).linked
+    reference = codec.decode(blobs[parts["import.reference"]], Reference)
+    archive.write(path := tmp_path / "tied.dawn", linked, reference, blobs.get)
+    monkeypatch.setattr(loading, "LARGE", table.nbytes)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_room else tmp_path / "missing"))
+    assert len(loading.tables(linked.plan)) == 1
+    program, data = archive.load(path), bytearray(path.read_bytes())
+    data[data.index(table.numpy().tobytes()) + 9] ^= 1
+    path.write_bytes(data)
+    assert_allclose(program(ids.numpy()), tied(ids).detach(), atol=1e-4)
+    with pytest.raises(LoadError, match="does not match its digest"):
+        archive.load(path)
 
 
 def test_a_file_for_another_cpu_is_refused(tmp_path):

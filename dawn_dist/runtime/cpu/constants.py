@@ -1,7 +1,7 @@
 """Reads the weights and runs the `load` launches, holding as little as it can at a time."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import loading
-from dawn_dist.runtime.cpu.memory import CACHE_LINE, Block, address_of
+from dawn_dist.runtime.cpu.memory import CACHE_LINE, Block, Paged, address_of
 from dawn_dist.runtime.cpu.pool import Pool
 from dawn_dist.runtime.cpu.tables import Template
 from dawn_dist.runtime.layout import lay_out
@@ -21,19 +21,26 @@ class Constants:
     """The weights and constants that calls read, in one block, in the order that a call first reads them."""
 
     def __init__(self, linked: Linked, read: Callable[[Digest], bytes], pool: Pool, kernels: int) -> None:
-        buffers = linked.plan.buffers
-        offsets, nbytes = lay_out(loading.kept(linked.plan).items(), CACHE_LINE)
+        buffers, kept, tables = linked.plan.buffers, loading.kept(linked.plan), loading.tables(linked.plan)
+        offsets, nbytes = lay_out(((buffer, size) for buffer, size in kept.items() if buffer not in tables), CACHE_LINE)
         self._block = Block(nbytes)
         self.bases = np.zeros(len(buffers), np.uint64)
         """The address of each buffer that is kept here."""
-        for buffer, offset in offsets.items():
-            self.bases[buffer] = self._block.address + offset
+        self._tables: dict[int, Paged] = {}
+        for buffer in kept:
+            if buffer in tables:
+                self._tables[buffer] = Paged(loading.weight(linked, buffer, read))
+                self.bases[buffer] = self._tables[buffer].address
+                continue
+            self.bases[buffer] = address = self._block.address + offsets[buffer]
             if buffers[buffer].space is Space.WEIGHT:
-                _copy(loading.weight(linked, buffer, read), self._block.address + offset)
-        _run_load_launches(linked, read, pool, kernels, self.bases.copy())
+                _copy(loading.weight(linked, buffer, read), address)
+        _run_load_launches(linked, read, pool, kernels, self.bases.copy(), self._tables)
 
 
-def _run_load_launches(linked: Linked, read: Callable[[Digest], bytes], pool: Pool, kernels: int, bases: Array) -> None:
+def _run_load_launches(
+    linked: Linked, read: Callable[[Digest], bytes], pool: Pool, kernels: int, bases: Array, tables: Mapping[int, Paged]
+) -> None:
     held: dict[int, Array | Block] = {}
     for launch, born, dead in loading.steps(linked.plan):
         for buffer in born:
@@ -43,6 +50,8 @@ def _run_load_launches(linked: Linked, read: Callable[[Digest], bytes], pool: Po
         pool.run(table, kernels, address_of(bases), scratch.address)
         for buffer in dead:
             del held[buffer]
+        for buffer in tables.keys() & {view.buffer for view in launch.reads}:
+            tables[buffer].let_go()
 
 
 def _acquire(linked: Linked, buffer: int, read: Callable[[Digest], bytes]) -> tuple[Array | Block, int]:

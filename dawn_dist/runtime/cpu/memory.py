@@ -1,6 +1,7 @@
 """Aligned memory, on huge pages where it is large, and outputs whose memory is used again."""
 
 import mmap
+import tempfile
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -16,6 +17,7 @@ from dawn_dist.runtime.tensors import Array
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
+_WRITTEN_AT_ONCE = 64 << 10
 
 
 def address_of(array: Array) -> int:
@@ -45,6 +47,27 @@ def _huge_pages(nbytes: int) -> Array:
     with suppress(OSError):  # The system may be built without transparent huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE, -address_of(memory) % HUGE_PAGE, nbytes - nbytes % HUGE_PAGE)
     return memory
+
+
+class Paged:
+    """A copy of `data` in a file that has no name. The system keeps in memory only the pages that are used."""
+
+    def __init__(self, data: Array) -> None:
+        self._mapping: mmap.mmap | None = None
+        # Where no file can be written, it stays in memory.
+        with suppress(OSError), tempfile.TemporaryFile() as file:
+            # A page that is read brings in all that one write put there, up to megabytes.
+            for start in range(0, data.nbytes, _WRITTEN_AT_ONCE):
+                file.write(data.data[start : start + _WRITTEN_AT_ONCE])
+            file.flush()
+            self._mapping = mmap.mmap(file.fileno(), data.nbytes, prot=mmap.PROT_READ)
+        self._memory = data if self._mapping is None else np.frombuffer(self._mapping, np.uint8)
+        self.address = address_of(self._memory)
+
+    def let_go(self) -> None:
+        """Of the pages that have been read so far."""
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class Loan:
