@@ -2,9 +2,9 @@
 
     python benchmarks/depth.py [--layers 12] [--factor 10] [--only onnx]
 
-Each figure is a whole `dawn compile --to link` of a narrow transformer into an empty store. The later stages' times leave
-out starting up, which would hide work that grows faster than the model. Exits with 1 if the deep model takes more than
-`factor` times as long.
+Each figure is a whole `dawn compile --to link` of a narrow transformer into an empty store. The stages' times are
+given too, since starting up would hide work that grows faster than the model. Exits with 1 if the deep model takes
+more than `factor` times as long.
 """
 
 import argparse

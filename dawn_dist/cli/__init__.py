@@ -1,5 +1,7 @@
 """The `dawn` command: arguments in, tables out."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,8 +14,14 @@ from dawn_dist.cli.commands import app
 from dawn_dist.errors import DawnError, unknown
 from dawn_dist.scheduler import exits
 
+_YOUNG_OBJECTS = 50_000
+
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if arguments is None:
+        # The process is ours. Most of its objects are modules, and walking them again and again finds no garbage.
+        gc.set_threshold(_YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         status = app(arguments, prog_name="dawn", standalone_mode=False)

@@ -65,6 +65,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return Expr({monomial: factor * other for monomial, factor in self.terms.items()}) if other else 0
         total: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -108,6 +110,7 @@ class Expr:
 Size: TypeAlias = int | Expr
 
 
+@lru_cache(maxsize=4096)
 def symbol(name: str) -> Expr:
     return Expr({(name,): 1})
 
@@ -220,7 +223,11 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 def map_atoms(size: Size, change: Callable[[str], Size]) -> Size:
     if (atom := sole_atom(size)) is not None:
         return change(atom)
-    return total(product(map(change, monomial)) * factor for monomial, factor in terms(size).items())
+    result: dict[Monomial, int] = {}
+    for atoms, factor in terms(size).items():
+        for monomial, own in terms(change(atoms[0]) if len(atoms) == 1 else product(map(change, atoms))).items():
+            result[monomial] = result.get(monomial, 0) + own * factor
+    return polynomial(result)
 
 
 def upright(size: Size) -> Size:

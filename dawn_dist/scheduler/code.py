@@ -13,8 +13,8 @@ PACKAGE = Path(__file__).parents[1]
 _ROOT = PACKAGE.name
 # Patterns, because parsing the package would take longer than all the rest of a run with nothing to do. They see
 # imports at any depth, and what they find in a string only adds to a key.
-_FROM = re.compile(rf"\bfrom +({_ROOT}[\w.]*) +import +(\([^)]*\)|.*)")
-_PLAIN = re.compile(rf"\bimport(?: +|_module\(\s*[\"'])({_ROOT}[\w.]*)")
+_FROM = re.compile(rf"from +({_ROOT}[\w.]*) +import +(\([^)]*\)|.*)")
+_PLAIN = re.compile(rf"import(?: +|_module\(\s*[\"'])({_ROOT}[\w.]*)")
 _COMMENT = re.compile(r"#.*")
 
 _Stamp = dict[str, tuple[int, int]]
@@ -28,6 +28,7 @@ class Code:
         self._reached: dict[tuple[str, str | None], set[str]] = {}
         self._contents = {name: (package / name).read_bytes() for name in stamp}
         self._modules = {_module_name(name): name for name in stamp if name.endswith(".py")}
+        self._imported: dict[str, tuple[str, ...]] = {}
         self._digests: dict[tuple[str, str | None], Digest] = {}
 
     def digest(self, module: str, package: str | None = None) -> Digest:
@@ -64,9 +65,15 @@ class Code:
                 pending.append(name.rpartition(".")[0])
                 # The root's imports are the public API, which reaches everything and which no stage calls.
                 if name != _ROOT:
-                    pending.extend(_imports(self._contents[self._modules[name]].decode()))
+                    pending.extend(self._imports_of(name))
         folders = {_folder(name) for name in found}
         return found | {name for name in self._contents if not name.endswith(".py") and self._owner(name) in folders}
+
+    def _imports_of(self, module: str) -> tuple[str, ...]:
+        if module not in self._imported:
+            names = _imports(self._contents[self._modules[module]].decode())
+            self._imported[module] = tuple(self._modules.keys() & names)
+        return self._imported[module]
 
     def _owner(self, name: str) -> str:
         """The folder of the nearest package."""
