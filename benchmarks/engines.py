@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from time_engine import median_ms, onnx_runtime
+from time_engine import median_ms
 
 import dawn_dist
 from dawn_dist.runtime import comparison, host
@@ -47,7 +47,15 @@ def _dawn(entrant: Entrant, inputs: Inputs) -> Call:
 
 
 def _onnx_runtime(entrant: Entrant, inputs: Inputs) -> Call:
-    return onnx_runtime(entrant.argument, inputs)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    options.intra_op_num_threads, options.inter_op_num_threads = host.threads(), 1
+    session = ort.InferenceSession(entrant.argument, options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None, {spec.name: inputs[spec.name] for spec in session.get_inputs()})
 
 
 def _iree(entrant: Entrant, inputs: Inputs) -> Call:

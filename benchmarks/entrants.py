@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import engines
-import latency
 import numpy as np
+import racing
 from engines import Entrant
 
 from dawn_dist.frontends import registry
@@ -45,8 +45,11 @@ class Field:
 
 
 def prepare(model: Model, options: argparse.Namespace) -> Field:
-    program, source = latency.exported(model.name, options), codec.encode(model.source.to_options()).decode()
-    folder = latency.export_folder(model, program, options.cache).with_suffix(".peers")
+    program, source = (
+        racing.exported(model.name, options, options.target),
+        codec.encode(model.source.to_options()).decode(),
+    )
+    folder = racing.export_folder(model, program, options.cache).with_suffix(".peers")
     folder.mkdir(exist_ok=True)
     found, inputs = Field(model, folder, [Entrant("Dawn", "", str(program))]), _save_example(program, folder)
     wanted, is_on_cpu = options.engines.__contains__, options.target == "cpu"
@@ -61,7 +64,7 @@ def prepare(model: Model, options: argparse.Namespace) -> Field:
     elif model.source.uses_jax and is_on_cpu:
         found.entrants += [Entrant("XLA", "", source)] * wanted("XLA")
     if is_on_cpu and (wanted("ONNX Runtime") or wanted("IREE")):
-        files = latency.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
+        files = racing.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
         found.entrants += [Entrant("ONNX Runtime", path.stem, str(path)) for path in files] * wanted("ONNX Runtime")
         if files and wanted("IREE"):
             found.entrants += _iree(files[0], folder, found, afresh=options.compile_time)

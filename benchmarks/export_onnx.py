@@ -1,4 +1,4 @@
-"""Exports a source to ONNX for latency.py, once for each way of spelling attention that the model has.
+"""Exports a source to ONNX for the benchmarks, once for each way of spelling attention that the model has.
 
 python benchmarks/export_onnx.py SOURCE_OPTIONS_AS_JSON FOLDER
 """

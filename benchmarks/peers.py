@@ -22,8 +22,8 @@ from typing import Any
 
 import engines
 import entrants
-import latency
 import peak
+import racing
 import standings
 from engines import Entrant, Start
 from entrants import Field
@@ -77,7 +77,7 @@ def race(field: Field, options: argparse.Namespace) -> Standing:
         if "Dawn" not in runners:
             sys.exit(f"{field.model.name}: {field.failures['Dawn']}")
         turns = {engine: partial(runner.turn, options.seconds) for engine, runner in runners.items()}
-        times = latency.take_turns(field.model.name, turns, options.rounds)
+        times = racing.take_turns(field.model.name, turns, options.rounds)
         operations = runners["PyTorch"].ask("arithmetic") if "PyTorch" in runners else None
     results = {e: Result(runner.entrant.setting, times[e], runner.start) for e, runner in runners.items()}
     failures = {engine: why for engine, why in field.failures.items() if engine not in results}
@@ -107,15 +107,15 @@ def fastest(field: Field, engine: str, options: argparse.Namespace, stack: ExitS
 
 
 def main() -> None:
-    parser = latency.parser_for(__doc__, rounds=5)
-    parser.add_argument("zoo", nargs="?", default=str(latency.HERE.parent / "examples/zoo.toml"))
+    parser = racing.parser_for(__doc__, rounds=5)
+    parser.add_argument("zoo", nargs="?", default=str(racing.HERE.parent / "examples/zoo.toml"))
     parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="the models to time")
     parser.add_argument("--engine", action="append", dest="engines", choices=list(engines.LOADERS)[1:])
     parser.add_argument("--target", default="cpu", help="with a GPU's, the peers are Inductor and PyTorch on it")
     parser.add_argument("--compile-time", action="store_true", help="also compile everything afresh, and time that")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the results, as SVG or PNG")
     parser.add_argument("--seconds", type=float, default=1.0, help="of calls for each engine in each round")
-    options = latency.parse(parser)
+    options = racing.parse(parser)
     options.engines = options.engines or list(engines.LOADERS)
     try:
         models, threads = read_models([options.zoo], only=options.only), host.threads()
@@ -124,7 +124,7 @@ def main() -> None:
 
     selection = [f"--only={glob}" for glob in options.only]
     where = f"--target={options.target}", f"--store={options.store}"
-    latency.dawn("compile", options.zoo, "--require=verified", *where, *selection)
+    racing.dawn("compile", options.zoo, "--require=verified", *where, *selection)
     everywhere, found = os.sched_getaffinity(0), []
     for model in models:
         os.sched_setaffinity(0, everywhere)
