@@ -74,6 +74,10 @@ def test_scores_far_apart():
     check(lambda *qkv: attend(*qkv, scale=40.0), *(tensor.round() for tensor in heads(9, 600, 8, 5)))
 
 
+def test_heads_with_no_depth_weigh_all_keys_alike():
+    check(attend, *heads(20, 3, 0, 5, count=1))
+
+
 def test_heads_too_large_for_shared_memory():
     check(attend, *heads(40, 33, 150, 200, count=1))
 

@@ -73,7 +73,7 @@ class _Emitter:
         keys = (
             builder.minimum(self.top + self.height, size(attention.keys)) if attention.causal else size(attention.keys)
         )
-        fits = indexing.at_most(attention.depth, self.depth, {})
+        fits = indexing.at_most(1, attention.depth, {}) and indexing.at_most(attention.depth, self.depth, {})
         if fits:
             self._fetch([(self.query, self.top, 0)])
 
