@@ -103,6 +103,23 @@ def test_a_call_that_would_take_another_branch_is_refused(branches, good, bad):
         compiled(torch.randn(bad))
 
 
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: x[-2:] * 2, "a slice of length 2"), (lambda x: (x.flip(0) + x)[-2], "index -2 of an axis of size n")],
+)
+def test_a_size_too_small_for_a_slice_or_an_index_is_refused(function, message):
+    compiled = check(function, torch.randn(5, 3), dynamic_shapes=({0: Dim("n")},))
+    assert_matches(compiled, Function(function), [torch.randn(2, 3)])
+    with pytest.raises(ValueError, match=f"n = 1: .*{message} in aten"):
+        compiled(torch.randn(1, 3))
+
+
+def test_a_bound_that_is_a_fraction_is_a_refusal():
+    module = Function(lambda x: (x[1:].T @ x[:-1], x[1:].sum(0), x[2:] * 2))
+    with pytest.raises(StageError, match="holds only for some sizes"):
+        imported(module, [torch.randn(9, 6)], (({0: Dim("n")},),))
+
+
 def test_verify_tries_each_dimension_alone_at_one():
     module = Function(lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] > 1 else x + 1)
     with pytest.raises(dawn_dist.CompileError, match="verify failed"):

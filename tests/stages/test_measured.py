@@ -64,6 +64,7 @@ FUNCTIONS = {
     "padding": lambda x: F.pad(rows(x), (0, 0, 1, 2), value=3.0),
     "sort": lambda x: x[x > 0].sort(),
     "attention to it": lambda x: (lambda y: F.scaled_dot_product_attention(x[None], y, y))(rows(x)[None]),
+    "attention with heads": lambda x: F.scaled_dot_product_attention(*[rows(x)[None, None]] * 3, is_causal=True),
     "attention from it": lambda x: F.scaled_dot_product_attention(rows(x)[None], x[None], x[None]),
     "assignment": updated,
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x[x > 0] * 2),

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.pytorch import values
+from dawn_dist.frontends.pytorch import attention, values
 from dawn_dist.frontends.pytorch.calls import Call, tensors_in
 from dawn_dist.frontends.sources import Source
 
@@ -81,24 +81,32 @@ def _export_within_bounds(call: Call, axes: Axes, refusal: _ConstrainedError) ->
 
 
 def _export(call: Call, axes: Axes) -> Exported:
-    traced = call.with_tensors(map(_traceable, call.tensors, axes)).on_copies()
-    collection = ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor, dims in zip(traced.tensors, axes, strict=True):
-        collection[tensor] = dims
-    try:
-        program = torch.export.export(
+    def trace() -> ExportedProgram:
+        traced = call.with_tensors(map(_traceable, call.tensors, axes)).on_copies()
+        collection = ShapesCollection()  # type: ignore[no-untyped-call]
+        for tensor, dims in zip(traced.tensors, axes, strict=True):
+            collection[tensor] = dims
+        return torch.export.export(
             call.module,
             traced.args,
             traced.kwargs,
             dynamic_shapes=collection if any(axes) else None,  # type: ignore[arg-type]
             strict=False,
         )
+
+    try:
+        program = attention.at_any_length(trace)
     except GuardOnDataDependentSymNode as error:
         cause = "a branch or a size depends on a tensor's values; compute both sides and choose with torch.where"
         raise ValueError(cause).with_traceback(error.__traceback__) from error
     except UserError as error:
         if error.error_type is UserErrorType.CONSTRAINT_VIOLATION:
             raise _explain(str(error)) from error
+        raise
+    except AssertionError as error:
+        # PyTorch fails so while it words a refusal whose bound is a fraction, as in "7/3 <= n".
+        if bound := re.fullmatch(r"Expected op to be '==', got \S+ for (.+)", str(error)):
+            raise _ConstrainedError([f"export needs {bound[1]}"], ()) from error
         raise
     return Exported(program, _names(axes))
 

@@ -4,7 +4,7 @@ import keyword
 import operator
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from dawn_dist.frontends.pytorch import (
     precision,
     primitives,
     refusals,
+    slices,
     widening,
 )
 from dawn_dist.frontends.pytorch.borders import Border
@@ -78,6 +79,10 @@ def import_graph(
         dimensions=sizes.dimensions,
         constraints=guards.constraints(program, sizes.convert) + asserted,
         state=tuple([name for name, _ in weights.values()].index(name) for name in effects.state),
+    )
+    own = {node: op for node, op in ops.items() if node.graph is graph}
+    signature = replace(
+        signature, constraints=signature.constraints + slices.constraints(own, signature, sizes.convert)
     )
     for each in (graph, *control.bodies(graph)):
         widening.hold_as_signed(each)

@@ -3,7 +3,7 @@
 The rules have left each as an `item()`. One that is only ever a value, as in `x * t.item()`, stays what it is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -12,8 +12,9 @@ from torch.fx import Graph, Node
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch import guards, primitives
+from dawn_dist.frontends.pytorch import guards, primitives, slices
 from dawn_dist.frontends.pytorch.calls import tensors_in
+from dawn_dist.frontends.pytorch.slices import Convert, expression
 from dawn_dist.frontends.pytorch.widening import converted
 from dawn_dist.ir import indexing
 from dawn_dist.plan import measured, shapes
@@ -22,8 +23,6 @@ from dawn_dist.plan.shapes import Size
 
 aten = torch.ops.aten
 
-Convert = Callable[[sympy.Expr], Size]
-
 
 def mark(graph: Graph, found: dict[sympy.Symbol, Size], convert: Convert) -> tuple[Constraint, ...]:
     """Adds to `found`, which `convert` reads, each symbol's size. Gives what the model asserts about those."""
@@ -31,7 +30,7 @@ def mark(graph: Graph, found: dict[sympy.Symbol, Size], convert: Convert) -> tup
     count = 0
     for node in list(graph.nodes):
         if node in repeated:
-            found.setdefault(_expression(node), convert(_expression(repeated[node])))
+            found.setdefault(expression(node), convert(expression(repeated[node])))
         elif node.target is aten._local_scalar_dense.default and _gives_a_size(node):
             _measure(graph, node, measured.name(count), found, convert)
             count += 1
@@ -40,13 +39,8 @@ def mark(graph: Graph, found: dict[sympy.Symbol, Size], convert: Convert) -> tup
     return _take_assertions(graph, found, convert) if count else ()
 
 
-def _expression(value: Any) -> sympy.Expr:
-    value = value.meta["val"] if isinstance(value, Node) else value
-    return sympy.Integer(value) if isinstance(value, int) else value.node.expr
-
-
-def _unbacked(expression: sympy.Basic) -> set[sympy.Symbol]:
-    return {free for free in expression.free_symbols if symbol_is_type(free, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))}
+def _unbacked(size: sympy.Basic) -> set[sympy.Symbol]:
+    return {free for free in size.free_symbols if symbol_is_type(free, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))}
 
 
 def _share_selections(graph: Graph) -> dict[Node, Node]:
@@ -71,16 +65,16 @@ def _gives_a_size(item: Node) -> bool:
             yield from consumers(user) if isinstance(user.meta.get("val"), torch.SymInt) else [user]
 
     def is_sized_by_it(node: Node) -> bool:
-        own = _expression(item).free_symbols | set(node.meta.get("unbacked_bindings") or ())
+        own = expression(item).free_symbols | set(node.meta.get("unbacked_bindings") or ())
         sizes = (size for tensor in tensors_in(node.meta.get("val")) for size in tensor.shape)
-        return node.target is primitives.true_places or any(own & _expression(size).free_symbols for size in sizes)
+        return node.target is primitives.true_places or any(own & expression(size).free_symbols for size in sizes)
 
     return isinstance(item.meta.get("val"), torch.SymInt) and any(map(is_sized_by_it, consumers(item)))
 
 
 def _measure(graph: Graph, item: Node, name: str, found: dict[sympy.Symbol, Size], convert: Convert) -> None:
     """Where the model needs it to equal an earlier size, the two are one in all that follows."""
-    own, (source,) = _expression(item), item.all_input_nodes
+    own, (source,) = expression(item), item.all_input_nodes
     equals = (other for pair in _equalities(graph) for side, other in (pair, pair[::-1]) if side == own)
     known = next((size for size in (own, *equals) if _unbacked(size) <= found.keys()), None)
     size = shapes.symbol(name) if known is None else convert(known)
@@ -94,7 +88,7 @@ def _measure(graph: Graph, item: Node, name: str, found: dict[sympy.Symbol, Size
 
 def _assertions(graph: Graph) -> dict[Node, sympy.Basic]:
     nodes = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-    return {node: _expression(node.args[0]) for node in nodes if isinstance(node.args[0], Node)}
+    return {node: expression(node.args[0]) for node in nodes if isinstance(node.args[0], Node)}
 
 
 def _equalities(graph: Graph) -> Iterator[tuple[sympy.Expr, ...]]:
@@ -103,26 +97,19 @@ def _equalities(graph: Graph) -> Iterator[tuple[sympy.Expr, ...]]:
 
 def _size_slice(node: Any, found: dict[sympy.Symbol, Size], convert: Convert) -> None:
     """PyTorch makes up a symbol for the length of a slice whose ends come from data, though it follows from them."""
-    source, axis, start, stop, step = list(node.args) + [None, 0, None, None, 1][len(node.args) :]
-    length = _expression(node.meta["val"].shape[axis])
-    whole = _expression(source.meta["val"].shape[axis])
-    given = [whole, *(_expression(value) for value in (start, stop, step) if value is not None)]
+    source, axis, start, stop, step = slices.arguments(node)
+    length = expression(node.meta["val"].shape[axis])
+    whole = expression(source.meta["val"].shape[axis])
+    given = [whole, *(expression(value) for value in (start, stop, step) if value is not None)]
     if _unbacked(length) - found.keys() != {length} or not all(_unbacked(each) <= found.keys() for each in given):
         return
-
-    def place(end: Any, default: Size) -> Size:
-        position = default if end is None or end == torch.iinfo(torch.int64).max else convert(_expression(end))
-        wrapped = position + convert(whole) * indexing.simplify(shapes.truth("lt", position, 0), {})
-        return shapes.minimum(shapes.maximum(wrapped, 0), convert(whole))
-
-    span = shapes.maximum(place(stop, convert(whole)) - place(start, 0), 0)
-    found[length] = indexing.simplify(shapes.ceildiv(span, convert(_expression(step))), {})
+    found[length] = indexing.simplify(slices.length(node, convert), {})
 
 
 def _take_assertions(graph: Graph, found: dict[sympy.Symbol, Size], convert: Convert) -> tuple[Constraint, ...]:
     """Those about sizes leave the graph. Those about where a view starts in its storage mean nothing here."""
     offsets = graph.find_nodes(op="call_function", target=aten.sym_storage_offset.default)
-    idle = set().union(*(_unbacked(_expression(node)) for node in offsets))
+    idle = set().union(*(_unbacked(expression(node)) for node in offsets))
     constraints: dict[Size, Constraint] = {}
     for node, condition in _assertions(graph).items():
         if not _unbacked(condition) or not _unbacked(condition) <= found.keys() | idle:
