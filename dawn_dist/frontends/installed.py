@@ -74,7 +74,7 @@ def _fingerprint(manifest: str, _changed: int) -> str:
 
 @cache
 def _roots(manifest: str, _changed: int) -> frozenset[str]:
-    names = re.findall(r"^[^/,\n]+", Path(manifest).read_text(encoding="utf-8", errors="replace"), re.MULTILINE)
+    names = re.findall(r"\n([^/,\n]+)", "\n" + Path(manifest).read_text(encoding="utf-8", errors="replace"))
     return frozenset(str(Path(manifest).parents[1] / name) for name in set(names))
 
 

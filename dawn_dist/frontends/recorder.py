@@ -147,6 +147,11 @@ class Recorder:
         return tuple(sorted(f for f in parents if 0 < sys.path.count(f) <= self._search_path.count(f)))
 
 
+def prepare_recording() -> None:
+    """Does beforehand what `finish` would for the modules that are already loaded."""
+    _packages(_module_files())
+
+
 def _module_files(*names: str) -> set[str]:
     """Of the named modules, or of all. The process's main module is Dawn's."""
     chosen = [sys.modules[name] for name in names or list(sys.modules) if name not in ("__main__", "__mp_main__")]

@@ -10,11 +10,11 @@ from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from dawn_dist.errors import UnshippedError
-from dawn_dist.frontends import installed, mirror, reads, registry
+from dawn_dist.frontends import mirror, reads, registry
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported
 from dawn_dist.frontends.mirror import Mirror, Shipment
-from dawn_dist.frontends.recorder import Recorder
+from dawn_dist.frontends.recorder import Recorder, prepare_recording
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.frontends.watching import watching
 from dawn_dist.plan import codec
@@ -26,9 +26,7 @@ from dawn_dist.stages.contract import Blobs, Parts, Request, plugin_texts
 def preload(request: Request) -> None:
     """Loading a framework takes ten times as long as importing a small model, so each import is forked from here."""
     registry.preload(Source.from_options(request.options))
-    for distribution in installed.distributions().values():
-        distribution.roots()
-        distribution.fingerprint()
+    prepare_recording()
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
@@ -38,8 +36,8 @@ def run(request: Request, blobs: Blobs) -> Parts:
     driver. Where it has another, the blob `shipment` must be given, and is unpacked into the folder `mirror`.
     `search_path` lists the user's own folders of modules there.
     """
-    preload(request)
     source, options = Source.from_options(request.options), request.options
+    registry.preload(source)
     stand_in = None
     if "anchor" in options and options["anchor"] != reads.look(mirror.anchor(source)).stamp:
         if "shipment" not in options:
