@@ -10,9 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote
 
-import fsspec
-
-from dawn_dist.artifacts import s3
 from dawn_dist.artifacts.backends import Backend, Folder, Fsspec, Listed
 from dawn_dist.artifacts.patience import Patience
 from dawn_dist.errors import DawnError
@@ -37,6 +34,11 @@ class Files:
 
     def __init__(self, url: str, *, patient: bool = False) -> None:
         """`patient` is for a store that is known to exist, so that even the first operation is tried again."""
+        # Many modules import this one for its error alone.
+        import fsspec
+
+        from dawn_dist.artifacts import s3
+
         self._given = url
         self.shown = redact(url)
         self.requests = 0

@@ -15,8 +15,6 @@ from dawn_dist.plan.model import Digest
 
 _TICK, _COARSE_TICK = 0.02, 2.0
 """The longest steps of a file system's clock, in seconds: with fractions of a second, and without (as on FAT)."""
-_CHUNK = 16 << 20
-"""Large, since a thread that hashes beside a busy one waits some milliseconds for the GIL after each."""
 
 
 class Found(StrEnum):
@@ -130,11 +128,8 @@ def look(path: str) -> Entry:
 
 def file_digest(path: str) -> Digest | None:
     try:
-        with Path(path).open("rb", buffering=0) as file:
-            hashed, chunk = hashlib.sha256(), bytearray(min(_CHUNK, os.fstat(file.fileno()).st_size + 1))
-            while count := file.readinto(chunk):
-                hashed.update(memoryview(chunk)[:count])
-            return hashed.hexdigest()
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
 

@@ -1,6 +1,8 @@
 """Turns what an import does to files, the environment and `sys.modules` into `Reads`. `watching` feeds it."""
 
 import dataclasses
+import hashlib
+import mmap
 import os
 import sys
 import threading
@@ -17,7 +19,7 @@ from dawn_dist.plan.model import Digest
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _SHARED_MEMORY = "/dev/shm/"
 _LARGE = 16 << 20
-"""Bytes. A larger file is hashed while the import goes on."""
+"""Bytes. A larger file is hashed while the import goes on, this much at a time."""
 
 
 class Recorder:
@@ -100,7 +102,7 @@ class Recorder:
     def _hash_meanwhile(self, entry: Entry) -> None:
         def digest() -> Digest | None:
             with self.paused():
-                return reads.file_digest(entry.path)
+                return _mapped_digest(entry.path)
 
         if entry not in self._digests and entry.found is Found.FILE and entry.size > _LARGE:
             self._digests[entry] = self._hasher.submit(digest)
@@ -145,6 +147,20 @@ class Recorder:
         }
         # A folder that the import put there itself, as it does the source's, would be put there again.
         return tuple(sorted(f for f in parents if 0 < sys.path.count(f) <= self._search_path.count(f)))
+
+
+def _mapped_digest(path: str) -> Digest | None:
+    """It copies nothing, but ends the process if the file is cut short meanwhile, so it is not for the driver."""
+    hashed = hashlib.sha256()
+    try:
+        with Path(path).open("rb", buffering=0) as file:
+            size, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+            for start in range(0, size, _LARGE):
+                with mmap.mmap(file.fileno(), min(_LARGE, size - start), flags, mmap.PROT_READ, offset=start) as pages:
+                    hashed.update(pages)
+    except (OSError, ValueError):
+        return reads.file_digest(path)
+    return hashed.hexdigest()
 
 
 def prepare_recording() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+from dawn_dist.frontends import installed, reads
 from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.scheduler import keys
 from dawn_dist.scheduler.code import Code
@@ -53,6 +54,20 @@ def start_compilers(count: int, source: Code, modules: Sequence[str]) -> None:
         ready = sum(spare.purpose == COMPILING and spare.state is source for spare in _idle)
         for _ in range(count - ready):
             _idle.insert(0, _Spare(COMPILING, source, Child(Surroundings(), modules)))
+
+
+def start_importer(framework: str, source: Code, surroundings: Surroundings, modules: Sequence[str]) -> None:
+    """For `for_import` to find."""
+    with _lock:
+        _idle.append(_Spare(f"import {framework}", _import_state(source, surroundings), Child(surroundings, modules)))
+
+
+def for_import(framework: str, source: Code, surroundings: Surroundings) -> AbstractContextManager[Child]:
+    return lent(f"import {framework}", _import_state(source, surroundings), surroundings)
+
+
+def _import_state(source: Code, surroundings: Surroundings) -> object:
+    return source, installed.stamp(), surroundings, dict(os.environ), reads.look(".").stamp
 
 
 def for_request(purpose: str, source: Code, request: Request) -> AbstractContextManager[Child]:

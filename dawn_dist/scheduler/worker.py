@@ -1,6 +1,5 @@
 """How a worker carries out a task."""
 
-import os
 import socket
 import tempfile
 import threading
@@ -17,7 +16,6 @@ from dawn_dist.artifacts.blobs import BlobStore, LostBlobError
 from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.records import Failure, Key, Record
 from dawn_dist.artifacts.store import Store
-from dawn_dist.frontends import installed, reads
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.verdict import Status, Verdict
@@ -127,10 +125,7 @@ class _Worker:
     def _child(self, chain: Chain, source: Code) -> AbstractContextManager[Child]:
         task, target = self._task, chain.request.target
         if chain.stages[0].name == "import":
-            state = (source, installed.stamp(), task.surroundings, dict(os.environ), reads.look(".").stamp)
-            return spares.lent(
-                f"import {Source.from_options(chain.request.options).framework}", state, task.surroundings
-            )
+            return spares.for_import(Source.from_options(chain.request.options).framework, source, task.surroundings)
         if task.hardware not in (None, host.SIMULATOR) and target and target.kind != "cpu":
             # It must see only the device that Ray has given this task, and let go of it afterwards.
             return closing(Child(Surroundings()))

@@ -1,5 +1,7 @@
 """ONNX files: their weights, inputs, functions and identities, and those that must be refused."""
 
+import hashlib
+
 import numpy as np
 import onnx
 import pytest
@@ -60,6 +62,14 @@ def with_large_external_data(folder, dtype=np.float32):
 def test_data_that_stays_in_its_file_imports_as_it_does_inline(tmp_path, dtype):
     apart, inline = load(with_large_external_data(tmp_path, dtype)), load(tmp_path / "inline.onnx")
     assert (apart.imported.weights, apart.imported.reference) == (inline.imported.weights, inline.imported.reference)
+
+
+def test_a_large_file_is_recorded_with_the_digest_of_all_of_it(tmp_path):
+    path = with_large_external_data(tmp_path)
+    with (tmp_path / "weights.bin").open("ab") as file:
+        file.write(bytes(range(256)) * 70_000)
+    digests = {entry.path: entry.digest for entry in import_source(path).reads.entries}
+    assert digests[f"{tmp_path}/weights.bin"] == hashlib.sha256((tmp_path / "weights.bin").read_bytes()).hexdigest()
 
 
 def test_external_data_of_another_shape_is_named(tmp_path):

@@ -1,11 +1,14 @@
 import functools
+import io
 import re
 
 import torch
+from elftools.elf.elffile import ELFFile
 from torch import nn
 
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import OpTable
+from dawn_dist.targets import machine
 from tests.compiling import Blobs, Function, check, finish, imported, run_stage
 
 
@@ -29,6 +32,17 @@ def test_line_tables_lead_from_an_instruction_to_its_op():
             behind.setdefault(found[1] == "sqrt", set()).update(ops[op].kind for op in launch.origins[position - 1])
     assert behind[True] == {"aten.sqrt.default"}
     assert any(kind.startswith(("aten.mm", "aten.matmul")) for kind in behind[False])
+
+
+def test_the_assembled_binary_has_the_instructions_that_llvm_would_emit():
+    compiled = check(nn.Sequential(nn.Linear(40, 70), nn.GELU(), nn.Softmax(1)), torch.randn(9, 40))
+    target = compiled.linked.target
+    for name, kernel in compiled.linked.kernels.items():
+        with machine.parsed(compiled.text(f"llvm.ir/{name}"), target) as module:
+            direct = machine.target_machine(target).emit_object(module)
+        objects = (ELFFile(io.BytesIO(binary)) for binary in (compiled.blobs[kernel.binary], direct))
+        assembled, emitted = (each.get_section_by_name(".text").data() for each in objects)
+        assert assembled == emitted
 
 
 def test_spills_are_counted():
