@@ -153,6 +153,7 @@ def small_zoo(folder: Path, size: int) -> str:
 
 def compile_cold(zoo: str, url: str) -> Cold:
     command = [sys.executable, "-m", "dawn_dist", "compile", zoo, f"--store={url}", "--require=verified"]
+    command.append("--address=local")
     start, most = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log:
         driver = psutil.Popen(command, stdout=log, stderr=subprocess.DEVNULL)
