@@ -8,7 +8,8 @@ from functools import lru_cache
 from itertools import count
 
 from torch_mlir import ir
-from torch_mlir._mlir_libs import _stablehlo, _torchMlir
+from torch_mlir._mlir_libs import _stablehlo
+from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
 from dawn_dist import activity
@@ -49,7 +50,7 @@ def _new_context() -> ir.Context:
     with ir.Context() as created, ir.Location.unknown():
         # Stages already run side by side, and one thread keeps diagnostics in order.
         created.enable_multithreading(False)
-        _torchMlir.register_dialect(created)
+        torch_dialect.register_dialect(created)
         # The bindings cannot register `tm_tensor`, but a pass that needs it loads it.
         PassManager.parse("builtin.module(func.func(convert-torch-to-tmtensor))").run(ir.Module.create().operation)
         # The same holds for `chlo`.

@@ -32,6 +32,7 @@ _RESOLVED = ("Constant", "Identity", "Shape", "Size", "CastLike", *containers.OP
 """These leave no op of their own."""
 _DEEPEST = 64
 _NO_SEQUENCES = "a sequence cannot pass through it, since its tensors must be known one by one"
+_Types = list[tuple[tuple[shapes.Size, ...], DType]]
 
 
 class _DataDependentError(StageError):
@@ -142,6 +143,7 @@ class _Translator:
         self.inline = inline
         self.knowledge = knowledge
         self.functions = {(functions.domain_of(f), f.name, f.overload): f for f in model.functions}
+        self.result_types: dict[object, _Types] = {}
 
     def graph(self, graph: GraphProto, scope: _Scope) -> list[Value]:
         scope.values.update({tensor.name: tensor for tensor in graph.initializer})
@@ -291,7 +293,7 @@ class _Translator:
             given = {operand: _stand_in(operand) for operand in operation.operands if operand}
             described = Node(operation.op, operation.version, operation.attributes | bodies, count)
             try:
-                made = table.lower(described, [given[x] if x else None for x in operation.operands])
+                made = self.lowered(described, [given[x] if x else None for x in operation.operands], bool(bodies))
             except NotConstantError as error:
                 operand = next(value for value, tensor in given.items() if tensor is error.tensor)
                 if operand.ratios is None or not (expressions.is_whole(operand.ratios) and _are_exact([operand])):
@@ -300,11 +302,17 @@ class _Translator:
                 return self.operation(node, schema, [whole if x is operand else x for x in operands], origin, scope)
         if node.op_type == "Gather" and operands[0] and operands[1]:
             positions.hold_within(operands[1], operands[0].shape[operation.attributes["axis"]])
-        operation.results = [
-            Value(n, x.shape, x.dtype, operation=operation) for n, x in zip(node.output, made, strict=False)
-        ]
+        operation.results = [Value(n, *kind, operation=operation) for n, kind in zip(node.output, made, strict=False)]
         scope.graph.operations.append(operation)
         return operation.results
+
+    def lowered(self, node: Node, operands: Sequence[Tensor | None], has_bodies: bool) -> _Types:
+        """A node of one layer is like that of the next. With sizes that vary, a rule also adds to the knowledge."""
+        seen = (x and (x.shape, x.dtype, None if x.known is None else repr(x.known.tolist())) for x in operands)
+        key = None if has_bodies or self.knowledge.values else (repr(node), *seen)
+        if key is None or key not in self.result_types:
+            self.result_types[key] = [(result.shape, result.dtype) for result in table.lower(node, operands)]
+        return self.result_types[key]
 
     def new_dimension(self, scope: _Scope) -> str:
         if scope.is_body:
