@@ -11,7 +11,7 @@ from dawn_dist.errors import UsageError
 from dawn_dist.frontends import zoo
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.scheduler import driver, graph, limits, orders
-from dawn_dist.scheduler.executors import InProcess
+from dawn_dist.scheduler.executors import Executor, InProcess
 from dawn_dist.scheduler.limits import Limits
 from dawn_dist.scheduler.tasks import Setback
 from dawn_dist.stages.pipeline import STAGES
@@ -97,6 +97,8 @@ def test_one_models_limit_does_not_fail_another_that_shares_its_kernel(store, pl
 
 class Unlucky(InProcess):
     """Loses each task of a stage some times over, after its work is done if `late`."""
+
+    batch = Executor.batch
 
     def __init__(self, stage, times, *, late=False):
         super().__init__()
