@@ -53,8 +53,8 @@ def heads(queries=QUERIES, keys=KEYS, count=HEADS, groups=HEADS, batch=2):
     )
 
 
-def blocks(mask, size=128):
-    return create_block_mask(mask, 2, HEADS, QUERIES, KEYS, device="cpu", BLOCK_SIZE=size)
+def blocks(mask, size=128, batch=2):
+    return create_block_mask(mask, batch, HEADS, QUERIES, KEYS, device="cpu", BLOCK_SIZE=size)
 
 
 def assert_stores_no_scores(compiled, sizes=None):
@@ -134,6 +134,13 @@ def test_any_length_from_one_compilation():
         assert_stores_no_scores(compiled, {"queries": QUERIES, "keys": KEYS})
         for sizes in [(1, 1), (65, 130), (100, 7)]:
             compiling.assert_matches(compiled, module, heads(*sizes))
+
+
+def test_any_batch_under_one_block_mask_after_a_static_export():
+    module = compiling.Function(partial(flex_attention, block_mask=blocks(MASKS["causal"], batch=None)))
+    compiling.imported(module, heads())
+    compiled = compiling.finish(*compiling.imported(module, heads(), (({0: Dim("batch")},) * 3,)))
+    compiling.assert_matches(compiled, module, heads(batch=3))
 
 
 def test_the_logarithms_of_the_totals():

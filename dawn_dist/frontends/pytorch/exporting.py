@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
+from unittest import mock
 
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
@@ -95,7 +96,10 @@ def _export(call: Call, axes: Axes) -> Exported:
         )
 
     try:
-        program = attention.at_any_length(trace)
+        # `flex_attention` goes through Dynamo. To say why it traces again, Dynamo compares the sizes with those of
+        # each earlier call in this process, which fixes a dynamic size whose example is equal to one.
+        with mock.patch("torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons", return_value=[]):
+            program = attention.at_any_length(trace)
     except GuardOnDataDependentSymNode as error:
         cause = "a branch or a size depends on a tensor's values; compute both sides and choose with torch.where"
         raise ValueError(cause).with_traceback(error.__traceback__) from error
