@@ -19,13 +19,16 @@ STAGE = Stage("trial", Scope.MODEL, "tests.scheduler.misbehaving", (), (), ())
 
 
 class Announcing:
+    def get(self, digest):
+        raise LookupError(digest)
+
     def put(self, data):
         print(bytes(data).decode(), flush=True)
 
 
 def act(child, what, *, blobs=None, inputs=None, limits=None, stop=None):
     request = Request(inputs or {}, None, {"act": what})
-    return child.run(STAGE, request, blobs, limits or Limits(), stop or threading.Event())
+    return child.run(STAGE, request, blobs or Announcing(), limits or Limits(), stop or threading.Event())
 
 
 @pytest.fixture
