@@ -24,5 +24,14 @@ def _report(llvm_ir: str, assembly: str, target: Target) -> KernelReport:
     body = assembly.partition("prologue_end")[2] or assembly
     instructions = [line for line in body.splitlines() if line.startswith("\t") and not line.startswith("\t.")]
     registers = len({number for line in instructions for number in register.findall(line)})
-    spills = sum(bool(line.endswith("Spill") and register.search(line)) for line in instructions)
-    return facts.report(llvm_ir, registers, spills)
+    return facts.report(llvm_ir, registers, _spills(assembly, register))
+
+
+def _spills(assembly: str, register: re.Pattern[str]) -> int:
+    """Saving the caller's registers is no spill, even after an early exit. The unwind directives name those."""
+    saved, count = set(re.findall(r"\.cfi_offset b(\d+)", assembly)), 0
+    for line in assembly.splitlines():
+        if line.endswith("Spill") and (stored := set(register.findall(line))):
+            count += not stored <= saved
+            saved -= stored
+    return count
