@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,14 @@ def assert_register_tiled(compiled, count=1):
     assert len(reports) == count
     assert all("register tiles" in report.schedule and report.vectorized for report in reports)
     return reports
+
+
+def assert_multiplies_in_registers(compiled):
+    """With 16 registers, the constants of a ragged epilogue do wait on the stack."""
+    assembly = compiled.text(f"codegen.assembly/{compiled.linked.plan.call[0].kernel}")
+    blocks = [block for block in re.split(r"^(?:\.LBB|# %bb)", assembly, flags=re.M) if "vfmadd" in block]
+    assert blocks
+    assert not [line for block in blocks for line in re.findall(r".*[xyz]mm.*(?:Spill|Reload)", block)]
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 7, 5), (37, 4099, 101), (301, 64, 96)])
@@ -59,9 +69,23 @@ def test_dynamic_rows_at_every_edge_of_a_tile_and_a_block():
     torch.manual_seed(0)
     weights, function = [torch.randn(101, 1500) / 40], lambda w, x: F.linear(x, w).relu()
     compiled = check(function, torch.randn(3, 1500), weights=weights, dynamic_shapes=({0: torch.export.Dim("rows")},))
-    assert assert_register_tiled(compiled)[0].spills == 0
+    assert_register_tiled(compiled)
+    assert_multiplies_in_registers(compiled)
     for rows in (*range(1, 18), 63, 64, 65, 129, 256, 257, 2100):
         assert_matches(compiled, Function(function, weights), [torch.randn(rows, 1500)])
+
+
+def test_narrow_register_tiles_go_abreast_up_to_a_ragged_last_strip():
+    """With 700 rows the left operand is too large to keep, which turns the order of the tiles."""
+    torch.manual_seed(0)
+    weights, function = [torch.randn(1601, 1601) / 40, torch.randn(1601)], lambda w, b, x: F.linear(x, w, b).relu()
+    rows = ({0: torch.export.Dim("rows")},)
+    compiled = check(function, torch.randn(3, 1601), weights=weights, dynamic_shapes=rows, chip="x86-64-v3")
+    (report,) = assert_register_tiled(compiled)
+    assert report.schedule.endswith("4 abreast")
+    assert_multiplies_in_registers(compiled)
+    for count in (1, 7, 257, 700):
+        assert_matches(compiled, Function(function, weights), [torch.randn(count, 1601)])
 
 
 def test_a_batched_operand_is_packed_once_for_each_batch():

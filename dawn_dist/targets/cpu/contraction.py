@@ -1,13 +1,15 @@
 """The schedule of matrix products and convolutions whose right operand is packed in panels.
 
-A tile is a block of rows and one register tile's columns. It goes through the sum in chunks whose part of the panels
-stays in the second-level cache, while the next chunk is fetched. After the last chunk comes the epilogue.
+A tile is a block of rows and a strip of columns, one or a few register tiles wide. It goes through the sum in chunks
+whose part of the panels stays in the second-level cache, while the next chunk is fetched. After the last chunk comes
+the epilogue.
 
 Nothing is masked before the epilogue: a register tile at an edge repeats the last row, or the last panel. Where the
 rows are dynamic, each call cuts them into blocks as a static kernel would, and the last few get a lower register tile.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -36,6 +38,10 @@ _FEWEST_BLOCK_TILES = 4
 """With fewer register tiles to a block, fetching a chunk takes longer than using it."""
 _ENOUGH_TILES = 24
 """So that threads finish close together."""
+_MOST_STRIP_COLUMNS = 64
+"""A narrow register tile alone would read the left operand faster than the outer caches give it."""
+_SHARED_CACHE_BYTES = 4 << 20
+"""What a product can count on in the last-level cache."""
 _MOST_SUMS = 2048
 """In a tile that the user chose: four times what any chip's registers hold."""
 
@@ -54,6 +60,8 @@ class Blocking:
     run: str
     """The innermost loop of the sum."""
     tile: RegisterTile
+    abreast: int
+    """Register tiles side by side in a strip. All but the first find the left operand in the first-level cache."""
     blocks: Size
     """The rows' register tiles are dealt evenly to so many."""
     block: int
@@ -87,7 +95,10 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
         tile, depth = _parse(chosen, tile)
 
     row_tiles = ceildiv(height, tile.rows)
-    other_tiles = estimate(shapes.product(batch.values()) * ceildiv(width, tile.columns))
+    groups = ceildiv(width, tile.columns)
+    fewest = estimate(shapes.product(batch.values()) * groups * ceildiv(height, _MOST_BLOCK_ROWS))
+    abreast = max(1, min(_MOST_STRIP_COLUMNS // tile.columns, fewest // _ENOUGH_TILES, estimate(groups)))
+    other_tiles = estimate(shapes.product(batch.values()) * ceildiv(groups, abreast))
     blocks = shapes.minimum(ceildiv(_ENOUGH_TILES, other_tiles), row_tiles // _FEWEST_BLOCK_TILES)
     blocks = shapes.maximum(blocks, ceildiv(height, _MOST_BLOCK_ROWS))
     block = estimate(ceildiv(row_tiles, blocks)) if isinstance(height, int) else ceildiv(_MOST_BLOCK_ROWS, tile.rows)
@@ -98,7 +109,7 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
         chunk = _even_part(shapes.product(windows.values()), max(1, most // max(1, estimate(nest.extents[run]))))
     else:
         chunk = _even_part(ceildiv(nest.extents[run], UNROLL), most // UNROLL) * UNROLL
-    return Blocking(product, batch, rows, column, windows, run, tile, blocks, block, chunk)
+    return Blocking(product, batch, rows, column, windows, run, tile, abreast, blocks, block, chunk)
 
 
 def _parse(text: str, like: RegisterTile) -> tuple[RegisterTile, int]:
@@ -133,7 +144,8 @@ def _even_part(count: Size, most: int) -> int:
 def emit(frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
     _Emitter(frame, nest, blocking).emit()
     about = "" if isinstance(blocking.blocks, int) else "up to "
-    frame.describe(f"{blocking.tile} register tiles, {about}{blocking.block} to a block")
+    abreast = f", {blocking.abreast} abreast" if blocking.abreast > 1 else ""
+    frame.describe(f"{blocking.tile} register tiles, {about}{blocking.block} to a block{abreast}")
 
 
 @dataclass(frozen=True)
@@ -161,17 +173,18 @@ class _Emitter:
         self.panel_address = shapes.substitute(
             tensors.address(self.product.right), {blocking.column: symbol(_PANEL_LOOP) * PANEL}
         )
+        self.columns = blocking.abreast * self.tile.columns
         self.sums = frame.allocate(
-            self.tile.element, (blocking.block if self.is_chunked else 1) * self.tile.rows * self.tile.columns
+            self.tile.element, (blocking.block if self.is_chunked else 1) * self.tile.rows * self.columns
         )
         self.padding = self._padding()
 
     def emit(self) -> None:
         blocking, tile, size = self.blocking, self.tile, self.frame.size
-        groups = ceildiv(self.width, tile.columns)
-        *batch, number = self.frame.split([*blocking.batch.values(), blocking.blocks * groups])
+        strips = ceildiv(self.width, self.columns)
+        *batch, number = self.frame.split([*blocking.batch.values(), blocking.blocks * strips])
         blocks = size(blocking.blocks)
-        block, group, next_group = self._place(number, blocks, size(groups))
+        block, strip, next_strip = self._place(number, blocks, size(strips))
         extents = {**self.nest.extents, _PANEL_LOOP: ceildiv(self.width, PANEL)}
         scope = self.frame.scope(extents).bind(dict(zip(blocking.batch, batch, strict=True)))
         row_tiles = size(ceildiv(self.height, tile.rows))
@@ -182,26 +195,38 @@ class _Emitter:
             stop = builder.minimum(start + blocking.chunk, size(self.length))
             is_last = stop.equals(size(self.length))
             # A thread takes adjacent tiles, so after the last chunk comes the first of the next tile.
-            upcoming = self._panels(scope, builder.select(is_last, next_group, group), builder.select(is_last, 0, stop))
+            upcoming, position = builder.select(is_last, next_strip, strip), builder.select(is_last, 0, stop)
             with builder.loop(top, bottom, tile.rows) as row:
-                saved = self.sums + ((row - top) * tile.columns if self.is_chunked else 0)
-                ahead = _Ahead(upcoming, pace, (row - top) // tile.rows)
-                with modules.location_of(self.product.sum.origins):
+                saved = self.sums + ((row - top) * self.columns if self.is_chunked else 0)
+                with modules.location_of(self.product.sum.origins), self._across(strip) as offset:
+                    panels = self._panels(scope, upcoming * blocking.abreast + offset, position)
+                    ahead = _Ahead(panels, pace, (row - top) // tile.rows)
+                    group, corner = strip * blocking.abreast + offset, saved + offset * tile.columns
                     for fitting in self._tiles_for(size(self.height) - row):
-                        sums = builder.choose(start > 0, partial(fitting.load, saved, tile.columns), fitting.zeros())
+                        sums = builder.choose(start > 0, partial(fitting.load, corner, self.columns), fitting.zeros())
                         sums = self._multiply(scope, fitting, sums, row, group, (start, stop), ahead)
-                        fitting.store(sums, saved, tile.columns)
+                        fitting.store(sums, corner, self.columns)
                 with builder.when(is_last):
-                    self._epilogue(scope, saved, row, group * tile.columns)
+                    self._epilogue(scope, saved, row, strip * self.columns)
 
-    def _place(self, number: Value, blocks: Value, groups: Value) -> list[Value]:
-        """A tile's block, its group of columns, and the next tile's group. The longer side is outermost, so that
-        threads share the smaller operand.
+    def _place(self, number: Value, blocks: Value, strips: Value) -> list[Value]:
+        """A tile's block, its strip of columns, and the next tile's strip. The longer side is outermost, so that
+        threads share the smaller operand. So are rows that no cache could keep from one strip to the next.
         """
-        by_rows = number // groups, number % groups, (number + 1) % groups
+        by_rows = number // strips, number % strips, (number + 1) % strips
         by_columns = number % blocks, number // blocks, (number + 1) // blocks
-        is_tall = self.frame.size(self.height) > self.frame.size(self.width)
-        return [builder.select(is_tall, *pair) for pair in zip(by_rows, by_columns, strict=True)]
+        size, depth = self.frame.size, shapes.product(self.product.sum.loops.values())
+        left_bytes = self.height * depth * elements.itemsize(self.product.left.element)
+        rows_first = (size(self.height) > size(self.width)) | (size(left_bytes) > _SHARED_CACHE_BYTES)
+        return [builder.select(rows_first, *pair) for pair in zip(by_rows, by_columns, strict=True)]
+
+    def _across(self, strip: Value) -> AbstractContextManager[Value]:
+        """Steps through the register tiles that are side by side in a strip. The last strip may have fewer."""
+        abreast = self.blocking.abreast
+        if abreast == 1:
+            return nullcontext(builder.constant(0))
+        groups = self.frame.size(ceildiv(self.width, self.tile.columns))
+        return builder.loop(0, builder.minimum(groups - strip * abreast, abreast))
 
     def _tiles_for(self, rows_left: Value) -> Iterator[RegisterTile]:
         """Each is given in the branch where it is the lowest that covers the rows. A decoder's step has one row."""
@@ -303,11 +328,11 @@ class _Emitter:
 
     def _epilogue(self, scope: Scope, sums: Pointer, top: Value, first: Value) -> None:
         nest, tile, column = self.nest, self.tile, self.blocking.column
-        span = first, builder.minimum(first + tile.columns, scope.size(self.width))
+        span = first, builder.minimum(first + self.columns, scope.size(self.width))
         with builder.loop(top, builder.minimum(top + tile.rows, scope.size(self.height))) as row:
 
             def finish(inside: Scope, _: object) -> None:
-                place = sums + (row - top) * tile.columns + (inside.indices[column] - first)
+                place = sums + (row - top) * self.columns + (inside.indices[column] - first)
                 inside.known[self.product.sum] = place.load(tile.lanes)
                 inside.store(self.frame.writes[0], nest.address, inside.value(nest.value))
 
