@@ -183,15 +183,16 @@ COMBINERS: Mapping[str, str] = {
 def walk(root: Scalar) -> list[Scalar]:
     """Every node once, operands first."""
     seen: dict[Scalar, None] = {}
-
-    def visit(node: Scalar) -> None:
-        for operand in node.operands:
-            if operand not in seen:
-                visit(operand)
-        seen[node] = None
-
-    visit(root)
+    _visit(root, seen)
     return list(seen)
+
+
+def _visit(node: Scalar, seen: dict[Scalar, None]) -> None:
+    """No closure: one that calls itself is a cycle, and collecting those costs the more the larger the model is."""
+    for operand in node.operands:
+        if operand not in seen:
+            _visit(operand, seen)
+    seen[node] = None
 
 
 def structure(root: Scalar) -> object:
@@ -225,19 +226,17 @@ class Rewriter:
         self._shared: dict[object, Scalar] = {}
 
     def rewrite(self, root: Scalar, binding: Mapping[str, Size]) -> Scalar:
-        done: dict[Scalar, Scalar] = {}
-
         def size(expression: Size) -> Size:
             return indexing.simplify(shapes.substitute(expression, binding), self.extents)
 
-        def visit(node: Scalar) -> Scalar:
-            if node not in done:
-                if isinstance(node, Reduce):
-                    self.extents = {**node.loops, **self.extents}
-                done[node] = self._share(self._change(node.map(visit, size)))
-            return done[node]
+        return self._copy(size, {}, root)
 
-        return visit(root)
+    def _copy(self, size: Callable[[Size], Size], done: dict[Scalar, Scalar], node: Scalar) -> Scalar:
+        if node not in done:
+            if isinstance(node, Reduce):
+                self.extents = {**node.loops, **self.extents}
+            done[node] = self._share(self._change(node.map(lambda each: self._copy(size, done, each), size)))
+        return done[node]
 
     def _share(self, node: Scalar) -> Scalar:
         shared = self._shared.setdefault((type(node), node.label, node.operands), node)

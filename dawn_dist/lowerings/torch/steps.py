@@ -114,6 +114,20 @@ def lower_dynamic_views(module: ir.Module) -> None:
             modules.replace(call, create("tensor.reshape", [source, shape], [call.result.type]).result)
 
 
+def convert_arguments(module: ir.Module) -> None:
+    """Upstream's pass does the rest. It takes time in the square of the arguments, and each weight is one."""
+    function = modules.main_function(module)
+    arguments = function.regions[0].blocks[0].arguments
+    for argument in arguments:
+        users = [use.owner.operation for use in argument.uses]
+        if users and all(user.name == "torch_c.to_builtin_tensor" for user in users):
+            argument.set_type(users[0].result.type)
+            for user in users:
+                modules.replace(user, argument)
+    results = function.attributes["function_type"].value.results
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(list(arguments.types), results))
+
+
 def sort_nan_last(module: ir.Module) -> None:
     """As PyTorch does. A sort's body says whether two elements are in order, and upstream's is never so for NaN."""
     for sort in modules.find(module, "tm_tensor.sort".__eq__):
@@ -149,6 +163,7 @@ STEPS = (
     *persevering(function_passes("convert-torch-to-scf", "convert-torch-to-arith", "convert-torch-to-tensor")),
     *function_passes("canonicalize", "resolve-shaped-type-result-dims"),
     Step("refuse-torch-ops", partial(refuse, prefixes=("torch.aten.", "torch.prims."))),
+    Step("convert-arguments", convert_arguments),
     *module_passes("torch-func-backend-type-conversion"),
     *function_passes("canonicalize", "torch-finalizing-backend-type-conversion"),
     Step("inline-handwritten", handwritten.inline),

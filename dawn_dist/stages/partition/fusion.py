@@ -12,7 +12,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from dawn_dist.ir import indexing, scalars, tensors
 from dawn_dist.ir.scalars import Apply, Load, Reduce, Scalar
@@ -204,20 +203,19 @@ class _Chooser:
     def pass_on(self, tensor: Computed, use: _Use) -> None:
         """Turns a use of `tensor` into uses of what it reads."""
         binding = {tensors.axis_name(axis): position for axis, position in enumerate(use.index)}
-        extents = use.kernel.extents
-
-        @cache
-        def visit(node: Scalar, inside: frozenset[str]) -> None:
+        extents, pending, seen = use.kernel.extents, [(tensor.value, use.inside)], set()
+        while pending:
+            if (visit := pending.pop()) in seen:
+                continue
+            seen.add(visit)
+            node, inside = visit
             if isinstance(node, Reduce):
                 extents.update(node.loops)
                 inside = frozenset(node.loops)
                 if node.factors:
                     self.needed_in_memory.update(factor.tensor for factor in node.factors)
-                    return
+                    continue
             if isinstance(node, Load) and not node.operands:
                 index = tuple(indexing.simplify(shapes.substitute(size, binding), extents) for size in node.sizes)
                 self.uses[node.tensor][_Use(use.kernel, index, inside)] = None
-            for operand in node.operands:
-                visit(operand, inside)
-
-        visit(tensor.value, use.inside)
+            pending += [(operand, inside) for operand in reversed(node.operands)]
