@@ -1,6 +1,7 @@
 """LLVM's code generator for a target."""
 
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,6 +11,12 @@ import llvmlite.binding as llvm
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.plan.binaries import Target
+
+_EMISSION = re.compile(r"(?<=emissionKind: )\w+")
+_SOURCE_NAME = re.compile(r'^\t\.file\t"([^"]*)"', re.MULTILINE)
+_DEBUG_LINES = re.compile(r"^\t\.(?:loc|file)\t.*", re.MULTILINE)
+_DEBUG_SECTION = re.compile(r"\n\t\.section\t\.debug_.*(?:\n(?!\t\.(?:section|text|data|bss)\b).*)*")
+_UNWINDING = re.compile(r"^\t\.cfi_.*", re.MULTILINE)
 
 
 @cache
@@ -66,14 +73,25 @@ def optimise(module: llvm.ModuleRef, target: Target) -> None:
 
 
 def emit(source: str, target: Target) -> tuple[str, bytes]:
-    """The assembly and the object file. llvmlite assembles only its host's code, and generates any other twice."""
+    """The assembly and the object file. llvmlite assembles only its host's code, and generates any other twice.
+
+    The two ways give x86 code different line tables. So its object has none, and is the same from every host.
+    """
     assembly = emit_assembly(source, target)
-    if target.triple.startswith("x86_64") and platform.machine() == "x86_64":
-        escaped = assembly.replace("\\", r"\5C").replace('"', r"\22")
-        source = f'module asm "{escaped}"'
+    if target.triple.startswith("x86_64"):
+        source = _as_module(assembly) if platform.machine() == "x86_64" else _EMISSION.sub("NoDebug", source)
     with parsed(source, target) as module:
         activity.begin("emit-object")
         return assembly, bytes(target_machine(target).emit_object(module))
+
+
+def _as_module(assembly: str) -> str:
+    """LLVM IR that holds the assembly, less its debug information."""
+    name = _SOURCE_NAME.search(assembly)
+    code = _DEBUG_LINES.sub("", _DEBUG_SECTION.sub("", assembly))
+    code = _UNWINDING.sub("", code) if ".cfi_sections .debug_frame" in code else code
+    escaped = code.replace("\\", r"\5C").replace('"', r"\22")
+    return f'source_filename = "{name[1] if name else ""}" module asm "{escaped}"'
 
 
 def emit_assembly(source: str, target: Target) -> str:

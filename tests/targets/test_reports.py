@@ -2,6 +2,7 @@ import functools
 import io
 import re
 
+import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 from torch import nn
@@ -43,6 +44,17 @@ def test_the_assembled_binary_has_the_instructions_that_llvm_would_emit():
         objects = (ELFFile(io.BytesIO(binary)) for binary in (compiled.blobs[kernel.binary], direct))
         assembled, emitted = (each.get_section_by_name(".text").data() for each in objects)
         assert assembled == emitted
+
+
+@pytest.mark.parametrize("chip", ["x86-64-v2", "x86-64-v4"])
+def test_an_x86_binary_is_the_same_from_an_aarch64_host(monkeypatch, chip):
+    net = nn.Sequential(nn.Linear(40, 70), nn.GELU(), nn.Softmax(1), Function(lambda x: x.cumsum(0).atan()))
+    compiled = finish(*imported(net, [torch.randn(9, 40)]), chip)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    for name in compiled.linked.kernels:
+        parts = {"llvm.ir": compiled.parts[f"llvm.ir/{name}"]}
+        made = run_stage("codegen", parts, compiled.blobs, compiled.linked.target)
+        assert made == {part: compiled.parts[f"{part}/{name}"] for part in made}
 
 
 def test_spills_are_counted():
