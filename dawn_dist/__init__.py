@@ -13,6 +13,7 @@ from dawn_dist.errors import CompileError, DawnError, UsageError
 if TYPE_CHECKING:
     from dawn_dist.runtime.program import Program
 
+__version__ = "0.1.0"
 __all__ = ["CompileError", "DawnError", "UsageError", "compile", "load"]
 
 
@@ -34,7 +35,10 @@ def compile(  # noqa: A001
     one, nothing is kept. With `verify`, the program must first match the model on the example inputs.
     With `tune`, each contraction's tile is chosen by timing it here, unless the store has that result already.
     """
-    from dawn_dist.scheduler.api import compile_one
+    from dawn_dist.extras import needing_compiler
+
+    with needing_compiler():
+        from dawn_dist.scheduler.api import compile_one
 
     return compile_one(model, example_inputs, target, store, dynamic_shapes, verify, tune)
 

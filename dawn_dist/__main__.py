@@ -1,4 +1,21 @@
-from dawn_dist.cli import main
+"""Starts the `dawn` command, or says why an install of the runtime alone has none."""
+
+import sys
+from typing import NoReturn
+
+from dawn_dist.errors import UsageError
+from dawn_dist.extras import needing_compiler
+
+
+def main() -> NoReturn:
+    try:
+        with needing_compiler():
+            from dawn_dist import cli
+    except UsageError as error:
+        print(f"dawn: {error}", file=sys.stderr)
+        sys.exit(2)
+    cli.main()
+
 
 if __name__ == "__main__":
     main()

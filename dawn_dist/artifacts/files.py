@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote
 
+from dawn_dist import extras
 from dawn_dist.artifacts.backends import Backend, Folder, Fsspec, Listed
 from dawn_dist.artifacts.patience import Patience
 from dawn_dist.errors import DawnError
@@ -126,7 +127,7 @@ class Files:
     def _error(self, verb: str, error: Exception) -> StoreError:
         cause = " ".join(self._scrubbed(str(error)).split()) or type(error).__name__
         if isinstance(error, ImportError) and self._given.startswith("s3"):
-            cause = "S3 needs an extra: pip install 'dawn-dist[s3]'"
+            cause = f"S3 needs s3fs; {extras.advice('s3')}"
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             cause = f"{error.strerror}; make room, such as by removing old runs with `dawn gc`, then `dawn resume`"
         return StoreError(f"cannot {verb} the store {self.shown}: {cause}")

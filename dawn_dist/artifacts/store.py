@@ -41,7 +41,7 @@ class Store:
     @staticmethod
     def open(url: str) -> "Store":
         store = Store(url)
-        if not store._exists():
+        if not store.exists():
             raise StoreError(f"there is no store at {store.files.shown}; run `dawn compile`, or name one with --store")
         return store
 
@@ -49,7 +49,7 @@ class Store:
     def create(url: str) -> "Store":
         """Opens the store at `url`, making it first if there is none."""
         store = Store(url)
-        if not store._exists():
+        if not store.exists():
             store.files.write(_MARKER, records.encode(_Marker(FORMAT)))
         return store
 
@@ -74,7 +74,7 @@ class Store:
         """A part that is one of the formats of `dawn_dist.plan`."""
         return codec.decode(self.blobs.get(record.parts[name]), kind)
 
-    def _exists(self) -> bool:
+    def exists(self) -> bool:
         data = self.files.read(_MARKER)
         if data is None:
             return False

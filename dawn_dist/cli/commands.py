@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dawn_dist.cli import running, tracing, triaging, upkeep
+from dawn_dist import __version__
+from dawn_dist.cli import completion, doctor, running, tracing, triaging, upkeep
 from dawn_dist.cli.options import (
     STORE,
     Address,
@@ -26,7 +27,6 @@ from dawn_dist.cli.options import (
 
 app = typer.Typer(
     help="Compile a zoo of models, and read every stage's IR.\n\nExample: dawn compile examples/demo.toml",
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
@@ -35,9 +35,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"dawn {version('dawn-dist')}")
+        print(f"dawn {__version__}")
         raise typer.Exit
 
 
@@ -85,7 +83,10 @@ def status(run: WhichRun = None, named: RunOption = None, store: StoreUrl = STOR
 @app.command()
 def show(
     model: Model,
-    stage: Annotated[str | None, Argument(metavar="[STAGE]", help="Without it, lists what is stored.")] = None,
+    stage: Annotated[
+        str | None,
+        Argument(metavar="[STAGE]", help="Without it, lists what is stored.", autocompletion=completion.stages),
+    ] = None,
     kernel: Kernel = None,
     op: Annotated[
         str | None, Option("--op", metavar="OP", help="Only its lines. An id, a name, a module's path or file.py:line.")
@@ -218,3 +219,4 @@ def serve(
 app.command()(triaging.triage)
 app.command()(upkeep.gc)
 app.command()(upkeep.fsck)
+app.command()(doctor.doctor)

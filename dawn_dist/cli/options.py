@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from dawn_dist.cli import completion
+
 if TYPE_CHECKING:
     from dawn_dist.inspect.jobs import StoredJob
 
@@ -19,15 +21,18 @@ Wait = Annotated[
     str | None, Option(metavar="TIME", help="How long an autoscaling cluster may take to add a node that is needed.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's name in a run.")]
-Target = Annotated[str | None, Option(metavar="T", help="Needed if the run has the model for several targets.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's name in a run.", autocompletion=completion.models)]
+Target = Annotated[
+    str | None,
+    Option(metavar="T", help="Needed if the run has the model for several targets.", autocompletion=completion.targets),
+]
 InRun = Annotated[
     str | None, Option("--run", metavar="RUN", help=f"{_RUN} Default: the latest unedited one that has the model.")
 ]
 WhichRun = Annotated[str | None, Argument(metavar="[RUN]", help=f"{_RUN} Default: your latest.")]
 RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="The same as the argument.")]
 Name = Annotated[str | None, Option("--name", metavar="NAME", help="A name for the run.")]
-To = Annotated[str, Option(metavar="STAGE", help="The last stage to run.")]
+To = Annotated[str, Option(metavar="STAGE", help="The last stage to run.", autocompletion=completion.stages)]
 TimeLimit = Annotated[
     list[str] | None, Option(metavar="[STAGE=]TIME", help="For each stage, or one, as in codegen=90s. Repeatable.")
 ]

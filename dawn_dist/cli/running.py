@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from dawn_dist.cli import triaging
+from dawn_dist.cli import completion, triaging
 from dawn_dist.cli.options import (
     STORE,
     Address,
@@ -37,7 +37,10 @@ def compile_(
     sources: Annotated[
         list[str], Argument(metavar="SOURCE", help="A zoo file, a model file, a folder, a glob or hf:org/name.")
     ],
-    target: Annotated[list[str] | None, Option(metavar="T", help="Replaces the zoo's targets. Repeatable.")] = None,
+    target: Annotated[
+        list[str] | None,
+        Option(metavar="T", help="Replaces the zoo's targets. Repeatable.", autocompletion=completion.targets),
+    ] = None,
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="f32, f16 or bf16. Replaces the zoo's, for every target.")
     ] = None,
@@ -108,7 +111,15 @@ def resume(
 
 def rerun(
     model: Model,
-    start: Annotated[str, Option("--from", metavar="STAGE", help="The stage to execute again, or that --ir is for.")],
+    start: Annotated[
+        str,
+        Option(
+            "--from",
+            metavar="STAGE",
+            help="The stage to execute again, or that --ir is for.",
+            autocompletion=completion.stages,
+        ),
+    ],
     to: To = "verify",
     kernel: Annotated[str | None, Option(metavar="K", help="Only this kernel: its id, or the start of it.")] = None,
     ir: Annotated[

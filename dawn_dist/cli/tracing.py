@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from dawn_dist.cli import completion
 from dawn_dist.cli.options import STORE, InRun, Json, Kernel, Model, Part, StoreUrl, Target, Trust, find_job
 
 _OP = "An id, a name, a module's path or file.py:line."
@@ -37,7 +38,10 @@ def ops(
 def trace(
     model: Model,
     op: Annotated[str, Argument(metavar="OP", help=f"{_OP} Or STAGE:LINE, to go back from a line that show prints.")],
-    stage: Annotated[list[str] | None, Option("--stage", metavar="STAGE", help="Only this stage. Repeatable.")] = None,
+    stage: Annotated[
+        list[str] | None,
+        Option("--stage", metavar="STAGE", help="Only this stage. Repeatable.", autocompletion=completion.stages),
+    ] = None,
     kernel: Kernel = None,
     part: Part = None,
     lines: Lines = _LINES,
@@ -68,7 +72,7 @@ def trace(
 
 def passes(
     model: Model,
-    stage: Annotated[str, Argument(metavar="STAGE", help="From linalg to codegen.")],
+    stage: Annotated[str, Argument(metavar="STAGE", help="From linalg to codegen.", autocompletion=completion.stages)],
     op: Annotated[str | None, Option("--op", metavar="OP", help=f"Only what happened to these. {_OP}")] = None,
     kernel: Kernel = None,
     step: Annotated[

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from dawn_dist import extras
 from dawn_dist.errors import StageError
-from dawn_dist.frontends import extras, formats
+from dawn_dist.frontends import formats
 from dawn_dist.frontends.sources import Input, Source
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime.tensors import Array
@@ -28,7 +29,7 @@ def read(source: Source) -> dict[str, Array]:
         if path.suffix == ".npz":
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                 return dict(archive)
-        extras.require("safetensors", extra="hf")
+        extras.require("hub", path.name)
         from safetensors import SafetensorError, numpy
 
         try:

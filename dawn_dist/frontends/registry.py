@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from dawn_dist import extras
 from dawn_dist.errors import StageError
-from dawn_dist.frontends import building, examples, extras, formats
+from dawn_dist.frontends import building, examples, formats
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.sources import Kind, Source
@@ -19,8 +20,9 @@ from dawn_dist.frontends.sources import Kind, Source
 def preload(source: Source) -> None:
     """Does what is the same for every source of that framework."""
     if source.framework == "onnx":
-        extras.require("onnx", extra="onnx")
-        extras.require("onnxruntime", extra="onnx")
+        extras.require("onnx")
+        if source.kind is Kind.HUB:
+            extras.require("hub")
         from dawn_dist.frontends.onnx import importer as onnx_importer
 
         onnx_importer.preload()
@@ -29,12 +31,11 @@ def preload(source: Source) -> None:
 
         mlir_importer.preload()
     elif source.framework == "jax":
-        extras.require("jax", extra="jax")
+        extras.require("jax")
         importlib.import_module("dawn_dist.frontends.jax.importer")
     else:
-        extras.require("torch", extra="hf" if source.framework == "transformers" else "torch")
+        extras.require("hf" if source.framework == "transformers" else "torch")
         if source.framework == "transformers":
-            extras.require("transformers", extra="hf")
             importlib.import_module("transformers.modeling_utils")
         from dawn_dist.frontends.pytorch import decompositions, importer  # noqa: F401
 
@@ -102,7 +103,7 @@ def import_live(model: object, example_inputs: object, dynamic_shapes: Any, put:
         from dawn_dist.frontends.jax import importer as jax_importer
 
         return jax_importer.import_live(model, example_inputs, dynamic_shapes, put)
-    extras.require("torch", extra="torch")
+    extras.require("torch")
     from dawn_dist.frontends.pytorch import importer
 
     return importer.import_live(model, example_inputs, dynamic_shapes, put)

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace as changed
-from importlib import metadata
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dawn_dist import __version__
 from dawn_dist.artifacts.records import Failure, Record
 from dawn_dist.artifacts.runs import Counts, Snapshot, State
 from dawn_dist.artifacts.store import Store
@@ -162,7 +162,7 @@ def _versions(stored: StoredJob) -> dict[str, str]:
     kernel = stored.job.failure.kernel if stored.job.failure else None
     owners = ((stage.name, kernel if stage.scope is Scope.KERNEL else None) for stage in PIPELINE)
     keys = [stored.record(*owner).key for owner in owners if stored.pin(*owner)]
-    return {"dawn-dist": metadata.version("dawn-dist")} | {tool: v for key in keys for tool, v in key.tools.items()}
+    return {"dawn-dist": __version__} | {tool: v for key in keys for tool, v in key.tools.items()}
 
 
 def _readme(stored: StoredJob, failure: Failure, command: str) -> str:

@@ -18,6 +18,11 @@ NAMES = ("cpu", *_NAMED)
 KINDS = ("cpu", "cuda", "rocm")
 
 
+def names() -> list[str]:
+    """With those that other packages add."""
+    return [*NAMES, *packages.names(packages.TARGETS)]
+
+
 def resolve(name: str, architecture: str, features: Collection[str]) -> Target:
     """The target called `name`. Plain `cpu` is the best chip of `architecture` that needs only `features`."""
     return chips.best(architecture, features).target if name == "cpu" else _NAMED.get(name) or _added(name)

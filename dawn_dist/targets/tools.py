@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from dawn_dist import activity
+from dawn_dist import activity, extras
 from dawn_dist.errors import StageError
 
 
@@ -24,9 +24,7 @@ class Tool:
         try:
             path = str(metadata.distribution(self.distribution).locate_file(self.file))
         except metadata.PackageNotFoundError:
-            raise StageError(
-                f"this target needs {self.name}; install it with: pip install 'dawn-dist[{self.extra}]'"
-            ) from None
+            raise StageError(f"this target needs {self.name}; {extras.advice(self.extra)}") from None
         activity.begin(self.name)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "input").write_bytes(source)

@@ -101,6 +101,13 @@ def test_a_run_uses_the_cluster_at_the_address(sandbox, address):
     eventually(lambda: not any("scheduler.child" in " ".join(process.cmdline()) for process in sandbox.processes()))
 
 
+def test_doctor_asks_the_clusters_nodes(sandbox, address):
+    checks = {(check["kind"], check["name"]): check for check in sandbox.json("doctor", "--address", address)}
+    assert (checks["cluster", address]["usable"], checks["cluster", address]["detail"]) == (True, "nodes in use: 2")
+    assert checks["device", "cpu"]["usable"]
+    assert checks["device", "cuda:sm_90"]["detail"].startswith("no node of the cluster has a working sm_90")
+
+
 def test_an_address_that_nothing_listens_on_is_one_line(sandbox):
     (sandbox.folder / "plain.py").write_text(PLAIN)
     done = sandbox.dawn("compile", "plain.py:build", "--address", f"127.0.0.1:{free_ports(1)[0]}")

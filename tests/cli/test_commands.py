@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,16 +11,19 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 import torch
+import typer.main
 
 import dawn_dist
 from dawn_dist.artifacts.runs import ModelRequest, Order
 from dawn_dist.artifacts.store import Store
 from dawn_dist.cli import main
+from dawn_dist.cli.commands import app
 from dawn_dist.stages.pipeline import PIPELINE
 from tests.cli.sandbox import FOREIGN
+from tests.deployment.commands import check_dawn
 
 X = torch.linspace(0.5, 2, 24).reshape(3, 8)
-COMMANDS = ("compile", "runs", "status", "resume", "show", "kernels", "bench", "export")
+COMMANDS = tuple(typer.main.get_command(app).commands)
 
 
 class Net(torch.nn.Module):
@@ -119,8 +123,40 @@ def test_bad_usage_is_one_line_and_status_2(dawn, line, message):
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
-def test_every_help_has_an_example(dawn, command):
-    assert f"Example: dawn {command}" in dawn(f"{command} --help").stdout
+def test_every_help_has_an_example_that_the_command_takes(dawn, command):
+    (example,) = re.findall(rf"Example: (dawn {command}.*)", dawn(f"{command} --help").stdout)
+    check_dawn(shlex.split(example))
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("dawn re", "resume rerun repro"),
+        ("dawn compile zoo.toml --ta", "--target"),
+        ("dawn compile zoo.toml --target cuda", "cuda:sm_80 cuda:sm_90"),
+        ("dawn show N", "Net"),
+        ("dawn show --store absent N", ""),
+        ("dawn show Net li", "linalg link"),
+    ],
+)
+def test_the_shell_is_offered_commands_options_and_values(dawn, monkeypatch, typed, offered):
+    monkeypatch.setenv("_DAWN_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", typed)
+    monkeypatch.setenv("COMP_CWORD", str(typed.count(" ")))
+    assert dawn("").stdout.split() == offered.split()
+
+
+def test_bash_completes_with_the_script_that_dawn_prints(tmp_path):
+    (tmp_path / "dawn").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m dawn_dist "$@"\n')
+    (tmp_path / "dawn").chmod(0o755)
+    script = """
+        PATH=$PWD:$PATH
+        dawn --show-completion > script && source script
+        read -r _ _ _ _ function _ < <(complete -p dawn)
+        COMP_WORDS=(dawn doc) COMP_CWORD=1
+        $function dawn && echo "${COMPREPLY[@]}"
+    """
+    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True) == "doctor\n"
 
 
 def test_the_version_is_the_packages(dawn):

@@ -10,7 +10,7 @@ def stand_in_libraries(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("gcc is not installed")
     for module, extra in (("cuda.bindings.driver", "cuda-run"), ("rocm.bindings.hip", "rocm-run")):
-        pytest.importorskip(module, reason=f"run: pip install 'dawn-dist[{extra}]'")
+        pytest.importorskip(module, reason=f"needs the extra {extra}: pip install '.[{extra}]'")
     from tests.runtime.standin import libraries
 
     return libraries.build(tmp_path_factory.mktemp("drivers"))

@@ -348,7 +348,7 @@ def test_a_driver_that_does_not_start(gpu):
 
 def test_missing_bindings_are_named_with_their_extra(gpu):
     sys.modules[f"{gpu.target.kind}.bindings"] = None
-    assert host.why_not(gpu.target).endswith(f"pip install 'dawn-dist[{gpu.target.kind}-run]'")
+    assert f"-m pip install '{gpu.target.kind}-bindings" in host.why_not(gpu.target)
 
 
 def test_without_a_driver_library_no_bindings_are_imported(tmp_path):

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from dawn_dist import extras
 from dawn_dist.plan.binaries import Target
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu.hardware import Card, Hardware
@@ -82,7 +83,7 @@ def _cards(kind: str) -> list[Card] | str:
     try:
         cards: list[Card] = _module(kind).cards()
     except ImportError as error:
-        return f"{vendor.bindings} cannot be imported ({error}); run: pip install 'dawn-dist[{vendor.extra}]'"
+        return f"{vendor.bindings} cannot be imported ({error}); {extras.advice(vendor.extra)}"
     except ProgramError as error:
         return f"the {vendor.name} driver of this machine does not start: {error}"
     return cards or f"this machine has the {vendor.name} driver, but no GPU is visible to it"
