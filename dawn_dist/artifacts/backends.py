@@ -59,11 +59,12 @@ class Folder:
         except FileNotFoundError:
             return
         for entry in entries:
-            if entry.is_dir():
+            # Through a link, `gc` would delete files that are not the store's.
+            if entry.is_dir(follow_symlinks=False):
                 yield from self.walk(entry.path)
                 continue
             with suppress(FileNotFoundError):
-                found = entry.stat()
+                found = entry.stat(follow_symlinks=entry.is_file())
                 yield Listed(entry.path, found.st_size, found.st_mtime)
 
     def write(self, path: str, data: bytes | memoryview) -> None:

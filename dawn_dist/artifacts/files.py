@@ -1,6 +1,7 @@
 """Whole files under one fsspec URL. A reader sees all of a file or none of it."""
 
 import errno
+import os
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ class Files:
         self.shown = redact(url)
         self.requests = 0
         """Operations so far, however many tries each took."""
+        self._own_folders: set[str] = set()
         self._counting = threading.Lock()
         self._patience = Patience(reached=patient)
         on_s3 = url.startswith(("s3://", "s3a://"))
@@ -91,15 +93,15 @@ class Files:
         return self._do("list", walk, retry=retry)
 
     def write(self, name: str, data: bytes | memoryview, *, retry: bool = True) -> None:
-        self._do("write", partial(self._backend.write, self._path(name), data), retry=retry)
+        self._do("write", partial(self._backend.write, self._own_path(name), data), retry=retry)
 
     def delete(self, name: str, *, retry: bool = True) -> None:
-        self._do("delete from", partial(self._backend.delete, [self._path(name)]), retry=retry)
+        self._do("delete from", partial(self._backend.delete, [self._own_path(name)]), retry=retry)
 
     def delete_all(self, names: Sequence[str], check: Callable[[], None] | None = None) -> None:
         """In batches, in no order within one. `check` is called before every try at each, and stops it by raising."""
         for start in range(0, len(names), self._backend.batch):
-            paths = [self._path(name) for name in names[start : start + self._backend.batch]]
+            paths = [self._own_path(name) for name in names[start : start + self._backend.batch]]
             self._do("delete from", partial(self._backend.delete, paths), check=check)
 
     def prune(self, folder: str) -> None:
@@ -109,7 +111,18 @@ class Files:
                 Path(self._path(folder)).rmdir()
 
     def _path(self, name: str) -> str:
+        if ".." in name.split("/"):
+            raise StoreError(f"{name!r} leads outside the store {self.shown}")
         return f"{self._root}/{name}"
+
+    def _own_path(self, name: str) -> str:
+        """To write or delete. A store's top folders may be links, as to a larger disk, but none below them."""
+        path, folder = self._path(name), name.rpartition("/")[0]
+        if self.local and "/" in folder and folder not in self._own_folders:
+            if os.path.islink(self._path(folder)):  # noqa: PTH114 - a Path raises where it may not look
+                raise StoreError(f"{folder} in the store {self.shown} is a link, which Dawn does not write through")
+            self._own_folders.add(folder)
+        return path
 
     def _do(
         self, verb: str, attempt: Callable[[], T], *, retry: bool = True, check: Callable[[], None] | None = None

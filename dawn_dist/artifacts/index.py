@@ -1,12 +1,13 @@
 """The cache: from the digest of a key to the record that was last made for it."""
 
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import msgspec
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import digest_of, sharded
-from dawn_dist.artifacts.files import Files
+from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.plan.model import Digest
 
 T = TypeVar("T")
@@ -30,12 +31,10 @@ class Index(Generic[T]):
         return None if data is None else self.decode(key, data)
 
     def decode(self, key: Digest, data: bytes) -> T | None:
-        try:
-            entry = msgspec.json.decode(data, type=_Entry)
-            if entry.key == key and entry.sha256 == digest_of(bytes(entry.record)):
-                return msgspec.json.decode(entry.record, type=self._kind)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            pass
+        with suppress(StoreError):
+            entry = records.decode(data, _Entry)
+            if entry.key == key and entry.sha256 == digest_of(body := bytes(entry.record)):
+                return records.decode(body, self._kind)
         return None
 
     def put(self, key: Digest, record: T) -> None:

@@ -30,9 +30,10 @@ class Process(NamedTuple):
             return False
         try:
             os.kill(self.pid, 0)
-        except OSError as error:
-            if isinstance(error, ProcessLookupError):
-                return True
+        except (ProcessLookupError, OverflowError):
+            return True
+        except OSError:
+            pass  # It is another user's.
         found = _stat(self.pid)
         return found is not None and (found[0] == "Z" or found[1] != self.born)
 

@@ -25,7 +25,7 @@ def encode(record: object) -> bytes:
 def decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise StoreError(f"the store holds a damaged {kind.__name__}: {error}") from None
 
 

@@ -26,7 +26,7 @@ HEARTBEAT_SECONDS = 2.0
 # Many beats, to allow for a slow store and for clocks that differ a little.
 _SILENCE_SECONDS = 30.0
 _ID = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
-_NAME = re.compile(r"[^~\x00-\x1f\x7f]{1,100}")
+_NAME = re.compile(r"[^~\x00-\x1f\x7f\ud800-\udfff]{1,100}")
 
 
 class Rerun(Struct, frozen=True, omit_defaults=True):
@@ -191,10 +191,13 @@ class Runs:
         self._files.write(f"runs/{run_id}/snapshot.json", records.encode(snapshot))
 
     def load(self, request: RunRequest) -> Run:
-        """A run whose snapshot is missing or damaged is one of which nothing is known to be done."""
+        """A run whose snapshot is missing, damaged or of other jobs is one of which nothing is known to be done."""
         if (data := self._files.read(f"runs/{request.id}/snapshot.json")) is not None:
             with suppress(StoreError):
-                return Run(request, records.decode(data, Snapshot))
+                snapshot = records.decode(data, Snapshot)
+                asked = {(model.name, target) for model in request.models for target in model.targets}
+                if {(job.model, job.target) for job in snapshot.jobs} == asked:
+                    return Run(request, snapshot)
         return Run(request, Snapshot.first(request))
 
     def requests(self) -> Iterator[RunRequest]:
@@ -214,7 +217,7 @@ class Runs:
     def find(self, spelling: str | None) -> Run:
         """The run that an id, a name or `NAME~N` means. The default is this user's latest."""
         base, tilde, back = (spelling or "").partition("~")
-        if tilde and not back.isdecimal():
+        if tilde and not re.fullmatch(r"\d{1,18}", back):
             raise UsageError(f"{spelling!r} is not a run: write NAME~1 for the one before NAME")
         if not tilde and (request := self._request(base)):
             return self.load(request)

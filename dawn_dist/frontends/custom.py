@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends import installed, notation
-from dawn_dist.frontends.checks import at, expect
+from dawn_dist.frontends.checks import at, expect, under
 from dawn_dist.plan.launches import KernelClass
 from dawn_dist.plan.overrides import BESIDE, ENDS, SCRIPT, TILE, Override, UserFile
 from dawn_dist.targets import registry
@@ -40,23 +40,26 @@ def plugin(text: str, folder: Path) -> UserFile:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(data)
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UsageError(f"{notation.shown(path)} is not valid Python: {error}") from None
     return UserFile(str(path), hashlib.sha256(data).hexdigest(), _packages(tree))
 
 
 def overrides(value: object, folder: Path, *, of_one_model: bool) -> tuple[Override, ...]:
     found = []
-    for table in expect(value, list, "tables such as [[custom]], in double brackets"):
-        settings = dict(_flattened(expect(table, dict, "a table")))
-        target, kernel = (settings.pop(key, None) for key in ("target", "kernel"))
-        with at("target"):
-            target = None if target is None else _target(target)
-        with at("kernel"):
-            kernel = None if kernel is None else _kernel(kernel, of_one_model)
-        if not settings:
-            raise UsageError("a table changes nothing; give it a tile, a script or passes")
-        found += [override(key, setting, folder, target, kernel) for key, setting in settings.items()]
+    for number, table in enumerate(expect(value, list, "tables such as [[custom]], in double brackets")):
+        with at("", number):
+            settings = dict(_flattened(expect(table, dict, "a table")))
+            target, kernel = (settings.pop(key, None) for key in ("target", "kernel"))
+            with under("target"):
+                target = None if target is None else _target(target)
+            with under("kernel"):
+                kernel = None if kernel is None else _kernel(kernel, of_one_model)
+            if not settings:
+                raise UsageError("a table changes nothing; give it a tile, a script or passes")
+            for key, setting in settings.items():
+                with at("", *key.split(".")):
+                    found.append(override(key, setting, folder, target, kernel))
     return tuple(found)
 
 
@@ -83,7 +86,8 @@ def override(key: str, value: object, folder: Path, target: str | None, kernel: 
 
 
 def tile(value: object, *, on_cpu: bool = False) -> str:
-    text: str = expect(value, str, 'a string such as "128x128x32"')
+    written = "x".join(map(repr, value)) if isinstance(value, list) else value
+    text = notation.with_crosses(expect(written, str, 'a string such as "128x128x32"'))
     if on_cpu and not _TILE.fullmatch(text):
         raise UsageError(f"{text!r} is not a tile's rows, columns and depth, such as '6x16x256'")
     if not on_cpu and (not _TILE.fullmatch(text) or any(int(size).bit_count() > 1 for size in text.split("x"))):
@@ -98,9 +102,7 @@ def _script(text: str, folder: Path) -> UserFile:
 
 def _target(value: object) -> str:
     name: str = expect(value, str, 'a target such as "cuda:sm_90", or a kind such as "cuda"')
-    if name not in registry.KINDS:
-        registry.check(name)
-    return name
+    return name.lower() if name.lower() in registry.KINDS else registry.check(name)
 
 
 def _kernel(value: object, of_one_model: bool) -> str:

@@ -12,7 +12,10 @@ from dawn_dist import extras
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import formats
 from dawn_dist.frontends.sources import Input, Source
+from dawn_dist.plan import limits
 from dawn_dist.plan.model import DType
+from dawn_dist.runtime import capacity
+from dawn_dist.runtime.errors import OutOfMemoryError
 from dawn_dist.runtime.tensors import Array
 
 SMALL_INDEX = 10
@@ -53,6 +56,12 @@ def by_name(given: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array
 def generate(spec: Input, below: int = SMALL_INDEX, *, token_types: int = 2, pad: int | None = None) -> Array:
     """An input is seeded by its name, which also says what kind of values it takes. bfloat16 comes as float32."""
     kind = np.dtype("float32" if spec.dtype is DType.BF16 else spec.dtype.long_name)
+    if excess := limits.tensor_excess(spec.shape):
+        raise StageError(f"the input {spec.name} {excess}", step="inputs")
+    try:
+        capacity.require(math.prod(spec.shape) * kind.itemsize)
+    except OutOfMemoryError as error:
+        raise StageError(f"the input {spec.name} is too large for this machine: {error}", step="inputs") from None
     return np.array(_values(spec, below, token_types, pad), kind, order="C")
 
 

@@ -35,6 +35,11 @@ _EXPECTED = {
 """What each should be, and what its start may look like. A protocol buffer's fields can come in any order."""
 
 
+def stays_inside(name: object) -> bool:
+    """Whether a name that one file gives for another leads to somewhere in the same folder."""
+    return isinstance(name, str) and not name.startswith("/") and ".." not in name.split("/")
+
+
 def check(path: Path) -> None:
     if path.suffix not in _EXPECTED:
         return

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dawn_dist.errors import StageError
+from dawn_dist.plan import limits
 from dawn_dist.plan.model import Digest, DType, OpTable, Reference, Signature, StoredTensor, Weights
 from dawn_dist.runtime.tensors import Array
 
@@ -23,6 +24,16 @@ class Imported:
     ops: OpTable
     weights: Weights
     reference: Reference
+
+    def check_limits(self) -> None:
+        if excess := limits.size_excess(len(self.ir), limits.IR_BYTES):
+            raise StageError(f"the model's IR, without its weights, {excess}; compile the model in parts")
+        for spec in (*self.signature.weights, *self.signature.inputs):
+            if excess := limits.tensor_excess(spec.shape):
+                raise StageError(f"{spec.name} {excess}")
+        for op in self.ops.ops:
+            for excess in filter(None, map(limits.tensor_excess, op.shapes)):
+                raise StageError(f"the result of {op.describe()} {excess}")
 
 
 def dtype_of(array: Array | np.generic) -> DType:

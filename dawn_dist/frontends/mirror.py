@@ -84,7 +84,8 @@ class Mirror:
         return dataclasses.replace(table, ops=ops)
 
     def inside(self, path: str) -> str:
-        return self._root + path
+        """As at the real root, `..` leads no higher than this one."""
+        return self._root + os.path.normpath("/" + path.lstrip("/"))
 
     def _outside(self, path: str) -> str | None:
         normal = os.path.normpath(path)

@@ -5,21 +5,29 @@ import codecs
 import difflib
 import os
 import re
+import unicodedata
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
+from dawn_dist.frontends.checks import MistakeError, at
 from dawn_dist.frontends.sources import DEFAULT_FUNCTION, SUFFIXES, Input, Kind, Source
+from dawn_dist.plan import limits
 from dawn_dist.plan.model import DType
 from dawn_dist.plugins import packages
 
 _FORMS = "hf:org/name, hf:./folder, file.py:function, or an .onnx, .pt2, .mlir or .mlirbc file"
-_REPOSITORY = re.compile(r"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_REVISION = r"\w[\w.-]*(?:/\w[\w.-]*)*"
+_REPOSITORY = re.compile(rf"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>{_REVISION}))?", re.ASCII)
 _PYTHON = re.compile(r"(?P<file>.+\.py)(?::(?P<function>[^/]*))?", re.DOTALL)
-_SHAPE = re.compile(r"(?P<sizes>(?:[0-9]{1,18}x)*)(?P<dtype>[a-wyz][a-wyz0-9]*)")
+_SHAPE = re.compile(r"(?P<sizes>(?:[0-9]{1,18}x)*)(?P<dtype>[a-wyz][a-wyz0-9.]*)")
 _DTYPES = {name: dtype for dtype in DType for name in (str(dtype), dtype.long_name)}
-_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.-]*\.onnx)(?:@(\w[\w./-]*))?", re.ASCII)
+# Plain `float` and `int` are left out: their widths differ from one library to the next.
+_NICKNAMES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "half": "f16", "double": "f64", "long": "i64", "i1": "bool"}
+_HUB_FILE = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.-]*\.onnx)(?:@({_REVISION}))?", re.ASCII)
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
+"""Bytes. Linux refuses more, and a few files are looked for below a path."""
 
 
 def is_source(text: str) -> bool:
@@ -29,8 +37,8 @@ def is_source(text: str) -> bool:
 
 def parse_source(text: str, base: Path) -> Source:
     """Paths start at `base`. Whether they lead anywhere is left to `check_files`."""
-    if text.startswith("hf:"):
-        return _hugging_face(text.removeprefix("hf:"), base)
+    if text[:3].lower() == "hf:":
+        return _hugging_face(text[3:].lstrip(), base)
     scheme, colon, rest = text.partition(":")
     if colon and not scheme.endswith(".py") and scheme in packages.names(packages.FRONT_ENDS):
         return Source(Kind.ADDED, str(locate(rest, base)), function=scheme, folder=str(base.resolve()))
@@ -40,34 +48,111 @@ def parse_source(text: str, base: Path) -> Source:
         return Source(Kind.PYTHON, str(path), function=function, folder=str(base.resolve()), uses_jax=_uses_jax(path))
     if kind := SUFFIXES.get(Path(text).suffix):
         # A link keeps its own name and neighbours: in the hub's cache, it leads to a file that is named by its hash.
-        return Source(kind, str(locate(str(Path(text).parent), base) / Path(text).name))
+        locate(text, base)  # Refuses what can be no path.
+        return Source(kind, str(_as_stored(locate(str(Path(text).parent), base) / Path(text).name)))
     guess = _guess_source(text, base)
     raise UsageError(f"{text!r} is not a source; " + (f"did you mean {guess!r}?" if guess else f"write {_FORMS}"))
 
 
 def parse_input(name: str, text: str) -> Input:
     """Reads a shape and a type such as `1x128xi64`."""
-    match = _SHAPE.fullmatch(text.replace(" ", "").replace("×", "x").lower())
+    match = _SHAPE.fullmatch(with_crosses(text))
     if match is None:
         hint = "; give each size as a number, and name those that vary in `dynamic`" if "?" in text else ""
         raise UsageError(f"{text!r} is not a shape and a type such as '1x128xi64' or '1x3x224x224xf32'{hint}")
-    if match["dtype"] not in _DTYPES:
+    if (dtype := find_dtype(match["dtype"])) is None:
         raise UsageError(unknown("element type", match["dtype"], _DTYPES))
     shape = tuple(map(int, match["sizes"].split("x")[:-1]))
     if 0 in shape:
         raise UsageError(f"{text!r} has a size of 0; every size must be at least 1")
-    return Input(name, _DTYPES[match["dtype"]], shape)
+    if excess := limits.tensor_excess(shape):
+        raise UsageError(f"it {excess}")
+    return Input(name, dtype, shape)
+
+
+def with_crosses(text: str) -> str:
+    """Sizes with a plain `x` between them, in place of `X`, `×`, `*` or a comma, and of the spaces around those."""
+    return "x".join(part.strip() for part in re.split("[x×*,]", text.lower()))
+
+
+def find_dtype(text: str) -> DType | None:
+    """Takes Dawn's names, and those of numpy, PyTorch and JAX."""
+    name = re.sub(r"^(torch|numpy|np|jnp)\.", "", text.strip().lower())
+    return _DTYPES.get(_NICKNAMES.get(name, name))
 
 
 def locate(text: str, base: Path) -> Path:
     try:
-        return (base / Path(text).expanduser()).resolve()
+        path = base / Path(text).expanduser()
+        # The store's records are UTF-8, so a name in another encoding ends here too.
+        if len(written := str(path).encode()) > _LONGEST_PATH or max(map(len, written.split(b"/"))) > _LONGEST_NAME:
+            raise ValueError("it is too long")
+        return _as_stored(path).resolve()
     except (OSError, RuntimeError, ValueError) as error:
-        raise UsageError(f"{text!r} is not a usable path: {error}") from None
+        raise UsageError(f"{text[:200]!r} is not a usable path: {error}") from None
 
 
 def check_files(source: Source) -> None:
     """Raises if the local files that `source` names are missing, or plainly lack its function."""
+    try:
+        with at("", "source"):
+            _check_location(source)
+        if source.examples and not Path(source.examples).is_file():
+            raise MistakeError(f"examples: {missing('file', Path(source.examples))}", "examples")
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename!r}: {error.strerror}") from None
+
+
+def read_file(path: Path, limit: int = limits.IR_BYTES) -> bytes:
+    """A pipe or a device has no size to ask for, so it is read up to the limit."""
+    try:
+        with path.open("rb") as file:
+            stated = os.fstat(file.fileno()).st_size
+            data = b"" if stated > limit else file.read(stated or limit + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(missing("file", path)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {shown(path)!r}: {error.strerror}") from None
+    if excess := limits.size_excess(max(stated, len(data)), limit):
+        raise UsageError(f"{shown(path)!r} {excess}")
+    return data
+
+
+def decode(data: bytes, advice: str) -> str:
+    """Text as editors save it: with or without a byte-order mark, and with any line ends."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UsageError(f"line {line} is not UTF-8 text; {advice}") from None
+
+
+def missing(what: str, path: Path) -> str:
+    # In TOML's double quotes, the backslash of "nets\resnet.onnx" is gone, and a control character is there instead.
+    if re.search(r"[\\\x08-\r]", shown(path)):
+        return f"no such {what} {shown(path)!r}; write paths with /"
+    nearest = _nearest(path)
+    return f"no such {what} {shown(path)!r}" + (f"; did you mean {shown(nearest)!r}?" if nearest else "")
+
+
+def shown(path: Path) -> str:
+    """`path` as short as it can be for someone in the working folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _as_stored(path: Path) -> Path:
+    """An accent is part of its letter or follows it, as editors and file systems please, and both look the same."""
+    if str(path).isascii():
+        return path
+    found = Path()
+    for part in path.parts:
+        spellings = (found / part, *(found / unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
+        found = next(filter(os.path.lexists, spellings), found / part)
+    return found
+
+
+def _check_location(source: Source) -> None:
     path = Path(source.location)
     if source.kind is Kind.CHECKPOINT:
         if path.is_file():
@@ -80,37 +165,6 @@ def check_files(source: Source) -> None:
         _check_function(path, str(source.function))
     elif source.kind is not Kind.HUB and not path.exists():
         raise UsageError(missing("file", path))
-    if source.examples and not Path(source.examples).is_file():
-        raise UsageError(f"examples: {missing('file', Path(source.examples))}")
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(missing("file", path)) from None
-    except OSError as error:
-        raise UsageError(f"cannot read {shown(path)!r}: {error.strerror}") from None
-
-
-def decode(data: bytes, advice: str) -> str:
-    """Text as editors save it: with or without a byte-order mark, and with any line ends."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"line {line} is not UTF-8 text; {advice}") from None
-
-
-def missing(what: str, path: Path) -> str:
-    nearest = _nearest(path)
-    return f"no such {what} {shown(path)!r}" + (f"; did you mean {shown(nearest)!r}?" if nearest else "")
-
-
-def shown(path: Path) -> str:
-    """`path` as short as it can be for someone in the working folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _hugging_face(text: str, base: Path) -> Source:
@@ -125,8 +179,8 @@ def _hugging_face(text: str, base: Path) -> Source:
 
 
 def _uses_jax(path: Path) -> bool:
-    with suppress(OSError):
-        return set(re.findall(rb"(?m)^(?:import|from) +(jax|torch)\b", path.read_bytes())) == {b"jax"}
+    with suppress(UsageError):
+        return set(re.findall(rb"(?m)^(?:import|from) +(jax|torch)\b", read_file(path))) == {b"jax"}
     return False
 
 
@@ -162,9 +216,9 @@ def _check_function(path: Path, function: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(code)
-    except (SyntaxError, ValueError):
+        names = _mentioned(tree)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return  # The import fails with the line, and the other models go on.
-    names = _mentioned(tree)
     # A module with any of these may hold names that its text does not show.
     if function in names or names & {"*", "__getattr__", "globals", "vars", "exec", "setattr"}:
         return

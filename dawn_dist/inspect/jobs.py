@@ -13,6 +13,7 @@ from dawn_dist.plan.model import Digest, OpTable
 from dawn_dist.scheduler.custom import Custom
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import RECORDED, STAGES, TUNING, Scope
+from dawn_dist.targets import registry
 
 T = TypeVar("T")
 
@@ -119,6 +120,7 @@ class StoredJob:
 
 def find(store: Store, model: str, target: str | None = None, run: str | None = None) -> StoredJob:
     """Without `run`, the latest unedited one that has `model` for `target`, this user's before anyone else's."""
+    target = target and registry.respelt(target)
     unedited = (request for request in store.runs.preferred() if not request.order.edited)
     requests: Iterable[RunRequest] = [store.runs.find(run).request] if run else unedited
     models: set[str] = set()

@@ -31,7 +31,7 @@ def encode(record: object) -> bytes:
 def decode(data: bytes, kind: type[T]) -> T:
     try:
         return typing.cast(T, _reader(typing.cast(Any, kind))(json.loads(data)))
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise FormatError(f"not a valid {kind.__name__}: {error}") from None
 
 

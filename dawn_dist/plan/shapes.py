@@ -12,12 +12,19 @@ from __future__ import annotations
 import ast
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, overload
 
+from dawn_dist.plan import limits
+
 Monomial: TypeAlias = tuple[str, ...]
 """A sorted product of atoms. An atom is a symbol's name or a `Call`."""
+_TOO_MANY_TERMS = f"it has more than {limits.EXPRESSION_TERMS:,} terms"
+_TOO_LONG = f"it has more than {limits.EXPRESSION_CHARACTERS:,} characters"
+_NUMBER_AND_WORD = re.compile(r"\b[0-9][0-9.]*+[^\W0-9]")
+"""Python's parser prints a warning for some, such as `1if`."""
 
 
 class Call(str):
@@ -193,6 +200,8 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     quotient: Size = 0
     remainder: dict[Monomial, int] = {}
     while pending := terms(size):
+        if len(pending) + len(remainder) + len(terms(quotient)) > limits.EXPRESSION_TERMS:
+            raise OverflowError(_TOO_MANY_TERMS)
         monomial = max(pending, key=order)
         factor, rest = pending[monomial], _without(monomial, lead)
         if rest is None or factor % lead_factor:
@@ -280,9 +289,15 @@ def _value(size: Size, values: Mapping[str, int], calls: dict[str, int]) -> int:
 def parse(text: str) -> Size:
     """Reads what `str` prints, which is Python's syntax for integer arithmetic. Nothing is executed."""
     try:
+        if len(text) > limits.EXPRESSION_CHARACTERS:
+            raise OverflowError(_TOO_LONG)
+        if _NUMBER_AND_WORD.search(text):
+            raise ValueError
         return _from_syntax(ast.parse(text.strip(), mode="eval").body)
+    except OverflowError as error:
+        raise ValueError(f"{text[:200]!r} is not a shape expression within the limits: {error}") from None
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
-        raise ValueError(f"{text!r} is not a shape expression") from None
+        raise ValueError(f"{text[:200]!r} is not a shape expression") from None
 
 
 _OPERATORS: Mapping[type, Callable[[Any, Any], Size]] = {
@@ -297,16 +312,30 @@ _OPERATORS: Mapping[type, Callable[[Any, Any], Size]] = {
 def _from_syntax(node: ast.expr) -> Size:
     match node:
         case ast.Constant(value=int(value)) if not isinstance(value, bool):
-            return value
+            return _within_limits(value)
         case ast.Name(id=name):
             return symbol(name)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -_from_syntax(operand)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _OPERATORS[type(op)](_from_syntax(left), _from_syntax(right))
+            first, second = _from_syntax(left), _from_syntax(right)
+            if isinstance(op, ast.Mult) and len(terms(first)) * len(terms(second)) > limits.EXPRESSION_TERMS:
+                raise OverflowError(_TOO_MANY_TERMS)
+            return _within_limits(_OPERATORS[type(op)](first, second))
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right], keywords=[]):
-            return FUNCTIONS[name](_from_syntax(left), _from_syntax(right))
+            return _within_limits(FUNCTIONS[name](_from_syntax(left), _from_syntax(right)))
     raise ValueError
+
+
+def _within_limits(size: Size) -> Size:
+    """A short text can stand for a vast polynomial: each `%` doubles its operands, and each `*` can double its terms."""
+    if len(factors := terms(size)) > limits.EXPRESSION_TERMS:
+        raise OverflowError(_TOO_MANY_TERMS)
+    if sum(len(atom) for monomial in factors for atom in monomial) > limits.EXPRESSION_CHARACTERS:
+        raise OverflowError(f"{_TOO_LONG} when it is written out")
+    if any(factor.bit_length() > limits.EXPRESSION_BITS for factor in factors.values()):
+        raise OverflowError(f"it has a number of more than {limits.EXPRESSION_BITS} bits")
+    return size
 
 
 def _floordiv(size: Size, divisor: Size) -> Size:

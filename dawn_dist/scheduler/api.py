@@ -41,10 +41,11 @@ def compile_one(
     if is_path and dynamic_shapes is not None:
         raise UsageError("a source's dynamic sizes are set in a zoo file")
     sources = (os.fspath(model),) if is_path else ()
-    resolved = registry.resolve(str(target), host.architecture(), host.features())
+    target = registry.check(str(target))
+    resolved = registry.resolve(target, host.architecture(), host.features())
     # A program that can be neither returned nor kept is not worth minutes in the simulator.
     useful = store is not None or host.why_not(resolved) is None
-    order = orders.make(sources, targets=(str(target),), to="verify" if verify and useful else "link", tune=tune)
+    order = orders.make(sources, targets=(target,), to="verify" if verify and useful else "link", tune=tune)
     models = orders.read(order) if is_path else ()
     if len(models) > 1:
         raise UsageError(f"{model} has {len(models)} models, and this call compiles one; use `dawn compile`")

@@ -41,8 +41,7 @@ def make(
         raise UsageError(f"--require {require} cannot be met by a run that stops after {to}")
     if tune and list(STAGES).index(to) < list(STAGES).index("codegen"):
         raise UsageError(f"--tune times machine code, so the run cannot stop after {to}")
-    for target in targets:
-        registry.check(target)
+    targets = [registry.check(target) for target in targets]
     order = Order(tuple(sources), str(Path.cwd()), tuple(targets), tuple(only), to, required, refresh, name, dtype)
     seconds, memory = zoo.parse_limits("time_limit", time_limits), zoo.parse_limits("memory_limit", memory_limits)
     return replace(order, time_limits=seconds, memory_limits=memory, trust=trust, tune=tune)

@@ -85,6 +85,7 @@ def import_live(model: object, example_inputs: object, dynamic_shapes: Any, blob
 
 
 def _store(imported: Imported, blobs: Blobs) -> Parts:
+    imported.check_limits()
     return {
         "ir": blobs.put(imported.ir.encode()),
         "signature": blobs.put(codec.encode(imported.signature)),

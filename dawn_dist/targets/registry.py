@@ -1,6 +1,7 @@
 """From a target's name to the target, and from the target to the code that compiles for it."""
 
 import importlib
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import cast
@@ -28,9 +29,25 @@ def resolve(name: str, architecture: str, features: Collection[str]) -> Target:
     return chips.best(architecture, features).target if name == "cpu" else _NAMED.get(name) or _added(name)
 
 
-def check(name: str) -> None:
-    if name not in NAMES:
+def check(name: str) -> str:
+    """Raises if there is no such target, and gives its name as Dawn spells it."""
+    if (name := respelt(name)) not in NAMES:
+        if (its_kind := name.strip().lower()) in KINDS and name not in packages.names(packages.TARGETS):
+            chosen = " or ".join(each for each in NAMES if each.startswith(its_kind))
+            raise UsageError(f"{name!r} does not say which chip; write {chosen}")
         _added(name)
+    return name
+
+
+def respelt(name: str) -> str:
+    """Dawn's own targets may be written in any case, with any punctuation, and without their kind, as `SM90`."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[-_:\s]", "", text.lower())
+
+    if name in NAMES or name in packages.names(packages.TARGETS):
+        return name
+    return next((own for own in NAMES if letters(name) in (letters(own), letters(own.rpartition(":")[2]))), name)
 
 
 def kind(name: str) -> str:

@@ -30,6 +30,7 @@ def load_checkpoint(folder: Path, architecture: str | None, dtype: DType) -> tup
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _read_config(folder)
+    _check_shards(folder, getattr(config, "transformers_weights", None))
     for weights in list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
         formats.check(weights)
     kind = _choose_class(config, architecture)
@@ -107,6 +108,16 @@ def _signal_shape(config: Any, name: str) -> tuple[int, ...] | None:
 def _positive(number: int | None) -> int | None:
     """Models without a limit on their length give -1 for it."""
     return number if number and number > 0 else None
+
+
+def _check_shards(folder: Path, named: str | None) -> None:
+    """A configuration may name the file of weights, and an index names its shards."""
+    if named is not None and not formats.stays_inside(named):
+        raise _failure(f"config.json names {named!r}, which is outside the checkpoint's folder")
+    for index in {*folder.glob("*.index.json"), *([folder / named] if named and named.endswith(".json") else ())}:
+        for shard in json.loads(index.read_bytes()).get("weight_map", {}).values():
+            if not formats.stays_inside(shard):
+                raise _failure(f"{index.name} names {shard!r}, which is outside the checkpoint's folder")
 
 
 def _read_config(folder: Path) -> Any:

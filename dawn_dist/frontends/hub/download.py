@@ -16,6 +16,7 @@ from huggingface_hub.errors import (
 )
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import formats
 
 _CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -56,6 +57,7 @@ def download(repository: str, revision: str | None, file: str | None = None) -> 
 def weights_size(repository: str, revision: str | None) -> int:
     """Downloads no weights. It is 0 if the hub does not say, and the import then reports why."""
     with suppress(Exception):
+        _check_names(repository, revision)
         cached = {name: try_to_load_from_cache(repository, name, revision=revision) for name in _WEIGHTS}
         for name in [name for name, path in cached.items() if isinstance(path, str)] or _WEIGHTS:
             with suppress(RemoteEntryNotFoundError):
@@ -77,11 +79,19 @@ def _external_data(model: Path) -> list[PurePosixPath]:
     with suppress(Exception):
         tensors = files.tensors(onnx.load_model_from_string(model.read_bytes()))
         named = {PurePosixPath(e.value) for tensor in tensors for e in tensor.external_data if e.key == "location"}
-        return sorted(path for path in named if path.name and not path.is_absolute() and ".." not in path.parts)
+        return sorted(path for path in named if path.name and formats.stays_inside(str(path)))
     return []
 
 
+def _check_names(repository: str, *names: str | None) -> None:
+    """A revision and a file's name both become paths in the hub's cache."""
+    for name in filter(None, names):
+        if not formats.stays_inside(name):
+            raise _failure(f"hf:{repository}: {name!r} leads outside the repository")
+
+
 def _fetch(repository: str, name: str, revision: str | None) -> Path | None:
+    _check_names(repository, name, revision)
     try:
         return Path(hf_hub_download(repository, name, revision=revision))
     except RemoteEntryNotFoundError:

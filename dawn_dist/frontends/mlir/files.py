@@ -8,19 +8,21 @@ from torch_mlir._mlir_libs import _stablehlo
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules
+from dawn_dist.ir import modules, written
+from dawn_dist.plan import limits
 
-_BYTECODE = b"ML\xefR"
-_PORTABLE = re.compile(_BYTECODE + rb".StableHLO_v([\d.]+)", re.DOTALL)
+_PORTABLE = re.compile(written.BYTECODE + rb".StableHLO_v([\d.]+)", re.DOTALL)
 _DIALECTS = {"torch": "torch", "stablehlo": "stablehlo", "chlo": "stablehlo", "tosa": "tosa"}
 
 
 def read(path: Path) -> ir.Module:
     activity.begin("load")
+    if excess := limits.size_excess(path.stat().st_size, limits.MLIR_FILE_BYTES):
+        raise StageError(f"{path} {excess}", step="load")
     data = path.read_bytes()
     if portable := _PORTABLE.match(data):
         try:
-            return _stablehlo.deserialize_portable_artifact(ir.Context.current, data)
+            return written.checked(_stablehlo.deserialize_portable_artifact(ir.Context.current, data))
         except ValueError:
             raise StageError(
                 f"{path} is a portable artifact of StableHLO {portable[1].decode()} that is cut short, damaged or too "
@@ -28,9 +30,9 @@ def read(path: Path) -> ir.Module:
                 step="load",
             ) from None
     try:
-        return ir.Module.parse(data)
+        return written.parse(data)
     except ir.MLIRError as error:
-        is_bytecode = data.startswith(_BYTECODE)
+        is_bytecode = data.startswith(written.BYTECODE)
         what = (
             "is MLIR bytecode that is cut short, damaged or of another version" if is_bytecode else "is not valid MLIR"
         )

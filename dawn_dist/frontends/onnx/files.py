@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import formats
 
 _POINTER = b"version https://git-lfs"
 _LARGE = 1 << 10
@@ -121,7 +122,7 @@ def _checked_size(location: str, model: Path, what: str) -> int:
     path = (model.parent / location).resolve()
     # The hub's cache keeps a repository's files as links into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
-    if Path(location).is_absolute() or ".." in Path(location).parts or not any(map(path.is_relative_to, folders)):
+    if not formats.stays_inside(location) or not any(map(path.is_relative_to, folders)):
         raise _failure(f"{what} is outside the model's folder; put it in {model.parent}")
     if not path.is_file():
         raise _failure(f"{what} is not a file in {model.parent}")
