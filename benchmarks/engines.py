@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +14,15 @@ import numpy as np
 from time_engine import median_ms
 
 import dawn_dist
-from dawn_dist.runtime import comparison, host
+from dawn_dist.runtime import host
 from dawn_dist.runtime.tensors import Array
 
 Call = Callable[[], Sequence[Array]]
 Inputs = dict[str, Array]
-INPUTS, OUTPUTS = "inputs.npz", "outputs.npz"
+LONG = 2.0
+"""Seconds."""
+MODES = ("reduce-overhead", "max-autotune")
+"""The settings of Inductor that are modes of `torch.compile`."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,8 @@ class Entrant:
     """Its file, or the model's source as JSON."""
     cache: str = ""
     device: str = "cpu"
-
-
-@dataclass(frozen=True)
-class Start:
-    seconds: float
-    """From before its library is imported to its first result."""
-    peak_mib: float
+    dimensions: dict[str, int] = field(default_factory=dict)
+    """The sizes that an ONNX file leaves open."""
 
 
 def _dawn(entrant: Entrant, inputs: Inputs) -> Call:
@@ -54,6 +52,8 @@ def _onnx_runtime(entrant: Entrant, inputs: Inputs) -> Call:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
     options.intra_op_num_threads, options.inter_op_num_threads = host.threads(), 1
+    for name, size in entrant.dimensions.items():
+        options.add_free_dimension_override_by_name(name, size)
     session = ort.InferenceSession(entrant.argument, options, providers=["CPUExecutionProvider"])
     return partial(session.run, None, {spec.name: inputs[spec.name] for spec in session.get_inputs()})
 
@@ -80,16 +80,25 @@ def _pytorch(entrant: Entrant, inputs: Inputs, *, compiled: bool = False) -> Cal
     import torch
     from export_onnx import flat
 
+    from dawn_dist.frontends.pytorch.precision import widened
+
     torch.set_num_threads(host.threads())
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     module = flat(entrant.argument).to(entrant.device)
     tensors = [torch.tensor(array) for array in inputs.values()]
     if entrant.setting == "channels last":
         module = module.to(memory_format=torch.channels_last)
         tensors = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in tensors]
-    function = torch.compile(module) if compiled else module
-    return lambda: [y.cpu().numpy() for y in function(*(x.to(entrant.device) for x in tensors))]
+    mode = entrant.setting if entrant.setting in MODES else None
+    function = torch.compile(module, mode=mode) if compiled else module
+
+    def call() -> list[Array]:
+        """From the host to the host and in the source's types, as a call of Dawn's is."""
+        arguments = (x.to(entrant.device, own.dtype) for x, own in zip(tensors, module.call.tensors, strict=True))
+        return [widened(y).cpu().numpy() for y in function(*arguments)]
+
+    return call
 
 
 def _xla(entrant: Entrant, inputs: Inputs) -> Call:
@@ -112,24 +121,28 @@ LOADERS: dict[str, Callable[[Entrant, Inputs], Call]] = {
 
 
 class Engine:
-    def __init__(self, entrant: Entrant, example: Path) -> None:
-        self.entrant, self.example = entrant, example
+    def __init__(self, entrant: Entrant, inputs: Path) -> None:
+        self.entrant, self.inputs = entrant, inputs
 
-    def start(self) -> tuple[float, float]:
-        """Loads it, and holds it to the framework's answers."""
-        inputs, begun = dict(np.load(self.example / INPUTS)), time.perf_counter()
+    def start(self) -> float:
+        """The seconds from before its library is imported to its first result."""
+        inputs, begun = dict(np.load(self.inputs)), time.perf_counter()
         self.call = LOADERS[self.entrant.engine](self.entrant, inputs)
-        outputs = self.call()
-        started = time.perf_counter() - begun, memory_mib("VmHWM")
-        expected = np.load(self.example / OUTPUTS).values()
-        for number, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
-            if mismatch := comparison.compare(got, wanted).mismatch:
-                raise ValueError(f"output {number} is wrong: {mismatch}")
-        return started
+        self.call()
+        return time.perf_counter() - begun
+
+    def answer(self, path: str) -> None:
+        np.savez(path, *self.call())
 
     def turn(self, seconds: float) -> float:
-        self.call()  # Its threads are asleep, and its weights out of the caches.
-        return median_ms(self.call, seconds)
+        """A first call does not count, unless it is long: its threads are asleep, and its weights out of the caches."""
+        begun = time.perf_counter()
+        self.call()
+        first = time.perf_counter() - begun
+        return first * 1e3 if first > LONG else median_ms(self.call, seconds)
+
+    def peak_mib(self) -> float:
+        return memory_mib("VmHWM")
 
     def arithmetic(self) -> int:
         """PyTorch's count of the operations in the model's products and convolutions."""
@@ -141,9 +154,9 @@ class Engine:
         return int(counter.get_total_flops())
 
 
-def serve(entrant: str, example: str) -> None:
+def serve(entrant: str, inputs: str) -> None:
     """Each line names a method of `Engine`, and gets its result or its error. Other output goes to standard error."""
-    engine, answers = Engine(Entrant(**json.loads(entrant)), Path(example)), os.fdopen(os.dup(1), "w")
+    engine, answers = Engine(Entrant(**json.loads(entrant)), Path(inputs)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for method, *arguments in map(json.loads, sys.stdin):
         try:

@@ -1,26 +1,30 @@
 """Prepares what each engine runs for a model, and times the compilers on the way."""
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import engines
 import numpy as np
+import onnx
 import racing
-from engines import Entrant
+from engines import Entrant, Inputs
 
 from dawn_dist.frontends import registry
 from dawn_dist.frontends.sources import Kind
 from dawn_dist.frontends.zoo import Model
 from dawn_dist.plan import codec
-from dawn_dist.runtime import archive
+from dawn_dist.plan.model import Signature
+from dawn_dist.runtime import archive, comparison
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.targets import registry as targets
 
 _IREE = (
     "--iree-hal-target-device=local",
@@ -30,6 +34,8 @@ _IREE = (
     "--iree-llvmcpu-stack-allocation-limit=262144",
 )
 _IREE_SETTINGS = {"data tiling": ("--iree-opt-data-tiling",), "plain": ()}
+_IREE_OPSET = 17
+"""The oldest that its importer is meant for."""
 
 
 @dataclass
@@ -37,50 +43,73 @@ class Field:
     """All who run one model."""
 
     model: Model
-    example: Path
-    """A folder with the inputs and the framework's answers."""
+    program: Path
+    inputs: Path
     entrants: list[Entrant] = field(default_factory=list)
     compile_seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
+    def mismatch(self, outputs: Sequence[Array]) -> str | None:
+        """Holds an engine's outputs to the framework's, as `verify` does."""
+        with archive.opened(self.program) as file:
+            reference, signature = file.reference(), file.linked().plan.signature
+            first = replace(reference, examples=reference.examples[:1])
+            tolerance = self.model.tolerance or comparison.TOLERANCE
+            return comparison.check(_Answers(signature, tuple(outputs)), first, file.read, tolerance).mismatch
+
+
+@dataclass
+class _Answers:
+    signature: Signature
+    outputs: tuple[Array, ...]
+
+    def __call__(self, *_: object) -> tuple[Array, ...]:
+        return self.outputs
+
 
 def prepare(model: Model, options: argparse.Namespace) -> Field:
-    program, source = (
-        racing.exported(model.name, options, options.target),
-        codec.encode(model.source.to_options()).decode(),
-    )
+    (source,) = replace(model, targets=(options.target,)).imports()
+    model, program = replace(model, source=source), racing.exported(model.name, options, options.target)
     folder = racing.export_folder(model, program, options.cache).with_suffix(".peers")
     folder.mkdir(exist_ok=True)
-    found, inputs = Field(model, folder, [Entrant("Dawn", "", str(program))]), _save_example(program, folder)
-    wanted, is_on_cpu = options.engines.__contains__, options.target == "cpu"
-    is_pytorch = model.source.framework in ("torch", "transformers")
+    found = Field(model, program, folder / "inputs.npz", [Entrant("Dawn", "", str(program))])
+    inputs, written = _save_inputs(program, found.inputs), codec.encode(source.to_options()).decode()
+    wanted, is_on_cpu = options.engines.__contains__, targets.kind(options.target) == "cpu"
+    is_pytorch = source.framework in ("torch", "transformers")
 
     if is_pytorch:
-        has_images = any(array.ndim == 4 for array in inputs)
+        has_images = any(array.ndim == 4 for array in inputs.values())
+        settings = {
+            "PyTorch": ("plain", "channels last") if has_images else ("plain",),
+            "Inductor": ("freezing", "max-autotune") if is_on_cpu else ("freezing", *engines.MODES),
+        }
         device, cache = "cpu" if is_on_cpu else "cuda", str(folder / "inductor")
-        for setting in ("plain", "channels last")[: 1 + has_images] * wanted("PyTorch"):
-            found.entrants.append(Entrant("PyTorch", setting, source, cache, device))
-        found.entrants += [Entrant("Inductor", "freezing", source, cache, device)] * wanted("Inductor")
-    elif model.source.uses_jax and is_on_cpu:
-        found.entrants += [Entrant("XLA", "", source)] * wanted("XLA")
+        found.entrants += [
+            Entrant(e, each, written, cache, device) for e in filter(wanted, settings) for each in settings[e]
+        ]
+    elif source.uses_jax and is_on_cpu and wanted("XLA"):
+        found.entrants.append(Entrant("XLA", "", written))
     if is_on_cpu and (wanted("ONNX Runtime") or wanted("IREE")):
         files = racing.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
-        found.entrants += [Entrant("ONNX Runtime", path.stem, str(path)) for path in files] * wanted("ONNX Runtime")
+        if wanted("ONNX Runtime"):
+            found.entrants += [
+                Entrant("ONNX Runtime", f.stem, str(f), dimensions=_dimensions(f, inputs)) for f in files
+            ]
         if files and wanted("IREE"):
             found.entrants += _iree(files[0], folder, found, afresh=options.compile_time)
         if files and is_pytorch and options.compile_time:
             found.compile_seconds["Dawn, from ONNX"] = _dawn_seconds(str(files[0]))
     if options.compile_time:
         found.compile_seconds["Dawn"] = _dawn_seconds(options.zoo, f"--only={model.name}", f"--target={options.target}")
+    found.entrants = [entrant for entrant in found.entrants if entrant.setting not in options.without]
     return found
 
 
-def _save_example(program: Path, folder: Path) -> Sequence[Array]:
+def _save_inputs(program: Path, path: Path) -> Inputs:
     with archive.opened(program) as file:
         example, names = file.reference().examples[0], [spec.name for spec in file.linked().plan.signature.inputs]
-        inputs = read_tensors(example.inputs, file.read)
-        np.savez(folder / engines.INPUTS, **dict(zip(names, inputs, strict=True)))
-        np.savez(folder / engines.OUTPUTS, *read_tensors(example.outputs, file.read))
+        inputs = dict(zip(names, read_tensors(example.inputs, file.read), strict=True))
+    np.savez(path, **inputs)
     return inputs
 
 
@@ -89,25 +118,40 @@ def _own_file(model: Model) -> list[Path]:
     return [Path(source.location)] if source.kind is Kind.ONNX else []
 
 
-def _iree(onnx: Path, folder: Path, found: Field, *, afresh: bool) -> Iterator[Entrant]:
+def _dimensions(path: Path, inputs: Inputs) -> dict[str, int]:
+    """Dawn's program has the example's sizes, so ONNX Runtime may know them too."""
+    declared = (spec for spec in onnx.load(path, load_external_data=False).graph.input if spec.name in inputs)
+    axes = (pair for s in declared for pair in zip(s.type.tensor_type.shape.dim, inputs[s.name].shape, strict=True))
+    return {axis.dim_param: size for axis, size in axes if axis.dim_param}
+
+
+def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[Entrant]:
     """Its compile time is that of the import and of the quicker setting."""
     modules = {setting: folder / f"{setting}.vmfb" for setting in _IREE_SETTINGS}
-    if afresh or not any(path.exists() for path in modules.values()):
-        with tempfile.TemporaryDirectory() as scratch:
-            text, times = Path(scratch) / "model.mlir", []
+    if afresh or not any(module.exists() for module in modules.values()):
+        opsets = {each.domain: each.version for each in onnx.load(path, load_external_data=False).opset_import}
+        upgrade = [f"--opset-version={_IREE_OPSET}"] if opsets.get("", _IREE_OPSET) < _IREE_OPSET else []
+
+        def attempt(*command: str | Path) -> float:
             try:
-                imported = _seconds(_tool("iree-import-onnx"), onnx, "-o", text)
-                for setting, flags in _IREE_SETTINGS.items():
-                    times.append(
-                        imported + _seconds(_tool("iree-compile"), text, *_IREE, *flags, "-o", modules[setting])
-                    )
+                return _seconds(*command)
             except subprocess.CalledProcessError as error:
                 found.failures["IREE"] = next(
                     (line for line in error.stderr.splitlines() if "rror" in line), str(error)
                 )
-            if times and afresh:
-                found.compile_seconds["IREE"] = min(times)
-    yield from (Entrant("IREE", setting, str(path)) for setting, path in modules.items() if path.exists())
+                return math.inf
+
+        for module in modules.values():
+            module.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            text = Path(scratch) / "model.mlir"
+            seconds = attempt(_tool("iree-import-onnx"), path, *upgrade, "-o", text)
+            if math.isfinite(seconds):
+                command = _tool("iree-compile"), text, *_IREE
+                seconds += min(attempt(*command, *flags, "-o", modules[s]) for s, flags in _IREE_SETTINGS.items())
+        if afresh and math.isfinite(seconds):
+            found.compile_seconds["IREE"] = seconds
+    return [Entrant("IREE", setting, str(module)) for setting, module in modules.items() if module.exists()]
 
 
 def _dawn_seconds(*arguments: str) -> float:

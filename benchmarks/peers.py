@@ -2,14 +2,13 @@
 
     python benchmarks/peers.py [ZOO] [--only GLOB] [--engine NAME] [--threads N] [--compile-time] [--chart FILE]
 
-Each engine has a process of its own, and first checks its outputs. Its settings race each other, and the fastest then
-takes turns with the other engines, since a shared machine drifts.
+Each engine has a process of its own, and its outputs are checked before and after it is timed. Its settings race each
+other, and the fastest then takes turns with the other engines, since a shared machine drifts.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,16 +21,18 @@ from typing import Any
 
 import engines
 import entrants
+import numpy as np
 import peak
 import racing
 import standings
-from engines import Entrant, Start
+from engines import Entrant
 from entrants import Field
 from standings import Result, Standing
 
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends.zoo import read_models
 from dawn_dist.runtime import host
+from dawn_dist.targets import registry
 from dawn_dist.targets.cpu import chips
 
 SETTLE = 0.25
@@ -39,11 +40,20 @@ SETTLE = 0.25
 
 
 class Runner:
-    def __init__(self, entrant: Entrant, example: Path) -> None:
-        self.entrant = entrant
-        command = [sys.executable, engines.__file__, json.dumps(asdict(entrant)), str(example)]
+    def __init__(self, entrant: Entrant, field: Field) -> None:
+        self.entrant, self._field = entrant, field
+        command = [sys.executable, engines.__file__, json.dumps(asdict(entrant)), str(field.inputs)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.start = Start(*self.ask("start"))
+        self.first_seconds: float = self.ask("start")
+        self.check()
+
+    def check(self) -> None:
+        with tempfile.NamedTemporaryFile(suffix=".npz") as answers:
+            self.ask("answer", answers.name)
+            mismatch = self._field.mismatch(list(np.load(answers.name).values()))
+        if mismatch:
+            self.close()
+            raise EngineError(mismatch)
 
     def ask(self, *request: object) -> Any:
         assert self._process.stdin
@@ -78,8 +88,13 @@ def race(field: Field, options: argparse.Namespace) -> Standing:
             sys.exit(f"{field.model.name}: {field.failures['Dawn']}")
         turns = {engine: partial(runner.turn, options.seconds) for engine, runner in runners.items()}
         times = racing.take_turns(field.model.name, turns, options.rounds)
+        results = {}
+        for engine, runner in runners.items():
+            results[engine] = Result(
+                runner.entrant.setting, times[engine], runner.first_seconds, runner.ask("peak_mib")
+            )
+            runner.check()
         operations = runners["PyTorch"].ask("arithmetic") if "PyTorch" in runners else None
-    results = {e: Result(runner.entrant.setting, times[e], runner.start) for e, runner in runners.items()}
     failures = {engine: why for engine, why in field.failures.items() if engine not in results}
     return Standing(field.model.name, results, field.compile_seconds, failures, operations)
 
@@ -88,19 +103,21 @@ def fastest(field: Field, engine: str, options: argparse.Namespace, stack: ExitS
     runners = []
     for entrant in (entrant for entrant in field.entrants if entrant.engine == engine):
         try:
-            if engine == "Inductor" and options.compile_time:
+            if entrant.setting == "freezing" and options.compile_time:
                 entrant = replace(entrant, cache=stack.enter_context(tempfile.TemporaryDirectory()))
-                cold = Runner(entrant, field.example)
-                field.compile_seconds[engine] = cold.start.seconds
+                cold = Runner(entrant, field)
+                field.compile_seconds[engine] = cold.first_seconds
                 cold.close()
-            runners.append(Runner(entrant, field.example))
+            runners.append(Runner(entrant, field))
             stack.callback(runners[-1].close)
         except EngineError as error:
             field.failures[engine] = str(error)
     if len(runners) > 1:
-        trials = [[runner.turn(options.seconds / 2) for runner in runners] for _ in range(2)]
-        medians = dict(zip(runners, map(statistics.median, zip(*trials, strict=True)), strict=True))
-        runners.sort(key=medians.__getitem__)
+        trials = [[runner.turn(options.seconds / 2) for runner in runners] for _ in range(3)]
+        best = dict(zip(runners, map(min, zip(*trials, strict=True)), strict=True))
+        runners.sort(key=best.__getitem__)
+        found = ", ".join(f"{runner.entrant.setting} {best[runner]:.2f} ms" for runner in runners)
+        print(f"{field.model.name}, {engine}: {found}", file=sys.stderr)
     for slower in runners[1:]:
         slower.close()
     return runners[0] if runners else None
@@ -111,6 +128,8 @@ def main() -> None:
     parser.add_argument("zoo", nargs="?", default=str(racing.HERE.parent / "examples/zoo.toml"))
     parser.add_argument("--only", action="append", default=[], metavar="GLOB", help="the models to time")
     parser.add_argument("--engine", action="append", dest="engines", choices=list(engines.LOADERS)[1:])
+    parser.add_argument("--without", action="append", default=[], metavar="SETTING", help="such as max-autotune")
+    parser.add_argument("--tune", action="store_true", help="compile Dawn's programs with --tune")
     parser.add_argument("--target", default="cpu", help="with a GPU's, the peers are Inductor and PyTorch on it")
     parser.add_argument("--compile-time", action="store_true", help="also compile everything afresh, and time that")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the results, as SVG or PNG")
@@ -119,23 +138,24 @@ def main() -> None:
     options.engines = options.engines or list(engines.LOADERS)
     try:
         models, threads = read_models([options.zoo], only=options.only), host.threads()
+        options.target = registry.check(options.target)
     except UsageError as error:
         parser.error(str(error))
+    target = registry.resolve(options.target, host.architecture(), host.features())
+    if reason := host.why_not(target):
+        parser.error(f"a program for {options.target} cannot run here: {reason}")
 
-    selection = [f"--only={glob}" for glob in options.only]
-    where = f"--target={options.target}", f"--store={options.store}"
-    racing.dawn("compile", options.zoo, "--require=verified", *where, *selection)
-    everywhere, found = os.sched_getaffinity(0), []
-    for model in models:
-        os.sched_setaffinity(0, everywhere)
-        field = entrants.prepare(model, options)
-        # Not every engine can be told how many threads to use, but all inherit their cores.
-        os.sched_setaffinity(0, sorted(everywhere)[:threads])
-        found.append(race(field, options))
-    most = peak.gflops(chips.best(host.architecture(), host.features()), threads) if options.target == "cpu" else None
-    print(standings.tables(found, most))
+    choices = [f"--target={options.target}", f"--store={options.store}", *(f"--only={glob}" for glob in options.only)]
+    racing.dawn("compile", options.zoo, "--require=verified", *choices, *["--tune"] * options.tune)
+    # Not every engine can be told how many threads to use, but all inherit their cores.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    found = [race(entrants.prepare(model, options), options) for model in models]
+    most = peak.gflops(chips.best(host.architecture(), target.features), threads) if target.kind == "cpu" else None
+    print(standings.tables(found, host.describe_for(target), most))
     if options.chart:
         standings.draw(found, options.chart)
+    if alone := [standing.model for standing in found if standing.ratio is None]:
+        sys.exit(f"no peer ran {', '.join(alone)}")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,6 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from engines import Start
-
-from dawn_dist.runtime import host
-
 _PACKAGES = ("onnxruntime", "iree-base-compiler", "torch", "jax")
 _COMPILERS = (("Dawn, from ONNX", "IREE"), ("Dawn", "Inductor"))
 _COLOURS = {
@@ -27,7 +23,9 @@ class Result:
     setting: str
     rounds: list[float]
     """Each one's median, in milliseconds."""
-    start: Start
+    first_seconds: float
+    """From before its library is imported to its first result."""
+    peak_mib: float
 
     @property
     def ms(self) -> float:
@@ -49,7 +47,7 @@ class Standing:
         return self.results["Dawn"].ms / min(peers) if peers else None
 
 
-def tables(standings: Sequence[Standing], peak: float | None) -> str:
+def tables(standings: Sequence[Standing], hardware: str, peak: float | None) -> str:
     engines = _engines(standings)
 
     def cells(standing: Standing, text: Callable[[Result], str]) -> list[str]:
@@ -66,15 +64,14 @@ def tables(standings: Sequence[Standing], peak: float | None) -> str:
     ratios = [standing.ratio for standing in standings if standing.ratio]
     rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in standings]
     mean = ["Geometric mean", *[""] * len(engines), f"{statistics.geometric_mean(ratios):.2f}" if ratios else "", ""]
-    starts = (
-        [s.model, *cells(s, lambda r: f"{r.start.seconds:.2f} s, {r.start.peak_mib:,.0f} MiB")] for s in standings
-    )
+    starts = ([s.model, *cells(s, lambda r: f"{r.first_seconds:.2f} s, {r.peak_mib:,.0f} MiB")] for s in standings)
     parts = [
         _table(["Latency, ms", *engines, "Dawn ÷ fastest peer", "Dawn's share of peak"], [*rows, mean]),
-        _table(["To the first result", *engines], starts),
+        _table(["To the first result; peak memory", *engines], starts),
+        _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in standings)),
         *([_compile_table(standings)] if any(standing.compile_seconds for standing in standings) else []),
         *(f"{engine} fails on {s.model}: `{why[:160]}`" for s in standings for engine, why in s.failures.items()),
-        f"{host.describe()}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
+        f"{hardware}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
     ]
     return "\n\n".join(parts)
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from dawn_dist.runtime import comparison
 
-MINIMUM_CALLS = 5
+MINIMUM_CALLS = 3
 
 
 def median_ms(call: Callable[[], object], seconds: float) -> float:

@@ -328,7 +328,7 @@ def _from_syntax(node: ast.expr) -> Size:
 
 
 def _within_limits(size: Size) -> Size:
-    """A short text can stand for a vast polynomial: each `%` doubles its operands, and each `*` can double its terms."""
+    """A short text can stand for a vast polynomial: each `%` doubles its operands, and each `*` its terms."""
     if len(factors := terms(size)) > limits.EXPRESSION_TERMS:
         raise OverflowError(_TOO_MANY_TERMS)
     if sum(len(atom) for monomial in factors for atom in monomial) > limits.EXPRESSION_CHARACTERS:
