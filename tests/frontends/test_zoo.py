@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -126,7 +127,7 @@ def test_a_model_that_is_not_selected_need_not_have_its_files(folder):
         ("targets = [", "target = [", "unknown key 'target'; did you mean 'targets'?"),
         ("[models.mine]", "[model.mine]", "unknown key 'model'; did you mean 'models'?"),
         ("[models.mine]", "[models.mine.v2]", "needs quotes"),
-        ("tolerance = 0.5", "tolerence = 0.5", "models.mine: unknown key 'tolerence'; did you mean 'tolerance'?"),
+        ("tolerance = 0.5", "tolerence = 0.5", ":16: models.mine: unknown key 'tolerence'; did you mean 'tolerance'?"),
         ("dtype =", "dtyp =", "defaults: unknown key 'dtyp'; did you mean 'dtype'?"),
         ("cpu:aarch64", "cpu:arch64", "targets: unknown target 'cpu:arch64'; did you mean 'cpu:aarch64'?"),
         ('targets = "cpu"', "targets = []", "models.mine.targets: the list is empty"),
@@ -144,25 +145,26 @@ def test_a_model_that_is_not_selected_need_not_have_its_files(folder):
         ("hf:org/name@v1", "hf:org/name@", "is not hf:org/name"),
         ('source = "hf:./checkpoint"', "", "models.local: the key `source` is missing"),
         ('source = "hf:./checkpoint"', "source = 3", "models.local.source: expected a string"),
-        (
-            'source = "models.py:build"',
-            'source = "models.py:build',
-            "not valid TOML: Illegal character '\\n' (at line 14",
-        ),
+        ('source = "models.py:build"', 'source = "models.py:build', ":14: not valid TOML: Illegal character"),
         ("= 0.5", "=\u00a00.5", "'tolerance =\\xa00.5'"),
-        ("[models.local]", "[models.mine]", "twice (at line 18"),
+        ("[models.local]", "[models.mine]", ":18: not valid TOML: Cannot declare"),
         ("0.5", "true", "expected a number above 0"),
         ("0.5", "nan", "expected a number above 0"),
         ("0.5", '0.5\narchitecture = "X"', "only for hf: sources"),
         ('"cpu:aarch64"', '"rocm:gfx1100"', "cuda:sm_80, cuda:sm_90, rocm:gfx90a, rocm:gfx942"),
-        ('dtype = "f32"', 'dtype = "fp16"', "unknown type 'fp16'; did you mean 'f16'? Choose from bf16, f16, f32"),
+        ('dtype = "f32"', 'dtype = "float"', ":5: defaults.dtype: unknown type 'float'"),
+        ('targets = "cpu"', 'targets = "CUDA"', ":15: models.mine.targets: 'CUDA' does not say which chip"),
+        ('"2x16xi64"', "[2, 16]", ":10: models.text.inputs: input_ids: the shape has no element type"),
+        ("[models.local]", "[models.modèle]", "quote a name with spaces or accents"),
+        ('"hf:./checkpoint"', "“hf:./checkpoint”", "use straight quotes"),
+        ("hf:./checkpoint", "nets\\resnet.onnx", "write paths with /"),
         ('dtype = "f32"', 'dtype = { cuda = "i8" }', "defaults.dtype: unknown type 'i8'"),
         ('dtype = "f32"', 'dtype = { "cuda:sm_80" = "f16" }', "unknown kind of target 'cuda:sm_80'"),
         ('dtype = "f32"', "dtype = 16", "expected a type"),
         ('dtype = "f32"', 'tile = "128x128"', "defaults.tile: '128x128' is not a tile's rows, columns and depth"),
         ('dtype = "f32"', 'tile = "128x0x32"', "is not a tile's"),
         ('dtype = "f32"', 'tile = "96x128x32"', "in powers of two"),
-        ('dtype = "f32"', "tile = [128, 128, 32]", 'expected a string such as "128x128x32"'),
+        ('dtype = "f32"', "tile = 128", 'expected a string such as "128x128x32"'),
         ("[defaults]", 'plugins = ["ops.py"]\n[defaults]', "plugins: no such file"),
         ("[defaults]", "", "'tolerance' belongs under [defaults]"),
         ("2x16xi64", "2x16", "input_ids: '2x16' is not a shape and a type"),
@@ -179,7 +181,7 @@ def test_a_mistake_in_a_zoo_file_is_named_in_one_line(folder, old, new, expected
     assert old in ZOO
     (folder / "zoo.toml").write_text(ZOO.replace(old, new))
     message = refusal("zoo.toml")
-    assert message.startswith("zoo.toml: ")
+    assert re.match(r"zoo\.toml:\d+: ", message)
     assert expected in message
 
 
