@@ -11,7 +11,7 @@ CHECKED := dawn_dist tests benchmarks examples cluster conformance
 # Two installs into one environment at once would corrupt it.
 .NOTPARALLEL:
 
-demo: $(VENV)/.has-hf
+demo: $(VENV)/.has-hf,cuda
 	$(BIN)/dawn compile examples/demo.toml --require verified
 
 test: $(VENV)/.has-test

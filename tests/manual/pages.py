@@ -20,9 +20,7 @@ class Block(NamedTuple):
         lines = self.text.replace("\\\n", " ").splitlines()
         if self.language == "console":
             return [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
-        return [
-            line for line in lines if self.language in ("sh", "bash") or (not self.language and line[:5] == "dawn ")
-        ]
+        return lines if self.language == "sh" else []
 
 
 def blocks(page):
