@@ -6,8 +6,8 @@ A `dimension` is a `plan.measured.name`, each used once in a model. The signatur
 from torch_mlir import ir
 
 from dawn_dist.ir import builder, calls
-from dawn_dist.ir.builder import Value, create, fold, segments
-from dawn_dist.lowerings.torch import tensors
+from dawn_dist.ir.builder import Value, fold
+from dawn_dist.lowerings.linalg import generics, tensors
 
 
 def measure(declarations: calls.Declarations, count: ir.Value, dimension: str, equals: str | None = None) -> Value:
@@ -17,30 +17,15 @@ def measure(declarations: calls.Declarations, count: ir.Value, dimension: str, e
     return Value.of(declarations.call(calls.MEASURE, [count], [ir.IndexType.get()], named).result)
 
 
-def count_true(mask: ir.Value) -> ir.Value:
-    """How many elements of a tensor of `i1` are true, as a `tensor<i64>`."""
-    zero = tensors.generic([], tensors.empty([], "i64"), [[]], lambda _: builder.constant(0, "i64"))
-    axes = range(mask.type.rank)
-    return tensors.generic([mask], zero, [tensors.dims(len(axes)), []], lambda x, n: n + x.cast("extui", "i64"), axes)
-
-
 def true_places(mask: ir.Value, count: Value) -> ir.Value:
     """The positions of the `count` true elements of a vector of `i1`, in order, as a `tensor<?xi64>`."""
 
     # Each position is written, and stays only if its element is true. A branch would often be mispredicted.
     def step(position: Value, now: list[Value]) -> list[Value]:
         places, found = now
-        written = tensors.insert(places.raw, [found], position.cast("index_cast", "i64"))
-        return [Value.of(written), found + tensors.extract(mask, [position]).cast("index_castui", "index")]
+        written = tensors.with_element(places.raw, [found], position.cast("index_cast", "i64"))
+        return [Value.of(written), found + generics.element(mask, [position]).cast("index_castui", "index")]
 
-    start = [Value.of(tensors.empty([count + 1], "i64")), builder.constant(0)]
-    places = fold(0, tensors.sizes(mask)[0], 1, start, step)[0].raw
-    return create(
-        "tensor.extract_slice",
-        [places, count.raw],
-        [places.type],
-        static_offsets=ir.DenseI64ArrayAttr.get([0]),
-        static_sizes=ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size()]),
-        static_strides=ir.DenseI64ArrayAttr.get([1]),
-        operandSegmentSizes=segments(1, 0, 1, 0),
-    ).result
+    start = [Value.of(tensors.blank([count + 1], "i64")), builder.constant(0)]
+    places = fold(0, generics.sizes_of(mask)[0], 1, start, step)[0].raw
+    return tensors.sliced(places, [0], [count])

@@ -1,6 +1,6 @@
 """Emits `linalg.generic` from a function for one element."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch_mlir import ir
 
@@ -12,11 +12,13 @@ def is_dynamic(kind: ir.Type) -> bool:
     return isinstance(kind, ir.ShapedType) and not kind.has_static_shape
 
 
-def sizes_of(tensor: ir.Value) -> list[Operand]:
-    def measured(axis: int) -> Value:
-        return Value.of(create("tensor.dim", [tensor, builder.constant(axis).raw], [ir.IndexType.get()]).result)
+def size_of(tensor: ir.Value, axis: int) -> Value:
+    return Value.of(create("tensor.dim", [tensor, builder.constant(axis).raw], [ir.IndexType.get()]).result)
 
-    return [measured(axis) if tensor.type.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.type.shape)]
+
+def sizes_of(tensor: ir.Value) -> list[Operand]:
+    kind = tensor.type
+    return [size_of(tensor, axis) if kind.is_dynamic_dim(axis) else size for axis, size in enumerate(kind.shape)]
 
 
 def marked(sizes: Sequence[Operand]) -> list[int]:
@@ -51,6 +53,15 @@ def boxed(scalar: ir.Value) -> ir.Value:
 
 def position(loop: int) -> Value:
     return Value.of(create("linalg.index", [], [ir.IndexType.get()], dim=builder.integer_attribute(loop)).result)
+
+
+def loops(count: int) -> list[ir.AffineExpr]:
+    return [ir.AffineDimExpr.get(loop) for loop in range(count)]
+
+
+def maps_over(count: int, *indices: Iterable[ir.AffineExpr]) -> list[ir.AffineMap]:
+    """From so many loops to each of the indices."""
+    return [ir.AffineMap.get(count, 0, list(index)) for index in indices]
 
 
 def generic(

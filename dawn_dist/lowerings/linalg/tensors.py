@@ -23,6 +23,15 @@ def cast(tensor: ir.Value, shape: Sequence[int]) -> ir.Value:
     return tensor if kind == tensor.type else create("tensor.cast", [tensor], [kind]).result
 
 
+def blank(sizes: Sequence[Operand], element: str) -> ir.Value:
+    return generics.empty(type_of(sizes, builder.type_of(element)), sizes)
+
+
+def with_element(tensor: ir.Value, index: Sequence[Operand], value: Value) -> ir.Value:
+    positions = [builder.index(position).raw for position in index]
+    return create("tensor.insert", [value.raw, tensor, *positions], [tensor.type]).result
+
+
 def filled(sizes: Sequence[Operand], value: Value) -> ir.Value:
     return generics.tabulated(type_of(sizes, value.raw.type), lambda _: value, sizes)
 
@@ -30,33 +39,34 @@ def filled(sizes: Sequence[Operand], value: Value) -> ir.Value:
 def sliced(
     tensor: ir.Value, offsets: Sequence[Operand], sizes: Sequence[Operand], steps: Sequence[Operand] | None = None
 ) -> ir.Value:
-    return _on_slice("tensor.extract_slice", [tensor], type_of(sizes, tensor.type.element_type), offsets, sizes, steps)
+    kind = type_of(sizes, tensor.type.element_type)
+    return on_slice("tensor.extract_slice", [tensor], [kind], offsets, sizes, steps).result
 
 
 def inserted(
     part: ir.Value, whole: ir.Value, offsets: Sequence[Operand], steps: Sequence[Operand] | None = None
 ) -> ir.Value:
-    return _on_slice("tensor.insert_slice", [part, whole], whole.type, offsets, sizes_of(part), steps)
+    return on_slice("tensor.insert_slice", [part, whole], [whole.type], offsets, sizes_of(part), steps).result
 
 
-def _on_slice(
+def on_slice(
     name: str,
     tensors: Sequence[ir.Value],
-    kind: ir.Type,
+    results: Sequence[ir.Type],
     offsets: Sequence[Operand],
     sizes: Sequence[Operand],
-    steps: Sequence[Operand] | None,
-) -> ir.Value:
+    steps: Sequence[Operand] | None = None,
+) -> ir.Operation:
     parts = {"static_offsets": offsets, "static_sizes": sizes, "static_strides": steps or [1] * len(sizes)}
     given = [unmarked(part) for part in parts.values()]
     return create(
         name,
         [*tensors, *(value for part in given for value in part)],
-        [kind],
+        results,
         0,
         operandSegmentSizes=segments(*[1] * len(tensors), *map(len, given)),
         **{name: ir.DenseI64ArrayAttr.get(marked(part)) for name, part in parts.items()},
-    ).result
+    )
 
 
 def padded(tensor: ir.Value, low: Sequence[Operand], high: Sequence[Operand], fill: Value) -> ir.Value:

@@ -8,8 +8,9 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.ir import calls, modules
 from dawn_dist.ir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
-from dawn_dist.ir.builder import Value, constant, create
+from dawn_dist.ir.builder import Value, create
 from dawn_dist.ir.steps import Step, module_passes
+from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.onnx import dialect, sizes, table
 from dawn_dist.lowerings.onnx.nodes import Node
 from dawn_dist.lowerings.onnx.repetition import holding
@@ -64,8 +65,7 @@ def _dimensions(function: ir.OpView) -> tuple[Dimension, ...]:
 def _value_of(dimension: Dimension, arguments: Sequence[Tensor]) -> Value:
     for argument in arguments:
         if (size := shapes.symbol(dimension.name)) in argument.shape:
-            axis = constant(argument.shape.index(size))
-            return Value.of(create("tensor.dim", [argument.value, axis.raw], [ir.IndexType.get()]).result)
+            return generics.size_of(argument.value, argument.shape.index(size))
     raise StageError(f"no input has the dimension {dimension.name!r} as a size")
 
 

@@ -21,6 +21,7 @@ from torch_mlir import ir
 from dawn_dist.ir import builder
 from dawn_dist.ir.builder import Value, create, segments
 from dawn_dist.ir.tensors import axis_name, identity
+from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.onnx import bounds, scalars, sizes
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
@@ -142,9 +143,7 @@ class Tensor:
                 return _nests[-1].operand(self, plain)
         with _nests[-1].outside if _nests else ir.InsertionPoint.current:
             source = self.value
-        return Value.of(
-            create("tensor.extract", [source, *(at(p).raw for p in index)], [self.type.element_type]).result
-        )
+        return generics.element(source, list(map(at, index)))
 
     def broadcast_at(self, index: Index) -> Value:
         """Its element in a broadcast to the shape that `index` runs over."""
@@ -319,11 +318,8 @@ class _Nest:
         return Value.of(self.block.add_argument(tensor.type.element_type, ir.Location.current))
 
     def evaluate(self, size: Size) -> Value:
-        values = {
-            name: Value.of(create("linalg.index", [], [ir.IndexType.get()], dim=builder.integer_attribute(loop)).result)
-            for loop, name in enumerate(self.extents)
-            if name in shapes.symbols(size)
-        }
+        used = shapes.symbols(size)
+        values = {name: generics.position(loop) for loop, name in enumerate(self.extents) if name in used}
         return builder.evaluate(size, {**sizes.values(), **values}, self.extents)
 
     def _affine(self, size: Size) -> ir.AffineExpr:

@@ -209,7 +209,7 @@ def _over_padding(op: ir.Operation, region: ir.Region, slides: Sequence[_Slide],
     widths = sizes.emit(slides[axis].width for axis in taps)
     window = generics.empty(generics.type_of(widths, first.raw.type), widths)
     index = [_loop(a) * s.stride + (taps[a] * s.dilation if a in taps else 0) for a, s in enumerate(slides)]
-    maps = [ir.AffineMap.get(rank + len(taps), 0, list(i)) for i in (index, taps.values(), map(_loop, range(rank)))]
+    maps = generics.maps_over(rank + len(taps), index, taps.values(), generics.loops(rank))
     inputs = [movement.spread(sizes, source, low, high, spacings, first), window]
     output = tensors.filled(_counts(op, slides, sizes), first)
     return [generics.generic(inputs, output, maps, lambda element, _, so_far: regions.call(region, so_far, element))]
@@ -330,7 +330,7 @@ def _contract(
     def add(left: Value, right: Value, total: Value) -> Value:
         return total | (left & right) if element == "i1" else total + left.to_float(wide) * right.to_float(wide)
 
-    maps = [ir.AffineMap.get(loops, 0, list(index)) for index in (*indices, map(_loop, range(len(shape))))]
+    maps = generics.maps_over(loops, *indices, generics.loops(len(shape)))
     sums = generics.generic(factors, _zeros(shape, builder.type_of(wide)), maps, add)
     if wide == element:
         return sums

@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from dawn_dist.ir import builder
 from dawn_dist.ir.builder import Operand, Value, apply, create, fold, minimum, select
-from dawn_dist.lowerings.torch import tensors
+from dawn_dist.lowerings.linalg import generics, tensors
 
 _Line = Callable[[Value], Value]
 """A row or a column."""
@@ -20,13 +20,13 @@ class _Stack:
 
     def __init__(self, tensor: ir.Value) -> None:
         self.tensor = tensor
-        self.batch, self.rows, self.columns = map(builder.index, tensors.sizes(tensor))
+        self.batch, self.rows, self.columns = map(builder.index, generics.sizes_of(tensor))
 
     def __getitem__(self, index: tuple[Operand, ...]) -> Value:
-        return tensors.extract(self.tensor, index)
+        return generics.element(self.tensor, index)
 
     def __setitem__(self, index: tuple[Operand, ...], value: Value) -> None:
-        self.tensor = tensors.insert(self.tensor, index, value)
+        self.tensor = tensors.with_element(self.tensor, index, value)
 
 
 def _each(start: Operand, stop: Operand, *written: _Stack) -> Iterator[Value]:
@@ -69,9 +69,9 @@ def _swap(a: _Stack, b: Value, one: Value, other: Value) -> None:
 
 
 def _diagonal_like(tensor: ir.Value, element: str) -> _Stack:
-    batch, rows, columns = tensors.sizes(tensor)
+    batch, rows, columns = generics.sizes_of(tensor)
     length = min(rows, columns) if isinstance(rows, int) and isinstance(columns, int) else minimum(rows, columns)
-    return _Stack(tensors.empty([batch, 1, length], element))
+    return _Stack(tensors.blank([batch, 1, length], element))
 
 
 def lu(tensor: ir.Value) -> list[ir.Value]:

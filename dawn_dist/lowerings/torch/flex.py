@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from dawn_dist.ir import builder, calls
-from dawn_dist.ir.builder import Operand, Value, create, select
+from dawn_dist.ir.builder import Operand, Value, select
 from dawn_dist.ir.calls import BLOCK, Block, Declarations, Masking
-from dawn_dist.lowerings.torch import tensors
+from dawn_dist.lowerings.linalg import generics, tensors
 
 _MASKING = Masking((float("-inf"),))
 
@@ -25,7 +25,7 @@ def attend(
     attributes = calls.attention_attributes(scale, False) | _MASKING.attributes() | {calls.MODIFIED: ir.UnitAttr.get()}
     more = []
     if lists:
-        *_, queries, keys = tensors.sizes(modified)
+        *_, queries, keys = generics.sizes_of(modified)
         partial, *full = (_table(*pair, _count(keys, block[1])) for pair in zip(lists[::2], lists[1::2], strict=True))
         if any(side % BLOCK for side in block):
             # One of the kernel's blocks may span several of these. `partition` finds its own table from the mask.
@@ -43,15 +43,18 @@ def _count(size: Operand, side: int) -> Operand:
 
 def _table(counts: ir.Value, indices: ir.Value, columns: Operand) -> ir.Value:
     """Whether each block is among the first `counts` of its row of `indices`."""
-    *rows, column, place = tensors.dims(indices.type.rank + 1)
-    blank = tensors.empty([*tensors.sizes(indices)[:-1], columns], "i1")
-    none = tensors.generic([], blank, [[*rows, column]], lambda _: builder.constant(0, "i1"))
+    *rows, column, place = generics.loops(indices.type.rank + 1)
+    blank = tensors.blank([*generics.sizes_of(indices)[:-1], columns], "i1")
+    none = generics.generic(
+        [], blank, [ir.AffineMap.get_identity(blank.type.rank)], lambda _: builder.constant(0, "i1")
+    )
 
     def body(count: Value, index: Value, found: Value) -> Value:
-        is_used = _index(len(rows) + 1) < count.cast("index_cast", "index")
-        return found | (is_used & index.cast("index_cast", "index").equals(_index(len(rows))))
+        is_used = generics.position(len(rows) + 1) < count.cast("index_cast", "index")
+        return found | (is_used & index.cast("index_cast", "index").equals(generics.position(len(rows))))
 
-    return tensors.generic([counts, indices], none, [rows, [*rows, place], [*rows, column]], body, [len(rows) + 1])
+    maps = generics.maps_over(len(rows) + 2, rows, [*rows, place], [*rows, column])
+    return generics.generic([counts, indices], none, maps, body)
 
 
 def _blocks(mask: ir.Value, tables: Sequence[ir.Value], block: Sequence[int], grid: Sequence[Operand]) -> ir.Value:
@@ -60,24 +63,20 @@ def _blocks(mask: ir.Value, tables: Sequence[ir.Value], block: Sequence[int], gr
         state = select(partial, builder.constant(Block.MIXED, "i8"), Block.HIDDEN)
         return select(full[0], Block.OPEN, state) if full else state
 
-    own = zip(tensors.sizes(mask), *(table.type.shape[:2] for table in tables), strict=False)
+    own = zip(generics.sizes_of(mask), *(table.type.shape[:2] for table in tables), strict=False)
     batch = [1 if set(sizes) == {1} else size for size, *sizes in own]
-    return tensors.generic([], tensors.empty([*batch, *grid], "i8"), [tensors.dims(4)], body)
+    return generics.generic([], tensors.blank([*batch, *grid], "i8"), [ir.AffineMap.get_identity(4)], body)
 
 
 def _masked_by_tables(mask: ir.Value, tables: Sequence[ir.Value], block: Sequence[int]) -> ir.Value:
-    def body(seen: Value, _: Value) -> Value:
+    def body(seen: Value) -> Value:
         partial, *full = (_listed(table, block) for table in tables)
         return (partial & seen) | full[0] if full else partial & seen
 
-    return tensors.generic([mask], tensors.empty(tensors.sizes(mask), "i1"), [tensors.dims(4)] * 2, body)
+    return generics.mapped(mask.type, [mask], body)
 
 
 def _listed(table: ir.Value, sides: Sequence[int]) -> Value:
     """The entry for this iteration, where each entry covers `sides` of them. A batch or head of 1 is broadcast."""
-    batch = (0 if size == 1 else _index(axis) for axis, size in enumerate(table.type.shape[:2]))
-    return tensors.extract(table, [*batch, *(_index(axis) // side for axis, side in enumerate(sides, 2))])
-
-
-def _index(loop: int) -> Value:
-    return Value.of(create("linalg.index", results=[ir.IndexType.get()], dim=builder.integer_attribute(loop)).result)
+    batch = (0 if size == 1 else generics.position(axis) for axis, size in enumerate(table.type.shape[:2]))
+    return generics.element(table, [*batch, *(generics.position(axis) // side for axis, side in enumerate(sides, 2))])

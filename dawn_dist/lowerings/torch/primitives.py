@@ -12,7 +12,8 @@ from dawn_dist.ir import builder, calls, modules
 from dawn_dist.ir.builder import Value, select
 from dawn_dist.ir.elements import is_float
 from dawn_dist.lowerings import algorithms, measuring
-from dawn_dist.lowerings.torch import factoring, flex, tensors
+from dawn_dist.lowerings.linalg import generics, tensors
+from dawn_dist.lowerings.torch import factoring, flex
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
 
@@ -40,7 +41,11 @@ def lower(module: ir.Module) -> None:
         with ir.InsertionPoint(call), call.location:
             made = lowerings[name](*_read(arguments, list(call.operands)))
             results = made if isinstance(made, list) else [made]
-            modules.replace(call, *map(tensors.cast, results, call.results.types))
+            modules.replace(call, *map(_fitted, results, call.results.types))
+
+
+def _fitted(result: ir.Value, kind: ir.Type) -> ir.Value:
+    return result if result.type == kind else tensors.cast(result, kind.shape)
 
 
 def _written(value: ir.Value, operands: list[ir.Value]) -> object:
@@ -60,27 +65,28 @@ def _read(written: Any, operands: Sequence[ir.Value]) -> Any:
 
 
 def _apply(operands: list[ir.Value], op: str, element: str) -> ir.Value:
-    result = tensors.empty(tensors.sizes(operands[0]), element)
-    same = [tensors.dims(result.type.rank)] * (len(operands) + 1)
-    return tensors.generic(operands, result, same, lambda *xs: builder.apply(op, *xs[:-1], element=element))
+    kind = ir.RankedTensorType.get(operands[0].type.shape, builder.type_of(element))
+    return generics.mapped(kind, operands, partial(builder.apply, op, element=element))
 
 
 def _reduce(x: ir.Value, axes: list[int], kind: str) -> ir.Value:
-    dims, element = tensors.dims(x.type.rank), str(x.type.element_type)
+    loops, element = generics.loops(x.type.rank), str(x.type.element_type)
     kept = [axis for axis in range(x.type.rank) if axis not in axes]
-    blank = tensors.empty([tensors.sizes(x)[axis] for axis in kept], element)
+    blank = tensors.blank([generics.sizes_of(x)[axis] for axis in kept], element)
     start = builder.constant(_neutral(kind, element), element)
-    filled = tensors.generic([], blank, [tensors.dims(len(kept))], lambda _: start)
-    return tensors.generic([x], filled, [dims, [dims[axis] for axis in kept]], _combiner(kind), axes)
+    filled = generics.generic([], blank, [ir.AffineMap.get_identity(len(kept))], lambda _: start)
+    maps = generics.maps_over(len(loops), loops, (loops[axis] for axis in kept))
+    return generics.generic([x], filled, maps, _combiner(kind))
 
 
 def _affine(x: ir.Value, shape: list[Any], steps: list[int]) -> ir.Value:
     sizes = [size if isinstance(size, int) else Value.of(size).cast("index_cast", "index") for size in shape]
-    dims, index = tensors.dims(len(shape)), []
+    loops, index = generics.loops(len(shape)), []
     for axis in range(x.type.rank):
-        terms = (dim * step for dim, step in zip(dims, steps[axis * len(dims) :], strict=False) if step)
+        terms = (loop * step for loop, step in zip(loops, steps[axis * len(loops) :], strict=False) if step)
         index.append(sum(terms, ir.AffineConstantExpr.get(0)))
-    return tensors.generic([x], tensors.empty(sizes, str(x.type.element_type)), [index, dims], lambda value, _: value)
+    result = tensors.blank(sizes, str(x.type.element_type))
+    return generics.generic([x], result, generics.maps_over(len(loops), index, loops), lambda value, _: value)
 
 
 def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
@@ -100,15 +106,14 @@ def _scatter(target: ir.Value, updates: ir.Value, indices: list[ir.Value], axes:
         position = list(index)
         for axis, given in zip(axes, indices, strict=True):
             at = [0 if size == 1 else each for size, each in zip(given.type.shape, index, strict=True)]
-            position[axis] = tensors.extract(given, at)
+            position[axis] = generics.element(given, at)
         return position
 
     return algorithms.scatter(target, updates, place, _combiner(kind))
 
 
 def _measure(declarations: calls.Declarations, count: ir.Value, dimension: str, size: str) -> ir.Value:
-    number = tensors.extract(count, [0] * count.type.rank).raw
-    scalar = builder.create("tensor.from_elements", [number], [ir.RankedTensorType.get([], number.type)]).result
+    scalar = generics.boxed(generics.element(count, [0] * count.type.rank).raw)
     return measuring.measure(declarations, scalar, dimension, size).cast("index_cast", "i64").raw
 
 

@@ -12,9 +12,9 @@ from dawn_dist.ir.builder import Value, create
 from dawn_dist.ir.elements import FLOAT_PREDICATES
 from dawn_dist.ir.reader import SHAPE_CHECK, read_graph
 from dawn_dist.ir.steps import Step, function_passes, module_passes
+from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.torch import primitives
 from dawn_dist.lowerings.torch.missing import persevering, refuse, set_aside
-from dawn_dist.lowerings.torch.tensors import dimension
 
 _RESHAPE, _FILL, _VALUE = "reshape", "fill", "dawn.value"
 _FILLS = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0, "fill.Scalar": 1}
@@ -81,9 +81,8 @@ def lower_fills(module: ir.Module) -> None:
         number, kind = calls.declaration(call, module).attributes[_VALUE].value, call.result.type
         with ir.InsertionPoint(call), call.location:
             element = str(kind.element_type)
-            scalar = builder.constant(bool(number) if element == "i1" else number, element).raw.owner.attributes[
-                "value"
-            ]
+            constant = builder.constant(bool(number) if element == "i1" else number, element)
+            scalar = constant.raw.owner.attributes["value"]
             filled = create("arith.constant", [], [kind], value=ir.DenseElementsAttr.get_splat(kind, scalar))
             modules.replace(call, filled.result)
 
@@ -105,7 +104,7 @@ def lower_dynamic_views(module: ir.Module) -> None:
         with ir.InsertionPoint(call), call.location:
             sizes = [Value.of(size).cast("index_cast", "index") for size in wanted]
             # One size may be -1, which stands for whatever is left. It makes the product negative.
-            have = [dimension(source, axis) for axis in range(source.type.rank)]
+            have = [generics.size_of(source, axis) for axis in range(source.type.rank)]
             given = reduce(operator.mul, sizes, builder.constant(-1))
             left = builder.apply("arith.divsi", reduce(operator.mul, have, builder.constant(1)), given)
             sizes = [builder.select(size.equals(-1), left, size) for size in sizes]
