@@ -15,7 +15,7 @@ from dawn_dist.ir.builder import Value, create, select
 from dawn_dist.lowerings import algorithms
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.linalg.missing import static_only
-from dawn_dist.lowerings.stablehlo import indexing, matrices, movement, regions, windows
+from dawn_dist.lowerings.stablehlo import indexing, matrices, movement, products, regions, windows
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic
 
 Rule = Callable[[ir.Operation], Sequence[ir.Value] | None]
@@ -218,9 +218,9 @@ RULES: Mapping[str, Rule] = {
     "bitcast_convert": _bitcast,
     "cholesky": matrices.cholesky,
     "convert": _convert,
-    "convolution": windows.convolution,
+    "convolution": products.convolution,
     "custom_call": _custom_call,
-    "dot_general": windows.dot_general,
+    "dot_general": products.dot_general,
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
     "get_dimension_size": movement.dimension_size,
@@ -251,7 +251,7 @@ DYNAMIC_RULES: Mapping[str, Rule] = {
 """These go before `RULES` where an op has a dynamic type."""
 SIZED_BY_OPERANDS: Mapping[str, Rule] = {
     "dynamic_broadcast_in_dim": movement.broadcast,
-    "dynamic_conv": windows.convolution,
+    "dynamic_conv": products.convolution,
     "dynamic_gather": movement.gather,
     "dynamic_iota": movement.iota,
     "dynamic_pad": movement.pad,
