@@ -18,22 +18,19 @@ def set_aside(module: ir.Module, prefixes: tuple[str, ...]) -> None:
     _hide(module, modules.find(module, lambda name: name.startswith(prefixes)))
 
 
-def persevering(steps: Sequence[Step]) -> list[Step]:
-    """A conversion stops at the first op that it cannot convert, and undoes its work. These go on without that op."""
+def persisting(step: Step) -> Step:
+    """A conversion stops at the first op that it cannot convert, and undoes its work. This goes on without that op."""
 
-    def again(step: Step) -> Step:
-        def apply(module: ir.Module) -> None:
-            while True:
-                try:
-                    return step.apply(module)
-                except ir.MLIRError as error:
-                    if not (culprits := _culprits(module, error)):
-                        raise
-                    _hide(module, culprits)
+    def apply(module: ir.Module) -> None:
+        while True:
+            try:
+                return step.apply(module)
+            except ir.MLIRError as error:
+                if not (culprits := _culprits(module, error)):
+                    raise
+                _hide(module, culprits)
 
-        return dataclasses.replace(step, apply=apply)
-
-    return [again(step) for step in steps]
+    return dataclasses.replace(step, apply=apply)
 
 
 def refuse(module: ir.Module, prefixes: tuple[str, ...]) -> None:

@@ -14,7 +14,7 @@ from dawn_dist.ir.reader import SHAPE_CHECK, read_graph
 from dawn_dist.ir.steps import Step, function_passes, module_passes
 from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.torch import primitives
-from dawn_dist.lowerings.torch.missing import persevering, refuse, set_aside
+from dawn_dist.lowerings.torch.missing import persisting, refuse, set_aside
 
 _RESHAPE, _FILL, _VALUE = "reshape", "fill", "dawn.value"
 _FILLS = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0, "fill.Scalar": 1}
@@ -158,8 +158,8 @@ STEPS = (
     *function_passes("torch-decompose-complex-ops", "torch-recompose-complex-ops", "canonicalize"),
     *function_passes("torch-restructure-non-constant-axes"),
     Step("hide-dynamic-views", hide_dynamic_views),
-    *persevering(function_passes("convert-torch-to-tmtensor", "convert-torch-to-linalg", "canonicalize")),
-    *persevering(function_passes("convert-torch-to-scf", "convert-torch-to-arith", "convert-torch-to-tensor")),
+    *map(persisting, function_passes("convert-torch-to-tmtensor", "convert-torch-to-linalg", "canonicalize")),
+    *map(persisting, function_passes("convert-torch-to-scf", "convert-torch-to-arith", "convert-torch-to-tensor")),
     *function_passes("canonicalize", "resolve-shaped-type-result-dims"),
     Step("refuse-torch-ops", partial(refuse, prefixes=("torch.aten.", "torch.prims."))),
     Step("convert-arguments", convert_arguments),
