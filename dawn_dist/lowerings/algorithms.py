@@ -82,13 +82,8 @@ def scatter(
         position = [each if each.element == "index" else each.cast("index_cast", "index") for each in place(index)]
 
         def updated() -> list[Value]:
-            return [
-                _insert(
-                    current,
-                    position,
-                    combine(generics.element(current.raw, position), generics.element(updates, index)),
-                )
-            ]
+            old, new = generics.element(current.raw, position), generics.element(updates, index)
+            return [_insert(current, position, combine(old, new))]
 
         inside = builder.every(*map(Value.within, position, bounds))
         if inside is None:

@@ -8,8 +8,9 @@ from torch_mlir._mlir_libs import _stablehlo
 from dawn_dist.ir import builder, elements, retyping
 from dawn_dist.ir.builder import Operand, Value, create
 from dawn_dist.lowerings.linalg import generics, signs, tensors
-from dawn_dist.lowerings.stablehlo import movement, windows
+from dawn_dist.lowerings.stablehlo import movement
 from dawn_dist.lowerings.stablehlo.sizes import Sizes, is_dynamic
+from dawn_dist.lowerings.stablehlo.windows import Slide, listed, padding_of, pairs
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 
@@ -43,11 +44,9 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
     image, kernel = (_as_result(operand, op) for operand in op.operands[:2])
     sizes, spatial = Sizes(op), numbers.input_spatial_dimensions
     strides, holes, dilations = (
-        windows.listed(op, name, len(spatial)) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+        listed(op, name, len(spatial)) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
-    padding = (
-        windows.pairs(sizes.listed(op.operands[2])) if len(op.operands) > 2 else windows.padding_of(op, len(spatial))
-    )
+    padding = pairs(sizes.listed(op.operands[2])) if len(op.operands) > 2 else padding_of(op, len(spatial))
     by_feature, by_batch = (op.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
     groups, given, taps = by_feature * by_batch, sizes.shape(image), sizes.shape(kernel)
     features, batch = numbers.output_feature_dimension, numbers.output_batch_dimension
@@ -56,9 +55,7 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
         features: taps[numbers.kernel_output_feature_dimension],
     }
     for n, axis in enumerate(numbers.output_spatial_dimensions):
-        slide = windows.Slide(
-            taps[numbers.kernel_spatial_dimensions[n]], strides[n], holes[n], dilations[n], *padding[n]
-        )
+        slide = Slide(taps[numbers.kernel_spatial_dimensions[n]], strides[n], holes[n], dilations[n], *padding[n])
         extents[axis] = slide.count(given[spatial[n]])
     shape = sizes.result([extents[axis] for axis in range(len(extents))])
     if 0 in (*shape, *taps):
@@ -82,7 +79,7 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
         + group * (sizes.static(split[features + 1]) if groups > 1 else 0),
         numbers.kernel_input_feature_dimension: channel,
     }
-    for n, is_reversed in enumerate(windows.listed(op, "window_reversal", len(spatial), default=0)):
+    for n, is_reversed in enumerate(listed(op, "window_reversal", len(spatial), default=0)):
         axis, tap = numbers.kernel_spatial_dimensions[n], _loop(len(split) + n)
         step = tap * -1 + (sizes.static(taps[axis]) - 1) if is_reversed else tap
         in_kernel[axis] = tap

@@ -128,16 +128,13 @@ def _over_padding(op: ir.Operation, region: ir.Region, slides: Sequence[Slide], 
     source, start = map(signs.without_sign, op.operands[:2])
     first, rank = generics.element(start), len(slides)
     low, high, spacings = zip(*((slide.low, slide.high, slide.spacing) for slide in slides), strict=True)
-    taps = {
-        axis: ir.AffineDimExpr.get(rank + n)
-        for n, axis in enumerate(a for a, slide in enumerate(slides) if slide.width != 1)
-    }
+    wide = [axis for axis, slide in enumerate(slides) if slide.width != 1]
+    loops = generics.loops(rank + len(wide))
+    taps = dict(zip(wide, loops[rank:], strict=True))
     widths = sizes.emit(slides[axis].width for axis in taps)
     window = generics.empty(generics.type_of(widths, first.raw.type), widths)
-    index = [
-        ir.AffineDimExpr.get(a) * s.stride + (taps[a] * s.dilation if a in taps else 0) for a, s in enumerate(slides)
-    ]
-    maps = generics.maps_over(rank + len(taps), index, taps.values(), generics.loops(rank))
+    index = [loops[a] * s.stride + (taps[a] * s.dilation if a in taps else 0) for a, s in enumerate(slides)]
+    maps = generics.maps_over(len(loops), index, taps.values(), loops[:rank])
     inputs = [movement.spread(sizes, source, low, high, spacings, first), window]
     output = tensors.filled(_counts(op, slides, sizes), first)
     return [generics.generic(inputs, output, maps, lambda element, _, so_far: regions.call(region, so_far, element))]

@@ -45,9 +45,8 @@ def _table(counts: ir.Value, indices: ir.Value, columns: Operand) -> ir.Value:
     """Whether each block is among the first `counts` of its row of `indices`."""
     *rows, column, place = generics.loops(indices.type.rank + 1)
     blank = tensors.blank([*generics.sizes_of(indices)[:-1], columns], "i1")
-    none = generics.generic(
-        [], blank, [ir.AffineMap.get_identity(blank.type.rank)], lambda _: builder.constant(0, "i1")
-    )
+    identity = ir.AffineMap.get_identity(blank.type.rank)
+    none = generics.generic([], blank, [identity], lambda _: builder.constant(0, "i1"))
 
     def body(count: Value, index: Value, found: Value) -> Value:
         is_used = generics.position(len(rows) + 1) < count.cast("index_cast", "index")
