@@ -1,17 +1,14 @@
-"""Reads sources and shapes as users write them, and checks what can be checked without running any of their code."""
+"""Reads sources, shapes and paths as users write them."""
 
-import ast
 import codecs
 import difflib
 import os
 import re
 import unicodedata
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends.checks import MistakeError, at
 from dawn_dist.frontends.sources import DEFAULT_FUNCTION, SUFFIXES, Input, Kind, Source
 from dawn_dist.plan import limits
 from dawn_dist.plan.model import DType
@@ -36,7 +33,7 @@ def is_source(text: str) -> bool:
 
 
 def parse_source(text: str, base: Path) -> Source:
-    """Paths start at `base`. Whether they lead anywhere is left to `check_files`."""
+    """Paths start at `base`. Whether they lead anywhere is left to `preflight`."""
     if text[:3].lower() == "hf:":
         return _hugging_face(text[3:].lstrip(), base)
     scheme, colon, rest = text.partition(":")
@@ -92,17 +89,6 @@ def locate(text: str, base: Path) -> Path:
         raise UsageError(f"{text[:200]!r} is not a usable path: {error}") from None
 
 
-def check_files(source: Source) -> None:
-    """Raises if the local files that `source` names are missing, or plainly lack its function."""
-    try:
-        with at("", "source"):
-            _check_location(source)
-        if source.examples and not Path(source.examples).is_file():
-            raise MistakeError(f"examples: {missing('file', Path(source.examples))}", "examples")
-    except OSError as error:
-        raise UsageError(f"cannot read {error.filename!r}: {error.strerror}") from None
-
-
 def read_file(path: Path, limit: int = limits.IR_BYTES) -> bytes:
     """A pipe or a device has no size to ask for, so it is read up to the limit."""
     try:
@@ -152,21 +138,6 @@ def _as_stored(path: Path) -> Path:
     return found
 
 
-def _check_location(source: Source) -> None:
-    path = Path(source.location)
-    if source.kind is Kind.CHECKPOINT:
-        if path.is_file():
-            raise UsageError(f"{shown(path)!r} is a file; name the checkpoint's folder, {shown(path.parent)!r}")
-        if not path.is_dir():
-            raise UsageError(missing("folder", path))
-        if not (path / "config.json").is_file():
-            raise UsageError(f"{shown(path)!r} has no config.json; name a folder that `save_pretrained` wrote")
-    elif source.kind is Kind.PYTHON:
-        _check_function(path, str(source.function))
-    elif source.kind is not Kind.HUB and not path.exists():
-        raise UsageError(missing("file", path))
-
-
 def _hugging_face(text: str, base: Path) -> Source:
     # As in `transformers`, a checkpoint that is here goes before a repository of the same name.
     if text.startswith((".", "/", "~")) or (text and os.access(locate(text, base) / "config.json", os.F_OK)):
@@ -209,35 +180,3 @@ def _nearest(path: Path) -> Path | None:
         else:
             return None
     return found if found != path else None
-
-
-def _check_function(path: Path, function: str) -> None:
-    code = read_file(path)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(code)
-        names = _mentioned(tree)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return  # The import fails with the line, and the other models go on.
-    # A module with any of these may hold names that its text does not show.
-    if function in names or names & {"*", "__getattr__", "globals", "vars", "exec", "setattr"}:
-        return
-    callables = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    raise UsageError(f"{shown(path)}: {unknown('function', function, callables)}")
-
-
-def _mentioned(scope: ast.AST) -> set[str]:
-    """The names that a module binds or uses, outside the bodies of its classes and functions."""
-    names = set()
-    for node in ast.iter_child_nodes(scope):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            names.add(node.name)
-            names.update(name for inner in ast.walk(node) if isinstance(inner, ast.Global) for name in inner.names)
-            names.update({"globals"} & {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)})
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name)
-        elif isinstance(node, ast.Name):
-            names.add(node.id)
-        else:
-            names |= _mentioned(node)
-    return names

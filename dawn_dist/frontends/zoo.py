@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import custom, folders, notation, settings
+from dawn_dist.frontends import custom, folders, notation, preflight, settings
 from dawn_dist.frontends.checks import MistakeError, at, expect, under
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.frontends.toml_file import TomlFile
@@ -100,7 +100,7 @@ def read_models(
     for name in _select(found, only):
         model, origin = found[name]
         with origin.blamed(name):
-            notation.check_files(model.source)
+            preflight.check_files(model.source)
         models.append(dataclasses.replace(model, **chosen))
     return tuple(models)
 
