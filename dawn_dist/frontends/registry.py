@@ -66,10 +66,10 @@ def fetch(source: Source, pinned_commit: str | None = None) -> tuple[Source, str
 def _import_local(source: Source, put: Put) -> Imported:
     if source.kind in (Kind.ONNX, Kind.MLIR, Kind.PT2):
         formats.check(Path(source.location))
-    if source.dtype and source.kind in (Kind.ONNX, Kind.MLIR, Kind.PT2):
-        raise StageError(
-            f"only PyTorch modules and checkpoints can be converted to {source.dtype}; set its dtype to f32"
-        )
+        if source.dtype:
+            raise StageError(
+                f"only PyTorch modules and checkpoints can be converted to {source.dtype}; set its dtype to f32"
+            )
     if source.kind is Kind.ONNX:
         from dawn_dist.frontends.onnx import importer as onnx_importer
 

@@ -14,14 +14,15 @@ _PRIMES = (5, 7, 11, 13)
 """No tile or vector divides these, and no two dimensions are mistaken for each other."""
 
 
+def allowed(dimension: Dimension, size: int) -> int:
+    """The nearest size within its bounds."""
+    return max(dimension.minimum, min(size, dimension.maximum or size))
+
+
 def other_sizes(signature: Signature) -> list[dict[str, int]]:
     """The smallest, together and alone, where a size is most often treated apart; small primes; and one more than the
     example. Each keeps the signature's constraints.
     """
-
-    def allowed(dimension: Dimension, size: int) -> int:
-        return max(dimension.minimum, min(size, dimension.maximum or size))
-
     dimensions = signature.dimensions
     given = tuple(dimension.example for dimension in dimensions)
     alone = [(*given[:place], small, *given[place + 1 :]) for small in (1, 0) for place in range(len(given))]

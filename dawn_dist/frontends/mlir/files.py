@@ -8,6 +8,7 @@ from torch_mlir._mlir_libs import _stablehlo
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.mlir import entry
 from dawn_dist.ir import modules, written
 from dawn_dist.plan import limits
 
@@ -43,7 +44,7 @@ def read(path: Path) -> ir.Module:
 def dialect(module: ir.Module) -> str:
     """Each lowering also takes the ops of `func`, `arith`, `tensor` and `scf`."""
     names = {op.name.partition(".")[0] for op in modules.find(module, bool)}
-    arguments = modules.main_function(module).regions[0].blocks[0].arguments
+    arguments = entry.body(module).arguments
     names |= {"torch" for argument in arguments if str(argument.type).startswith("!torch.")}
     found = sorted({_DIALECTS[name] for name in names & _DIALECTS.keys()})
     if len(found) > 1:

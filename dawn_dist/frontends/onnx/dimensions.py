@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from onnx import GraphProto
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import resizing
 from dawn_dist.frontends.sources import Source
 from dawn_dist.lowerings.onnx import bounds
 from dawn_dist.lowerings.onnx.sizes import Condition
@@ -87,7 +88,7 @@ class InputShapes:
         example, tests = self.example, [condition.holds for condition in conditions][::-1]
         free = [each for each in self.dimensions if each.name in shapes.symbols(tests[0]) & self.made_up]
         for distance, sign, moved in itertools.product(range(1, _FARTHEST), (1, -1), [*([d] for d in free), free]):
-            changed = [replace(each, example=_allowed(each, each.example + sign * distance)) for each in moved]
+            changed = [replace(each, example=resizing.allowed(each, each.example + sign * distance)) for each in moved]
             trial = example | {each.name: each.example for each in changed}
             with suppress(ZeroDivisionError):
                 if all(shapes.substitute(holds, trial) != 0 for holds in tests):
@@ -125,7 +126,7 @@ class InputShapes:
         if rises == falls or not 0 < turn < len(allowed):
             return self
         new = replace(old, minimum=allowed[turn]) if rises else replace(old, maximum=allowed[turn - 1])
-        example = _allowed(new, new.example)
+        example = resizing.allowed(new, new.example)
         if example != old.example and old.name not in self.made_up:
             return self
         return self._replacing([replace(new, example=example)])
@@ -174,10 +175,6 @@ def declare(
         frozenset(asked.values()),
         frozenset(dimensions) - {dimension for (name, _), dimension in names.items() if name in stated},
     )
-
-
-def _allowed(dimension: Dimension, size: int) -> int:
-    return max(dimension.minimum, min(size, dimension.maximum or size))
 
 
 def _is_name(text: str) -> bool:

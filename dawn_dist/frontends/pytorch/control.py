@@ -21,6 +21,10 @@ def bodies(graph: Graph) -> Iterator[Graph]:
             yield from bodies(_attribute(node).graph)
 
 
+def with_bodies(graph: Graph) -> tuple[Graph, ...]:
+    return graph, *bodies(graph)
+
+
 def _attribute(node: Any) -> Any:
     return operator.attrgetter(node.target)(node.graph.owning_module)
 

@@ -34,7 +34,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         decomposed: ExportedProgram = at_any_length(
             lambda: program.run_decompositions(table | custom_ops.decompositions())
         )
-    for graph in (decomposed.graph, *control.bodies(decomposed.graph)):
+    for graph in control.with_bodies(decomposed.graph):
         for target in _CHECKS:
             for node in graph.find_nodes(op="call_function", target=target):
                 graph.erase_node(node)

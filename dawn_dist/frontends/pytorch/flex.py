@@ -62,7 +62,7 @@ _SPELT = _Spelt("dawn_flex_attention")  # type: ignore[no-untyped-call]
 @contextmanager
 def as_primitives(graph: Graph) -> Iterator[None]:
     """While this lasts, tracing the graph again gives `dawn.flex` for each `flex_attention`."""
-    every = (node for each in (graph, *control.bodies(graph)) for node in each.nodes)
+    every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.target is upstream.flex_attention]
     try:
         for node in nodes:

@@ -69,7 +69,7 @@ def import_graph(
     sizes = _Sizes(program, inputs, names or {}, caches.lengths(inputs, results))
     asserted = measuring.mark(graph, sizes.found, sizes.convert)
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
-    every = (node for each in (graph, *control.bodies(graph)) for node in each.nodes)
+    every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]
     ops = {node: _describe(node, op_id, sizes) for op_id, node in enumerate(nodes, start=1)}
     signature = Signature(
@@ -84,7 +84,7 @@ def import_graph(
     signature = replace(
         signature, constraints=signature.constraints + slices.constraints(own, signature, sizes.convert)
     )
-    for each in (graph, *control.bodies(graph)):
+    for each in control.with_bodies(graph):
         widening.hold_as_signed(each)
     tensors = tuple(tensor for _, tensor in weights.values())
     return ImportedGraph(_to_mlir(graph, signature, ops), signature, OpTable(tuple(ops.values())), tensors, dtype)
