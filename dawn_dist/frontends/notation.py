@@ -57,6 +57,9 @@ def parse_input(name: str, text: str) -> Input:
     if match is None:
         hint = "; give each size as a number, and name those that vary in `dynamic`" if "?" in text else ""
         raise UsageError(f"{text!r} is not a shape and a type such as '1x128xi64' or '1x3x224x224xf32'{hint}")
+    # Only among other bare commas, as in "1,128,i64", is one before three digits sure to separate two sizes.
+    if re.search("[0-9],[0-9]{3}(?![0-9])", text) and re.search(r"[xX×*]|,[\s0]", text):
+        raise UsageError(f"a comma in {text!r} may separate sizes or thousands; write it like '1x1024xf32'")
     if (dtype := find_dtype(match["dtype"])) is None:
         raise UsageError(unknown("element type", match["dtype"], _DTYPES))
     shape = tuple(map(int, match["sizes"].split("x")[:-1]))

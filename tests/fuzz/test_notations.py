@@ -108,6 +108,7 @@ def test_a_source_on_the_command_line_is_refused_or_can_be_stored(folder, text):
 
 @seeded
 @given(st.lists(st.integers(1, 99), max_size=6), st.sampled_from(DType), st.sampled_from(["x", "X", " × ", ", ", "*"]))
+@example([1, 3, 224, 224], DType.F32, ",")
 def test_an_input_reads_back_however_its_sizes_are_joined(shape, dtype, cross):
     text = cross.join([*map(str, shape), dtype.long_name])
     assert notation.parse_input("x", text) == Input("x", dtype, tuple(shape))
