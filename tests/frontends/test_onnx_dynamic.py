@@ -244,6 +244,11 @@ def test_dynamic_names_the_axes_that_vary(tmp_path):
     loaded.check()
 
 
+def test_a_dimension_may_be_named_with_a_word_of_python(tmp_path):
+    compiled = load(model(tmp_path, ROWS, "y = Relu(x)"), dynamic=(DynamicAxis("x", 1, "in"),)).check()
+    assert compiled(random(1, 7, 4))[0].shape == (1, 7, 4)
+
+
 def test_a_dimension_that_the_model_fixes_is_refused_only_if_asked_for(tmp_path):
     path = model(tmp_path, ROWS, "y = Reshape(x, shape)", shape=np.array([0, 3, 8]))
     assert shapes_of(load(path)) == [("batch", "6", "4")]

@@ -156,7 +156,7 @@ def declare(
         for axis, (given, size) in enumerate(zip(declared[name], shape, strict=False))
         if not given.HasField("dim_value") or given.dim_value < 0
     }
-    asked = {(entry.input, entry.axis): entry.dimension for entry in source.dynamic}
+    asked = {(entry.input, entry.axis): entry.symbol for entry in source.dynamic}
     named = {labels[place]: dimension for place, dimension in asked.items() if place in labels}
     if not (source.dynamic or source.inputs):
         for label in dict.fromkeys(labels.values()):
