@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,9 @@ def find(argument: str, base: Path, *, trust: bool) -> dict[str, Source]:
     paths = sorted({Path(os.path.normpath(path)) for start in starts for path in _models(start)})
     if not paths:
         raise UsageError(f"{argument!r} has no model: no checkpoint's folder, and no {', '.join(SUFFIXES)} file")
+    # Python keeps each byte that it cannot decode as a surrogate, which the store's records cannot hold.
+    if misspelt := next((path for path in paths if re.search("[\ud800-\udfff]", str(path))), None):
+        raise UsageError(f"{argument!r} holds {notation.shown(misspelt)!r}, whose name is not UTF-8; rename it")
     if not trust and (archive := next((path for path in paths if path.suffix == ".pt2"), None)):
         cause = "loading a .pt2 file can run any code"
         raise UsageError(f"{argument!r} holds {notation.shown(archive)}, and {cause}; if you trust it, add --trust")
