@@ -158,9 +158,12 @@ class Attention(Tensor):
         return (self.modifier, *self.masks) if self.modifier else self.masks
 
     @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (*self.operands, *self.adjustments, *([self.blocks] if self.blocks else []))
+
+    @property
     def reads(self) -> Sequence[Tensor]:
-        roots = (*self.operands, *self.adjustments, *([self.blocks] if self.blocks else []))
-        return [load.tensor for root in roots for load in scalars.loads(root)]
+        return [load.tensor for root in self.expressions for load in scalars.loads(root)]
 
     @property
     def computed_in(self) -> str:

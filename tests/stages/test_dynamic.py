@@ -84,6 +84,25 @@ def test_a_dimension_as_an_offset_into_a_weight():
     assert_matches(compiled, Function(marked, [weight]), [torch.randn(9)])
 
 
+def test_a_dimension_as_the_number_of_keys_that_are_weights():
+    def attend(query, key, value, x):
+        return (query @ key[: x.shape[0]].mT).softmax(-1) @ value[: x.shape[0]]
+
+    weights = [torch.randn(rows, 8) for rows in (4, 20, 20)]
+    compiled = check(attend, torch.randn(5), weights=weights, dynamic_shapes=({0: Dim("n", max=11)},))
+    assert "attention" in [kind for kind, _ in compiled.launched]
+    assert_matches(compiled, Function(attend, weights), [torch.randn(9)])
+
+
+def test_a_dimension_as_the_padding_of_a_weight_that_is_packed():
+    def product(weight, x, left):
+        return left @ F.pad(weight, (0, 0, x.shape[0], 12 - x.shape[0]))
+
+    weight, left = torch.randn(8, 16), torch.randn(3, 20)
+    compiled = check(product, torch.randn(5), left, weights=[weight], dynamic_shapes=({0: Dim("n", max=11)}, None))
+    assert_matches(compiled, Function(product, [weight]), [torch.randn(9), left])
+
+
 @pytest.mark.parametrize(
     ("branches", "good", "bad"),
     [

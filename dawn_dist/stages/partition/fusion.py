@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from dawn_dist.ir import indexing, scalars, tensors
 from dawn_dist.ir.scalars import Apply, Load, Reduce, Scalar
-from dawn_dist.ir.tensors import Assembled, Computed, Memory, Opaque, Padded, Tensor
+from dawn_dist.ir.tensors import Assembled, Attention, Computed, Memory, Opaque, Padded, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 
@@ -73,19 +73,31 @@ def _live(order: Sequence[Tensor], wanted: Collection[Tensor]) -> frozenset[Tens
 def _constant(order: Sequence[Tensor], weights: Collection[Tensor], wanted: Collection[Tensor]) -> frozenset[Tensor]:
     constant = set(weights)
     for tensor in order:
-        if isinstance(tensor, Memory) or tensor in wanted or not isinstance(tensor.count, int):
+        if isinstance(tensor, Memory) or tensor in wanted:
             continue
-        own: list[Scalar] = [tensor.value] if isinstance(tensor, Computed) else []
-        if isinstance(tensor, Opaque):
-            own = [capture for capture in tensor.captures.values() if isinstance(capture, Scalar)]
-        is_static = all(value.symbols <= tensors.axes(tensor.shape).keys() for value in own)
-        if isinstance(tensor, Assembled):
-            is_static = all(isinstance(n, int) for piece in tensor.pieces for n in piece.offsets + piece.steps)
-        elif isinstance(tensor, Padded):
-            is_static = all(isinstance(low, int) for low in tensor.low)
-        if is_static and constant.issuperset(tensor.reads):
+        if constant.issuperset(tensor.reads) and is_static(tensor):
             constant.add(tensor)
     return frozenset(constant)
+
+
+def is_static(tensor: Tensor) -> bool:
+    """Whether it mentions no dimension, since none has a value at load. What it reads still may."""
+    sizes, loops = [tensor.count], tensors.axes(tensor.shape)
+    expressions: Sequence[Scalar] = ()
+    if isinstance(tensor, Memory):
+        sizes += [tensor.offset, *tensor.shape, *tensor.strides]
+    elif isinstance(tensor, Padded):
+        sizes += tensor.low
+    elif isinstance(tensor, Assembled):
+        sizes += [size for piece in tensor.pieces for size in piece.offsets + piece.steps]
+    elif isinstance(tensor, Computed):
+        expressions = [tensor.value]
+    elif isinstance(tensor, Opaque):
+        expressions = [capture for capture in tensor.captures.values() if isinstance(capture, Scalar)]
+    elif isinstance(tensor, Attention):
+        sizes += [tensor.keys, tensor.depth]
+        expressions, loops = tensor.expressions, tensor.extents(*tensor.scores)
+    return all(isinstance(size, int) for size in sizes) and all(each.symbols <= loops.keys() for each in expressions)
 
 
 def _is_contraction(tensor: Tensor) -> bool:

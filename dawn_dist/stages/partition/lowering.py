@@ -13,7 +13,7 @@ from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.stages.partition import empties, forms
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.caches import Found
-from dawn_dist.stages.partition.fusion import Fusion
+from dawn_dist.stages.partition.fusion import Fusion, is_static
 from dawn_dist.stages.partition.launches import Kernels, is_flat, strided_view, whole_view
 from dawn_dist.stages.partition.loops import Loops, step
 from dawn_dist.targets.backend import Backend
@@ -297,12 +297,9 @@ class Lowering:
             load, dict(zip(loops, tensors.identity(shape), strict=True))
         )
         if (key := (value.label, shape)) not in self._copies:
-            is_static = isinstance(shapes.product(shape), int) and value.symbols <= tensors.axes(shape).keys()
-            source = tensors.memory_of(load.tensor)
-            is_static = is_static and all(
-                isinstance(size, int) for size in (source.offset, *source.shape, *source.strides)
-            )
-            output = self.buffers.allocate(shape, load.element, is_static and self.buffers.is_constant(source))
+            source, copy = tensors.memory_of(load.tensor), Computed(shape, load.element, value)
+            is_constant = self.buffers.is_constant(source) and all(map(is_static, (source, load.tensor, copy)))
+            output = self.buffers.allocate(shape, load.element, is_constant)
             self._copies[key] = self._compute(*self._prepared(shape, value), output)
         return self._copies[key]
 
