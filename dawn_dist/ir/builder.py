@@ -295,6 +295,16 @@ def dynamic_sizes(sizes: Sequence[Size], values: Mapping[str, Value]) -> list[ir
     return [evaluate(size, values).raw for size in sizes if not isinstance(size, int)]
 
 
+def extent(shaped: ir.Value, axis: int) -> Value:
+    """The size of a tensor or a memref along an axis."""
+    op = "memref.dim" if isinstance(shaped.type, ir.MemRefType) else "tensor.dim"
+    return Value.of(create(op, [shaped, constant(axis).raw], [ir.IndexType.get()]).result)
+
+
+def tensor_cast(tensor: ir.Value, kind: ir.Type) -> ir.Value:
+    return tensor if tensor.type == kind else create("tensor.cast", [tensor], [kind]).result
+
+
 def fold(
     start: Operand,
     stop: Operand,
@@ -342,9 +352,9 @@ def choose(condition: Value, then: Callable[[], Sequence[Value]], otherwise: Seq
 def unravel(position: Value, extents: Sequence[Operand]) -> list[Value]:
     """The row-major index of `position`."""
     digits = []
-    for extent in reversed(extents[1:]):
-        digits.append(position % extent)
-        position = position // extent
+    for size in reversed(extents[1:]):
+        digits.append(position % size)
+        position = position // size
     return [position, *reversed(digits)][: len(extents)]
 
 

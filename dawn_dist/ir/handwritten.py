@@ -4,7 +4,7 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import calls, modules, written
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.builder import tensor_cast
 
 KIND, TEXT = "handwritten", "dawn.kernel"
 
@@ -42,11 +42,10 @@ def _inlined(text: str, call: ir.Operation) -> list[ir.Value]:
     modules.relocate(function, call.location)
     block = function.regions[0].blocks[0]
     for argument, operand in zip(block.arguments, call.operands, strict=True):
-        argument.replace_all_uses_with(_cast(operand, argument.type))
+        argument.replace_all_uses_with(tensor_cast(operand, argument.type))
     *body, end = (op.operation for op in block.operations)
-    for op in body:
-        ir.InsertionPoint.current.insert(op.detach_from_parent())
-    return [_cast(value, result.type) for value, result in zip(end.operands, call.results, strict=True)]
+    modules.move_here(body)
+    return [tensor_cast(value, result.type) for value, result in zip(end.operands, call.results, strict=True)]
 
 
 def _are_alike(kinds: list[ir.Type], others: list[ir.Type]) -> bool:
@@ -58,7 +57,3 @@ def _are_alike(kinds: list[ir.Type], others: list[ir.Type]) -> bool:
         )
 
     return len(kinds) == len(others) and all(map(is_alike, kinds, others))
-
-
-def _cast(value: ir.Value, kind: ir.Type) -> ir.Value:
-    return value if value.type == kind else create("tensor.cast", [value], [kind]).result

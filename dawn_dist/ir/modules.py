@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache
 from itertools import count
@@ -112,9 +112,13 @@ def line(location: ir.Location) -> int | None:
     return next(iter(lines(location)), None)
 
 
+def defined_functions(module: ir.Module) -> list[ir.OpView]:
+    return [op for op in module.body if op.operation.name == "func.func" and len(op.regions[0].blocks)]
+
+
 def main_function(module: ir.Module) -> ir.OpView:
     """The one function that has a body. The others are declarations."""
-    defined = [op for op in module.body if op.operation.name == "func.func" and len(op.regions[0].blocks)]
+    defined = defined_functions(module)
     if len(defined) != 1:
         raise StageError(f"the module must define one function, and it defines {len(defined)}")
     return defined[0]
@@ -131,6 +135,21 @@ def find(root: ir.Module | ir.OpView | ir.Operation, wanted: Callable[[str], boo
 
     root.operation.walk(visit)
     return found
+
+
+def terminator(block: ir.Block) -> ir.Operation:
+    return block.operations[-1].operation
+
+
+def block_arguments(op: ir.Operation) -> list[ir.BlockArgument]:
+    """Those of all the blocks in its own regions."""
+    return [argument for region in op.regions for block in region.blocks for argument in block.arguments]
+
+
+def move_here(ops: Iterable[ir.Operation]) -> None:
+    """To the current insertion point."""
+    for op in ops:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
 
 
 def replace(operation: ir.Operation, *results: ir.Value) -> None:
@@ -150,7 +169,7 @@ def refill(module: ir.Module, other: ir.Module) -> None:
 def relocate(root: ir.OpView | ir.Operation, location: ir.Location) -> None:
     for op in find(root, bool):
         op.location = location
-        for argument in (a for region in op.regions for block in region.blocks for a in block.arguments):
+        for argument in block_arguments(op):
             argument.set_location(location)
 
 

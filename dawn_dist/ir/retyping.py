@@ -18,8 +18,7 @@ def changed(kind: ir.Type, change: Change) -> ir.Type:
 def retype(module: ir.Module, change: Change) -> None:
     """Of values and functions. The attributes of constants are left to the caller."""
     for op in modules.find(module, bool):
-        arguments = [argument for region in op.regions for block in region.blocks for argument in block.arguments]
-        for value in (*op.results, *arguments):
+        for value in (*op.results, *modules.block_arguments(op)):
             value.set_type(changed(value.type, change))
         if op.name == "func.func":
             signature = op.attributes["function_type"].value
@@ -30,5 +29,5 @@ def retype(module: ir.Module, change: Change) -> None:
 def restate(function: ir.OpView) -> None:
     """Makes a function's type that of its arguments and of what it returns."""
     block = function.regions[0].blocks[0]
-    sides = ([value.type for value in side] for side in (block.arguments, block.operations[-1].operands))
+    sides = ([value.type for value in side] for side in (block.arguments, modules.terminator(block).operands))
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))

@@ -120,10 +120,7 @@ def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | N
             if isinstance(capture, Number):
                 values[value] = emit_number(capture, function.dimensions, {}).raw
             elif isinstance(value.type, ir.ShapedType):
-                given = next(arguments)
-                values[value] = (
-                    given if given.type == value.type else create("tensor.cast", [given], [value.type]).result
-                )
+                values[value] = builder.tensor_cast(next(arguments), value.type)
             else:
                 values[value] = create("tensor.extract", [next(arguments)], [value.type]).result
         own = modules.find(operation, bool)

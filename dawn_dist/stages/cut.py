@@ -7,7 +7,7 @@ was computed from the function's own, and else stays. What nothing in the stretc
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import elements, modules
+from dawn_dist.ir import elements, modules, retyping
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request
@@ -31,7 +31,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         end.erase()
         _drop_the_rest(block, body, set(kept), set(working))
         kinds = [argument.type for argument in block.arguments], [result.type for result in results]
-        function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*kinds))
+        retyping.restate(function)
         for name in {"arg_attrs", "res_attrs"}.intersection(function.attributes):
             del function.attributes[name]
         try:

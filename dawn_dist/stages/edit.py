@@ -57,7 +57,7 @@ def _check_mlir(text: str, original: str) -> None:
 
 
 def _functions(module: ir.Module) -> dict[str, str]:
-    defined = (op for op in module.body if op.operation.name == "func.func" and len(op.regions[0].blocks))
+    defined = modules.defined_functions(module)
     return {op.attributes["sym_name"].value: str(op.attributes["function_type"]) for op in defined}
 
 

@@ -67,7 +67,7 @@ def _flatten(nest: list[tuple[ir.Operation, list[Size]]], frame: Frame) -> None:
     span_work = _WORK_OF_A_STEP * indexing.estimate(total)
     with ir.InsertionPoint(outermost), outermost.location, builder.loop(*frame.share_out(total, span_work)) as number:
         places = iter(builder.unravel(number, [frame.size(count) for count in counts]))
-        ir.InsertionPoint.current.insert(outermost.detach_from_parent())
+        modules.move_here([outermost])
     for forall, _ in nest:
         block, (starts, _stops, strides) = forall.regions[0].blocks[0], _bounds(forall)
         with ir.InsertionPoint(forall), forall.location:

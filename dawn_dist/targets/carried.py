@@ -18,7 +18,7 @@ def settle(module: ir.Module) -> None:
 
 
 def _settle(loop: ir.Operation) -> None:
-    first, end = loop.regions[0].blocks[0], _terminator(loop.regions[len(loop.regions) - 1].blocks[0])
+    first, end = loop.regions[0].blocks[0], modules.terminator(loop.regions[len(loop.regions) - 1].blocks[0])
     count = len(end.operands)
     arguments, skipped = list(first.arguments)[len(first.arguments) - count :], len(loop.operands) - count
     carried = [number for number in range(count) if isinstance(arguments[number].type, ir.MemRefType)]
@@ -41,8 +41,8 @@ def _settle(loop: ir.Operation) -> None:
         if loop.name == "scf.for":
             loop.results[number].replace_all_uses_with(home)
     if loop.name == "scf.while":
-        after = loop.regions[1].blocks[0]
-        for value, argument, result in zip(_terminator(first).operands[1:], after.arguments, loop.results, strict=True):
+        after, passed = loop.regions[1].blocks[0], modules.terminator(first).operands[1:]
+        for value, argument, result in zip(passed, after.arguments, loop.results, strict=True):
             if isinstance(value.type, ir.MemRefType) and not _is_inside(value, loop):
                 argument.replace_all_uses_with(value)
                 result.replace_all_uses_with(value)
@@ -52,7 +52,7 @@ def _origin(memory: ir.Value, loop: ir.Operation) -> ir.Value:
     """What it is another name for."""
     if isinstance(memory.owner, ir.Block):
         if loop.name == "scf.while" and memory.owner == loop.regions[1].blocks[0]:
-            return _origin(_terminator(loop.regions[0].blocks[0]).operands[1 + memory.arg_number], loop)
+            return _origin(modules.terminator(loop.regions[0].blocks[0]).operands[1 + memory.arg_number], loop)
         return memory
     return _origin(memory.owner.operands[0], loop) if memory.owner.name == "memref.cast" else memory
 
@@ -84,10 +84,4 @@ def _copy(source: ir.Value, target: ir.Value) -> None:
 
 def _dynamic_sizes(memory: ir.Value) -> list[Value]:
     axes = [axis for axis, size in enumerate(memory.type.shape) if ir.ShapedType.is_dynamic_size(size)]
-    return [
-        Value.of(create("memref.dim", [memory, builder.constant(a).raw], [ir.IndexType.get()]).result) for a in axes
-    ]
-
-
-def _terminator(block: ir.Block) -> ir.Operation:
-    return block.operations[len(block.operations) - 1].operation
+    return [builder.extent(memory, axis) for axis in axes]

@@ -156,4 +156,4 @@ def _empty_function(module: ir.Module, arguments: Sequence[ir.Type]) -> tuple[ir
 
 
 def _returned(block: ir.Block) -> ir.Value:
-    return block.operations[len(block.operations) - 1].operands[0]
+    return modules.terminator(block).operands[0]

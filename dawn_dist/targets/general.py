@@ -81,10 +81,10 @@ def _tile(module: ir.Module, framing: Framing[Frame]) -> None:
             argument.replace_all_uses_with(value.raw)
         outputs = views[len(reads) :]
         if axis is None:
-            _move_here(body)
+            modules.move_here(body)
             _write(end.operands, outputs, in_place=any(op.name.startswith("scf.") for op in body))
         else:
-            _move_here(body[:-1])
+            modules.move_here(body[:-1])
             with builder.loop(*frame.share_out(extent, work)) as position:
                 _take_slice(axis, position)
                 _write(
@@ -120,7 +120,7 @@ def _take_slice(axis: _ParallelAxis, position: Value) -> None:
     op = axis.op
     for number, along in enumerate(axis.operands):
         op.operands[number] = _slice(op.operands[number], along, position)
-    _move_here([op])
+    modules.move_here([op])
     for result, updated in zip(op.results, op.operands[len(op.operands) - len(op.results) :], strict=True):
         result.set_type(updated.type)
     for index in modules.find(op, "linalg.index".__eq__):
@@ -133,14 +133,9 @@ def _slice(whole: ir.Value, axis: int | None, position: Value) -> ir.Value:
     if axis is None:
         return whole
     kind, dynamic = whole.type, ir.ShapedType.get_dynamic_size()
-    dialect = "memref" if isinstance(kind, ir.MemRefType) else "tensor"
     shape = [1 if number == axis else size for number, size in enumerate(kind.shape)]
-    extents = [
-        create(f"{dialect}.dim", [whole, builder.constant(number).raw], [ir.IndexType.get()]).result
-        for number, size in enumerate(shape)
-        if size == dynamic
-    ]
-    if dialect == "memref":
+    extents = [builder.extent(whole, number).raw for number, size in enumerate(shape) if size == dynamic]
+    if isinstance(kind, ir.MemRefType):
         layout = ir.StridedLayoutAttr.get(dynamic, kind.get_strides_and_offset()[0])
         name, result = "memref.subview", ir.MemRefType.get(shape, kind.element_type, layout)
     else:
@@ -173,11 +168,6 @@ def _view(frame: Frame, flat: ir.Value, shape: Sequence[Size], strides: Sequence
 def _static(offsets: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> dict[str, ir.Attribute]:
     parts = {"static_offsets": offsets, "static_sizes": shape, "static_strides": strides}
     return {name: ir.DenseI64ArrayAttr.get(list(numbers)) for name, numbers in parts.items()}
-
-
-def _move_here(ops: Sequence[ir.Operation]) -> None:
-    for op in ops:
-        ir.InsertionPoint.current.insert(op.detach_from_parent())
 
 
 def _write(results: Sequence[ir.Value], outputs: Sequence[ir.Value], *, in_place: bool = False) -> None:
@@ -213,7 +203,7 @@ def _allocate_from_scratch(module: ir.Module, framing: Framing[Frame]) -> None:
             ) from None
         count = shapes.product([*dynamic, *(size for size in kind.shape if not ir.ShapedType.is_dynamic_size(size))])
         with ir.InsertionPoint(op), op.location:
-            nbytes = count * elements.dtype(str(kind.element_type)).itemsize
+            nbytes = count * elements.itemsize(str(kind.element_type))
             modules.replace(op, frame.carve(kind, nbytes, list(op.operands)))
 
 
@@ -252,21 +242,17 @@ def _check_slice(frame: Frame, op: ir.Operation) -> None:
             builder.constant(op.attributes[f"static_{part}"][axis]) if n is None else Value.of(op.operands[n])
             for part, n in zip(_SLICE, dynamic, strict=True)
         )
-        extent = _extent(op.operands[0], axis)
+        extent = builder.extent(op.operands[0], axis)
         inside = size.equals(0) | (offset.within(extent) & (offset + (size - 1) * step).within(extent))
         frame.check(inside, Fault.INDEX_OUT_OF_RANGE)
         for number in filter(None, dynamic):
             op.operands[number] = builder.select(inside, Value.of(op.operands[number]), 0).raw
 
 
-def _extent(memory: ir.Value, axis: int) -> Value:
-    return Value.of(create("memref.dim", [memory, builder.constant(axis).raw], [ir.IndexType.get()]).result)
-
-
 def _check_access(frame: Frame, op: ir.Operation) -> None:
     """LLVM removes the checks that a loop's own bounds decide."""
     memory, *index = op.operands[op.name == "memref.store" :]
-    inside = builder.every(*(Value.of(position).within(_extent(memory, axis)) for axis, position in enumerate(index)))
+    inside = builder.every(*(Value.of(at).within(builder.extent(memory, axis)) for axis, at in enumerate(index)))
     if inside is not None:
         frame.check(inside, Fault.INDEX_OUT_OF_RANGE)
         zeros = [builder.constant(0, str(result.type)) for result in op.results]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch_mlir import ir
 
+from dawn_dist.ir import modules
 from dawn_dist.ir.bodies import IndescribableError, Scope
 from dawn_dist.ir.folding import Folder
 from dawn_dist.ir.scalars import Number
@@ -55,7 +56,7 @@ def _extent(memory: ir.Value, axis: int, scope: Scope) -> Size:
     is_argument = isinstance(memory.owner, ir.Block)
     op = (memory.owner.owner if is_argument else memory.owner).operation
     if op.name == "scf.while" and not (is_argument and memory.owner == op.regions[0].blocks[0]):
-        condition = list(op.regions[0].blocks[0].operations)[-1]
+        condition = modules.terminator(op.regions[0].blocks[0])
         number = memory.arg_number if is_argument else memory.result_number
         return _extent(condition.operands[1 + number], axis, scope)
     if is_argument:
@@ -75,7 +76,7 @@ def _extent(memory: ir.Value, axis: int, scope: Scope) -> Size:
 
 
 def _in_both(result: ir.OpResult, measure: Callable[[ir.Value], Size]) -> Size:
-    ends = (list(region.blocks[0].operations)[-1] for region in result.owner.regions)
+    ends = (modules.terminator(region.blocks[0]) for region in result.owner.regions)
     then, otherwise = (measure(end.operands[result.result_number]) for end in ends)
     if then != otherwise:
         raise IndescribableError

@@ -24,7 +24,7 @@ class Buffers:
         """`order` lists the axes from the outermost in memory to the innermost."""
         order = range(len(shape)) if order is None else order
         strides = dict(zip(order, indexing.row_major([shape[axis] for axis in order]), strict=True))
-        nbytes = shapes.product(shape) * elements.dtype(element).itemsize
+        nbytes = shapes.product(shape) * elements.itemsize(element)
         self.all.append(Buffer(Space.CONSTANT if constant else Space.TEMPORARY, nbytes))
         return Memory(tuple(shape), element, len(self.all) - 1, tuple(strides[axis] for axis in range(len(shape))))
 
@@ -37,7 +37,7 @@ class Buffers:
         in_order = zip(view.shape, view.strides, indexing.row_major(view.shape), strict=True)
         return (
             buffer.space is Space.TEMPORARY
-            and buffer.nbytes == view.count * elements.dtype(view.element).itemsize
+            and buffer.nbytes == view.count * elements.itemsize(view.element)
             and all(size == 1 or stride == plain for size, stride, plain in in_order)
         )
 

@@ -18,8 +18,7 @@ def move_as_integers(module: ir.Module, halves: Collection[str]) -> None:
     """In the LLVM dialect, where they are by now only moved. LLVM converts even one that passes through a branch."""
     pattern = re.compile(rf"(?<!b)(?:{'|'.join(halves)})\b")
     for op in modules.find(module, bool):
-        arguments = [argument for region in op.regions for block in region.blocks for argument in block.arguments]
-        for value in (*op.results, *arguments):
+        for value in (*op.results, *modules.block_arguments(op)):
             kind = str(value.type)
             if (integers := pattern.sub("i16", kind)) == kind:
                 continue
