@@ -33,7 +33,7 @@ def as_nest(nest: AttentionNest) -> Nest:
     attention = nest.attention
     element = attention.computed_in
     # A written kernel's result has an axis for each loop, so those of size 1 stay.
-    loops = {tensors.axis_name(axis): size for axis, size in enumerate(attention.shape)}
+    loops = tensors.by_axis(attention.shape)
     index = tensors.identity(attention.shape)
     keys, depth = {_KEY: attention.keys}, {_DEPTH: attention.depth}
     query, column, key, term = index[-2], index[-1], symbol(_KEY), symbol(_DEPTH)

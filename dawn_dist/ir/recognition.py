@@ -197,7 +197,7 @@ class _Matcher:
         """The expression behind a load."""
         if not (isinstance(node, Load) and isinstance(node.tensor, Computed)) or node.operands:
             return None
-        return self.rewriter.rewrite(node.tensor.value, {tensors.axis_name(a): p for a, p in enumerate(node.sizes)})
+        return self.rewriter.rewrite(node.tensor.value, tensors.by_axis(node.sizes))
 
     def behind(self, node: Scalar) -> Scalar | None:
         """The same, or what a conversion between a half and a float32 converts. Attention computes in float32."""
@@ -231,8 +231,5 @@ class _Matcher:
             return node
         loops = {loop: extent for loop, extent in self.rewriter.extents.items() if loop in node.symbols}
         loops = dict(sorted(loops.items(), key=lambda loop: loop[0] not in self.axes))
-        shape = tuple(loops.values())
-        value = scalars.Rewriter(tensors.axes(shape)).rewrite(
-            node, dict(zip(loops, tensors.identity(shape), strict=True))
-        )
+        shape, value = tuple(loops.values()), tensors.over_axes(node, loops)
         return self.add(Computed(shape, node.element, value, origins=node.origins)).at(list(map(symbol, loops)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -21,6 +21,11 @@ def axis_name(axis: int) -> str:
     return f"%{axis}"
 
 
+def by_axis(sizes: Iterable[Size]) -> dict[str, Size]:
+    """Of a shape, a loop for every axis. Of an index, the binding that takes an expression to that element."""
+    return {axis_name(axis): size for axis, size in enumerate(sizes)}
+
+
 def axes(shape: Sequence[Size]) -> dict[str, Size]:
     """A loop for each axis that needs one."""
     return {axis_name(axis): size for axis, size in enumerate(shape) if size != 1}
@@ -28,6 +33,12 @@ def axes(shape: Sequence[Size]) -> dict[str, Size]:
 
 def identity(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(0 if size == 1 else symbol(axis_name(axis)) for axis, size in enumerate(shape))
+
+
+def over_axes(root: Scalar, loops: indexing.Extents, change: Callable[[Scalar], Scalar] = lambda node: node) -> Scalar:
+    """`root` as the element of a tensor that has an axis for each of `loops`. `change` is as a `Rewriter` has it."""
+    shape = tuple(loops.values())
+    return scalars.Rewriter(axes(shape), change).rewrite(root, dict(zip(loops, identity(shape), strict=True)))
 
 
 @dataclass(eq=False)
@@ -228,6 +239,12 @@ def address(load: Load) -> Size:
     return memory.offset + indexing.dot(index, memory.strides)
 
 
+def padded_loops(load: Load) -> frozenset[str]:
+    """The loops, and dimensions, that decide whether a load falls on padding."""
+    padded = load.tensor.padded_axes if isinstance(load.tensor, Padded) else ()
+    return frozenset().union(*(shapes.symbols(load.sizes[axis]) for axis in padded))
+
+
 def memory_of(tensor: Tensor) -> Memory:
     memory = tensor.source if isinstance(tensor, Padded) else tensor
     assert isinstance(memory, Memory)
@@ -246,8 +263,7 @@ def inline(
         if not (isinstance(node.tensor, Computed) and fused(node)):
             return place(node)
         if node.label not in expanded:
-            binding = {axis_name(axis): position for axis, position in enumerate(node.sizes)}
-            expanded[node.label] = rewriter.rewrite(node.tensor.value, binding)
+            expanded[node.label] = rewriter.rewrite(node.tensor.value, by_axis(node.sizes))
         result = expanded[node.label]
         if node.tensor.is_view or isinstance(result, Load):
             scalars.add_origins(result, node.tensor.origins)

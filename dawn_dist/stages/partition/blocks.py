@@ -115,13 +115,12 @@ class _Table:
         """In a tensor with an axis for each loop that it depends on."""
         loops = {loop: extent for loop, extent in extents.items() if loop in value.symbols}
         shape, origins = tuple(loops.values()), self.attention.origins
-        binding = dict(zip(loops, tensors.identity(shape), strict=True))
 
         def blamed(node: Scalar) -> Scalar:
             node.origins = node.origins or origins
             return node
 
-        value = scalars.Rewriter(tensors.axes(shape), blamed).rewrite(value, binding)
+        value = tensors.over_axes(value, loops, blamed)
         self.tensors.append(Computed(shape, value.element, value, stored=True, origins=origins))
         return self.tensors[-1].at([0 if extent == 1 else symbol(loop) for loop, extent in loops.items()])
 

@@ -214,7 +214,7 @@ class _Chooser:
 
     def pass_on(self, tensor: Computed, use: _Use) -> None:
         """Turns a use of `tensor` into uses of what it reads."""
-        binding = {tensors.axis_name(axis): position for axis, position in enumerate(use.index)}
+        binding = tensors.by_axis(use.index)
         extents, pending, seen = use.kernel.extents, [(tensor.value, use.inside)], set()
         while pending:
             if (visit := pending.pop()) in seen:

@@ -135,7 +135,7 @@ class Lowering:
             steps = (indexing.stride(tensors.address(load), loop) for loop in matrix)
             is_scattered = operand in attention.masks and {0, 1}.isdisjoint(steps)
             loads.append(load if is_flat(load) and not is_scattered else self._dense(load, batch | matrix))
-        written = indexing.dot((*tensors.identity(attention.shape[:-2]), symbol(ROW), symbol(COLUMN)), output.strides)
+        written = nests.AttentionNest(attention, output.strides).address
         # Grouped keys divide the head's index. With heads as two loops, they merely skip the inner one.
         loops = Loops([batch], [written, *map(tensors.address, loads)])
         loops.split()
@@ -183,8 +183,7 @@ class Lowering:
         """A tensor that only rearranges memory in strides needs no kernel."""
         if not (isinstance(value, Load) and is_flat(value)):
             return None
-        every_axis = {tensors.axis_name(axis): size for axis, size in enumerate(shape)}
-        return strided_view(tensors.memory_of(value.tensor), tensors.address(value), every_axis)
+        return strided_view(tensors.memory_of(value.tensor), tensors.address(value), tensors.by_axis(shape))
 
     def _prepared(self, shape: Sequence[Size], value: Scalar) -> tuple[Nest, list[Size]]:
         """A nest that computes `value`, with no output yet, and the index of the element that it computes."""
@@ -222,8 +221,7 @@ class Lowering:
 
     @staticmethod
     def _has_long_runs(load: Load, total: Reduce) -> bool:
-        assert isinstance(load.tensor, Padded)
-        checked = frozenset().union(*(shapes.symbols(load.sizes[axis]) for axis in load.tensor.padded_axes))
+        checked = tensors.padded_loops(load)
         return any(
             indexing.stride(tensors.address(load), loop) == 1 and indexing.estimate(extent) >= _SHORTEST_RUN
             for loop, extent in total.loops.items()
@@ -292,10 +290,7 @@ class Lowering:
 
     def _copy(self, load: Load, loops: dict[str, Size]) -> Memory:
         """A row-major tensor with an axis for each of `loops`. Asking for the same one again costs nothing."""
-        shape = tuple(loops.values())
-        value = scalars.Rewriter(tensors.axes(shape)).rewrite(
-            load, dict(zip(loops, tensors.identity(shape), strict=True))
-        )
+        shape, value = tuple(loops.values()), tensors.over_axes(load, loops)
         if (key := (value.label, shape)) not in self._copies:
             source, copy = tensors.memory_of(load.tensor), Computed(shape, load.element, value)
             is_constant = self.buffers.is_constant(source) and all(map(is_static, (source, load.tensor, copy)))

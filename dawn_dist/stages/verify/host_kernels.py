@@ -57,8 +57,8 @@ class HostKernel:
         """A kernel with the same reads, whose result is this part of the whole one's, in row-major order."""
         assert self.nest is not None, "a kernel that fits no class has no terms, so nothing asks for a part of it"
         shape = tuple(span.stop - span.start for span in box)
-        loops, index = {tensors.axis_name(axis): size for axis, size in enumerate(shape)}, tensors.identity(shape)
-        binding = {tensors.axis_name(axis): index[axis] + span.start for axis, span in enumerate(box)}
+        loops, index = tensors.by_axis(shape), tensors.identity(shape)
+        binding = tensors.by_axis(index[axis] + span.start for axis, span in enumerate(box))
         written = Memory(shape, self.border.writes[0].element, len(self.border.reads), indexing.row_major(shape))
         part = Nest(
             loops, scalars.Rewriter(loops).rewrite(self.nest.value, binding), indexing.dot(index, written.strides)

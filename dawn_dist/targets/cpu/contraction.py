@@ -81,10 +81,8 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     steps = [indexing.strides(tensors.address(side), [run], nest.extents) for side in (left, right)]
     if column is None or None in steps:
         return None
-    if isinstance(left.tensor, Padded):
-        checked = (shapes.symbols(left.sizes[axis]) for axis in left.tensor.padded_axes)
-        if steps[0] != (1,) or any(run in symbols for symbols in checked):
-            return None
+    if isinstance(left.tensor, Padded) and (steps[0] != (1,) or run in tensors.padded_loops(left)):
+        return None
 
     rows = {loop: extent for loop, extent in nest.loops.items() if loop not in right.symbols}
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows and loop != column}

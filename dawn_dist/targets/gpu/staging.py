@@ -116,8 +116,7 @@ class Stager:
     def _width(self) -> int:
         """Elements that are adjacent, aligned, and all on one side of any padding."""
         load, (run, extent) = self.matrix.load, list(self.matrix.depth.items())[-1]
-        checked = [load.sizes[axis] for axis in load.tensor.padded_axes] if isinstance(load.tensor, Padded) else []
-        if indexing.stride(self.address, run) != 1 or any(run in shapes.symbols(position) for position in checked):
+        if indexing.stride(self.address, run) != 1 or run in tensors.padded_loops(load):
             return 1
         aligned = self.frame.alignment(tensors.memory_of(load.tensor).buffer) // elements.itemsize(load.element)
         each = self.like.rows * self.like.depth // self.frame.threads
