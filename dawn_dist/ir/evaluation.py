@@ -12,7 +12,6 @@ from dawn_dist.ir import builder, indexing, modules, tensors
 from dawn_dist.ir.builder import Operand, Pointer, Value, every, select
 from dawn_dist.ir.scalars import CHECK, COMBINERS, Apply, Load, Number, Reduce, Scalar
 from dawn_dist.ir.tensors import Padded
-from dawn_dist.ir.writer import emit_apply, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size
@@ -265,6 +264,22 @@ class Scope:
             return [current[0] + self.sweep(first, own_width, body, [total.filled(0.0)], span)[0]]
 
         return builder.fold(0, self.size(extent), part, [total], add_part)[0]
+
+
+def emit_number(number: Number, values: Mapping[str, Value], extents: indexing.Extents) -> Value:
+    if not isinstance(number.value, shapes.Expr):
+        return builder.constant(number.value, number.element)
+    value = builder.evaluate(number.value, values, extents)
+    return value if number.element == "index" else value.cast("index_cast", number.element)
+
+
+def emit_apply(node: Apply, arguments: Sequence[Value]) -> Value:
+    """On scalars or on vectors."""
+    if node.predicate is not None:
+        return builder.compare(node.predicate, *arguments)
+    if node.op == "arith.select":
+        return builder.select(*arguments)
+    return builder.apply(node.op, *arguments, element=node.element)
 
 
 def divide(op: str, dividend: Value, divisor: Value, check: Callable[[Value, Fault], None]) -> Value:

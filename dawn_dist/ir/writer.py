@@ -13,6 +13,7 @@ from torch_mlir import ir
 from dawn_dist.ir import builder, calls, indexing, modules, scalars
 from dawn_dist.ir.attributes import layout_attributes
 from dawn_dist.ir.builder import Value, create, segments
+from dawn_dist.ir.evaluation import emit_apply, emit_number
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.reader import dimension_name
 from dawn_dist.ir.scalars import CHECK, Apply, Load, Number, Reduce, Scalar, Score
@@ -146,22 +147,6 @@ def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | N
             results.append(result if result.type == wanted else create(convert, [result], [wanted]).result)
         create("func.return", results)
     return modules.text(function.module)
-
-
-def emit_number(number: Number, values: Mapping[str, Value], extents: indexing.Extents) -> Value:
-    if not isinstance(number.value, shapes.Expr):
-        return builder.constant(number.value, number.element)
-    value = builder.evaluate(number.value, values, extents)
-    return value if number.element == "index" else value.cast("index_cast", number.element)
-
-
-def emit_apply(node: Apply, arguments: Sequence[Value]) -> Value:
-    """On scalars or on vectors."""
-    if node.predicate is not None:
-        return builder.compare(node.predicate, *arguments)
-    if node.op == "arith.select":
-        return builder.select(*arguments)
-    return builder.apply(node.op, *arguments, element=node.element)
 
 
 class _Indices(dict[str, Value]):

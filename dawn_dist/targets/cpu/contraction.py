@@ -17,11 +17,10 @@ from itertools import pairwise
 from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, elements, indexing, modules, tensors
 from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope
+from dawn_dist.ir.evaluation import Scope, emit_number
 from dawn_dist.ir.indexing import estimate
 from dawn_dist.ir.nests import Contraction, Nest
 from dawn_dist.ir.tensors import Padded
-from dawn_dist.ir.writer import emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv, symbol
 from dawn_dist.targets.cpu import registers

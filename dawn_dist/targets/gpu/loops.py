@@ -11,11 +11,10 @@ from functools import partial, reduce
 
 from dawn_dist.ir import builder, elements, indexing, scalars, tensors
 from dawn_dist.ir.builder import Value
-from dawn_dist.ir.evaluation import LONG_SUM, Lanes, Scope
+from dawn_dist.ir.evaluation import LONG_SUM, Lanes, Scope, emit_number
 from dawn_dist.ir.indexing import estimate
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.scalars import COMBINERS, Reduce
-from dawn_dist.ir.writer import emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.targets.gpu.frame import THREADS, GpuFrame, vector_width
 

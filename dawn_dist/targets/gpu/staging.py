@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from dawn_dist.ir import builder, elements, indexing, modules, tensors
 from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope
+from dawn_dist.ir.evaluation import Scope, emit_number
 from dawn_dist.ir.scalars import Load
 from dawn_dist.ir.tensors import Padded
-from dawn_dist.ir.writer import emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.targets.gpu.frame import GpuFrame, vector_width
 from dawn_dist.targets.gpu.units import WIDEST
