@@ -87,7 +87,7 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows and loop != column}
     windows = {loop: product.sum.loops[loop] for loop in outer}
     height, width = shapes.product(rows.values()), nest.loops[column]
-    tile, depth = registers.choose(chip, product.sum.element, height, width, unit=PANEL), None
+    tile, depth = registers.ranked(chip, product.sum.element, height, width, unit=PANEL)[0], None
     if chosen:
         tile, depth = _parse(chosen, tile)
 

@@ -83,17 +83,8 @@ class RegisterTile:
         return [corner + stride * row + self.lanes * n for row in range(self.rows) for n in range(self.vectors)]
 
 
-def choose(
-    chip: Chip, element: str, rows: Size, columns: Size, *, unit: int = 1, fixed_rows: bool = False
-) -> RegisterTile:
-    """The tile that covers a matrix in the fewest cycles. Its columns are a multiple of `unit`."""
-    return ranked(chip, element, rows, columns, unit=unit, fixed_rows=fixed_rows)[0]
-
-
-def ranked(
-    chip: Chip, element: str, rows: Size, columns: Size, *, unit: int = 1, fixed_rows: bool = False
-) -> list[RegisterTile]:
-    """All that fit in the registers, the quickest first."""
+def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) -> list[RegisterTile]:
+    """The tiles that fit in the registers, the quickest over a matrix first. Their columns are a multiple of `unit`."""
     lanes = chip.lanes(element)
     step = ceildiv(unit, lanes)
     spare = 1 if chip.fused_multiply_add else 2
@@ -106,7 +97,7 @@ def ranked(
     candidates = [
         RegisterTile(element, height, vectors, lanes)
         for vectors in range(step, max(step, _MOST_VECTORS) + 1, step)
-        for height in ([estimate(rows)] if fixed_rows else range(1, _MOST_ROWS + 1))
+        for height in range(1, _MOST_ROWS + 1)
         if (height + 1) * vectors + spare <= chip.registers or (height, vectors) == (1, step)
     ]
     return sorted(candidates, key=cycles)

@@ -30,9 +30,9 @@ class Region:
     raw: ir.Value
     nbytes: int
 
-    def view(self, element: str, offset: int = 0) -> Pointer:
-        count = builder.constant((self.nbytes - offset) // elements.itemsize(element))
-        operands = [self.raw, builder.constant(offset).raw, count.raw]
+    def view(self, element: str) -> Pointer:
+        count = builder.constant(self.nbytes // elements.itemsize(element))
+        operands = [self.raw, builder.constant(0).raw, count.raw]
         return Pointer(create("memref.view", operands, [Pointer.type_for(element, SHARED)]).result, element)
 
 
