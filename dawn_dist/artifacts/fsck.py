@@ -14,8 +14,9 @@ from dawn_dist.artifacts import inventory, records
 from dawn_dist.artifacts.blobs import is_digest, sharded, shards
 from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.index import Index
-from dawn_dist.artifacts.inventory import SNAPSHOT, Entry, Pinned, Root, StoredJob, StoredRun, blobs_of, in_threads
+from dawn_dist.artifacts.inventory import Entry, Pinned, Root, StoredJob, StoredRun, blobs_of, in_threads
 from dawn_dist.artifacts.records import Status
+from dawn_dist.artifacts.runs import SNAPSHOT
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 

@@ -11,10 +11,11 @@ from dawn_dist.artifacts import inventory, records
 from dawn_dist.artifacts.backends import PARTIAL, Listed
 from dawn_dist.artifacts.blobs import shards
 from dawn_dist.artifacts.files import StoreError
-from dawn_dist.artifacts.inventory import REQUEST, Pinned, StoredRun, blobs_of
+from dawn_dist.artifacts.inventory import Pinned, StoredRun, blobs_of
 from dawn_dist.artifacts.leases import TERM_SECONDS, Holder
 from dawn_dist.artifacts.records import Record
 from dawn_dist.artifacts.retention import Keep
+from dawn_dist.artifacts.runs import REQUEST
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 

@@ -1,13 +1,12 @@
 """The cache: from the digest of a key to the record that was last made for it."""
 
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 import msgspec
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import digest_of, sharded
-from dawn_dist.artifacts.files import Files, StoreError
+from dawn_dist.artifacts.files import Files
 from dawn_dist.plan.model import Digest
 
 T = TypeVar("T")
@@ -31,10 +30,9 @@ class Index(Generic[T]):
         return None if data is None else self.decode(key, data)
 
     def decode(self, key: Digest, data: bytes) -> T | None:
-        with suppress(StoreError):
-            entry = records.decode(data, _Entry)
-            if entry.key == key and entry.sha256 == digest_of(body := bytes(entry.record)):
-                return records.decode(body, self._kind)
+        entry = records.decode_or_none(data, _Entry)
+        if entry and entry.key == key and entry.sha256 == digest_of(body := bytes(entry.record)):
+            return records.decode_or_none(body, self._kind)
         return None
 
     def put(self, key: Digest, record: T) -> None:

@@ -5,24 +5,22 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.backends import Listed
 from dawn_dist.artifacts.blobs import shards
-from dawn_dist.artifacts.files import Files, StoreError
+from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.records import KernelPins, Products, Record, Status
-from dawn_dist.artifacts.runs import ModelRequest, RunRequest, Snapshot, State
+from dawn_dist.artifacts.runs import REQUEST, SNAPSHOT, ModelRequest, RunRequest, Snapshot, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-REQUEST, SNAPSHOT = "request.json", "snapshot.json"
 KERNELS = "kernels"
 """Takes the place of a stage's name, for the blob that pins a job's kernels."""
 USER_FILE = "plugins"
@@ -131,7 +129,7 @@ class Pinned:
 
     def _read(self, pins: set[Digest], kind: type[T]) -> dict[Digest, T]:
         def read(pin: Digest) -> tuple[Digest, T | None]:
-            return pin, _decoded(self._store.blobs.peek(pin), kind)
+            return pin, records.decode_or_none(self._store.blobs.peek(pin), kind)
 
         found = {pin: record for pin, record in _each(self._store.files, read, pins) if record is not None}
         self.unreadable |= pins - found.keys()
@@ -152,9 +150,9 @@ def _each(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iterator[
 
 
 def _read_run(files: Files, run_id: str, listed: dict[str, Listed]) -> StoredRun:
-    request = _decoded(files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
+    request = records.decode_or_none(files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
     request = request if request and request.id == run_id else None
-    snapshot = _decoded(files.read(listed[SNAPSHOT].name), Snapshot) if SNAPSHOT in listed else None
+    snapshot = records.decode_or_none(files.read(listed[SNAPSHOT].name), Snapshot) if SNAPSHOT in listed else None
     faults = {REQUEST: request is None, SNAPSHOT: snapshot is None and SNAPSHOT in listed}
     asked = {(model.name, target): model for model in (request.models if request else ()) for target in model.targets}
     made = {(job.model, job.target): job for job in (snapshot.jobs if snapshot else ())}
@@ -191,9 +189,3 @@ def _products(products: Products) -> Iterator[Root]:
     yield from (Root(pin, stage) for stage, pin in products.pins.items())
     if products.kernel_pins:
         yield Root(products.kernel_pins, KERNELS)
-
-
-def _decoded(data: bytes | None, kind: type[T]) -> T | None:
-    with suppress(StoreError):
-        return None if data is None else records.decode(data, kind)
-    return None

@@ -29,6 +29,14 @@ def decode(data: bytes, kind: type[T]) -> T:
         raise StoreError(f"the store holds a damaged {kind.__name__}: {error}") from None
 
 
+def decode_or_none(data: bytes | None, kind: type[T]) -> T | None:
+    """None for a file that is missing or damaged."""
+    try:
+        return None if data is None else decode(data, kind)
+    except StoreError:
+        return None
+
+
 def identity(record: object) -> Digest:
     return digest_of(encode(record))
 

@@ -7,20 +7,22 @@ import secrets
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 
 from msgspec import Struct
 
 from dawn_dist.artifacts import records
-from dawn_dist.artifacts.files import Files, StoreError
+from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.processes import Process
 from dawn_dist.artifacts.records import Failure, Products, Status
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import Override, UserFile
+
+REQUEST, SNAPSHOT = "request.json", "snapshot.json"
+"""The files in a run's folder."""
 
 HEARTBEAT_SECONDS = 2.0
 # Many beats, to allow for a slow store and for clocks that differ a little.
@@ -171,6 +173,9 @@ class Run(Struct, frozen=True):
         silent = time.time() - self.snapshot.heartbeat > _SILENCE_SECONDS
         return State.DEAD if silent or self.request.process.has_ended else State.LIVE
 
+    def model_of(self, job: Job) -> ModelRequest:
+        return next(model for model in self.request.models if model.name == job.model and job.target in model.targets)
+
 
 class Runs:
     def __init__(self, files: Files) -> None:
@@ -184,20 +189,18 @@ class Runs:
         request = RunRequest(
             run_id, order, models, parent, _user(), socket.gethostname(), Process.current(), now.timestamp()
         )
-        self._files.write(f"runs/{run_id}/request.json", records.encode(request))
+        self._files.write(f"runs/{run_id}/{REQUEST}", records.encode(request))
         return request
 
     def save(self, run_id: str, snapshot: Snapshot) -> None:
-        self._files.write(f"runs/{run_id}/snapshot.json", records.encode(snapshot))
+        self._files.write(f"runs/{run_id}/{SNAPSHOT}", records.encode(snapshot))
 
     def load(self, request: RunRequest) -> Run:
         """A run whose snapshot is missing, damaged or of other jobs is one of which nothing is known to be done."""
-        if (data := self._files.read(f"runs/{request.id}/snapshot.json")) is not None:
-            with suppress(StoreError):
-                snapshot = records.decode(data, Snapshot)
-                asked = {(model.name, target) for model in request.models for target in model.targets}
-                if {(job.model, job.target) for job in snapshot.jobs} == asked:
-                    return Run(request, snapshot)
+        snapshot = records.decode_or_none(self._files.read(f"runs/{request.id}/{SNAPSHOT}"), Snapshot)
+        asked = {(model.name, target) for model in request.models for target in model.targets}
+        if snapshot and {(job.model, job.target) for job in snapshot.jobs} == asked:
+            return Run(request, snapshot)
         return Run(request, Snapshot.first(request))
 
     def requests(self) -> Iterator[RunRequest]:
@@ -233,11 +236,10 @@ class Runs:
         raise UsageError(unknown("run", base, {name for r in self.requests() for name in (r.id, r.order.name) if name}))
 
     def _request(self, run_id: str) -> RunRequest | None:
-        if _ID.fullmatch(run_id) and (data := self._files.read(f"runs/{run_id}/request.json")) is not None:
-            with suppress(StoreError):
-                request = records.decode(data, RunRequest)
-                return request if request.id == run_id else None
-        return None
+        if not _ID.fullmatch(run_id):
+            return None
+        request = records.decode_or_none(self._files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
+        return request if request and request.id == run_id else None
 
 
 def _user() -> str:

@@ -9,7 +9,7 @@ from dawn_dist.artifacts.blobs import BlobStore, digest_of
 from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.leases import Leases
-from dawn_dist.artifacts.records import HubPin, Key, Record, Summary
+from dawn_dist.artifacts.records import HubPin, KernelPins, Key, Products, Record, Summary
 from dawn_dist.artifacts.runs import Runs
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Digest
@@ -64,11 +64,15 @@ class Store:
             self.blobs.put(body)
         return record
 
-    def pin(self, record: Record | records.KernelPins) -> Digest:
+    def pin(self, record: Record | KernelPins) -> Digest:
         return self.blobs.put(records.encode(record))
 
     def pinned(self, pin: Digest, kind: type[T]) -> T:
         return records.decode(self.blobs.get(pin), kind)
+
+    def kernel_pins(self, products: Products) -> KernelPins:
+        """Empty for a job that has not got as far as its kernels."""
+        return self.pinned(products.kernel_pins, KernelPins) if products.kernel_pins else KernelPins({})
 
     def part(self, record: Record, name: str, kind: type[T]) -> T:
         """A part that is one of the formats of `dawn_dist.plan`."""

@@ -70,7 +70,7 @@ class StoredJob:
 
     @property
     def model(self) -> ModelRequest:
-        return next(m for m in self.run.request.models if m.name == self.job.model and self.job.target in m.targets)
+        return self.run.model_of(self.job)
 
     def input(self, name: str, kernel: str | None) -> Digest:
         """One that is named as in a stage's `reads`."""
@@ -114,8 +114,7 @@ class StoredJob:
 
     @cached_property
     def _kernel_pins(self) -> KernelPins:
-        digest = self.job.products.kernel_pins
-        return self.store.pinned(digest, KernelPins) if digest else KernelPins({})
+        return self.store.kernel_pins(self.job.products)
 
 
 def find(store: Store, model: str, target: str | None = None, run: str | None = None) -> StoredJob:

@@ -64,7 +64,7 @@ class Earlier:
     def concluded(self, job: Job) -> Job:
         """If nothing changed, all that the earlier run made of the later stages still holds."""
         before, now = self._rerun.before, job.products
-        kernels = self._kernel_pins(now)
+        kernels = self._store.kernel_pins(now)
         places = [(stage, None) for stage in now.pins] + [(s, k) for k, pins in kernels.kernels.items() for s in pins]
         places.sort(key=lambda place: list(STAGES).index(place[0]))
         pairs = {
@@ -108,10 +108,7 @@ class Earlier:
 
     @cached_property
     def _kernels(self) -> KernelPins:
-        return self._kernel_pins(self._rerun.before)
-
-    def _kernel_pins(self, products: Products) -> KernelPins:
-        return self._store.pinned(products.kernel_pins, KernelPins) if products.kernel_pins else KernelPins({})
+        return self._store.kernel_pins(self._rerun.before)
 
 
 def _pin(products: Products, kernels: KernelPins, stage: str, kernel: str | None) -> Digest | None:

@@ -34,10 +34,8 @@ class Wish:
 
 def make(store: Store, parent: Run, job: Job, wish: Wish) -> tuple[Order, ModelRequest]:
     start = _start(parent, job, wish)
-    model = next(m for m in parent.request.models if m.name == job.model and job.target in m.targets)
-    model = _with_settings(store, job, replace(model, targets=(job.target,)), wish)
-    digest = job.products.kernel_pins
-    kernels = store.pinned(digest, KernelPins) if digest else KernelPins({})
+    model = _with_settings(store, job, replace(parent.model_of(job), targets=(job.target,)), wish)
+    kernels = store.kernel_pins(job.products)
     rerun = Rerun(start.name, job.products, job.resolved, wish.kernel)
     if wish.ir:
         originals = _originals(store, job, kernels, start)
