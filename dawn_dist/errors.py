@@ -1,7 +1,7 @@
 """The errors that Dawn raises on purpose. Anything else that escapes is a fault in Dawn."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class DawnError(Exception):
@@ -66,3 +66,8 @@ def unknown(what: str, name: str, known: Iterable[str], *, list_all: bool = Fals
     if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.5):
         return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?" + (f" Choose from {listed}" if list_all else "")
     return f"unknown {what} {name!r}; " + (f"choose from {listed}" if choices else "there are none")
+
+
+def first_few(names: Sequence[object], most: int) -> str:
+    """As in `a, b and 3 more`."""
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

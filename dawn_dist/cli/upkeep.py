@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from dawn_dist.cli.options import STORE, Json, StoreUrl
+from dawn_dist.errors import UsageError, first_few
 
 if TYPE_CHECKING:
     from dawn_dist.artifacts.fsck import Checked, Finding
@@ -64,7 +65,6 @@ def fsck(
 
 
 def _age(text: str) -> float:
-    from dawn_dist.errors import UsageError
     from dawn_dist.quantities import parse_seconds
 
     seconds = parse_seconds(text)
@@ -90,7 +90,7 @@ def _print_collected(collected: "Collected") -> None:
         f"{count(len(collected.kept_runs), 'run')} with {decimal(blobs.bytes)} in {count(blobs.count, 'blob')}."
     )
     if collected.live:
-        say(f"While the store is in use ({_some(collected.live)}), gc deletes nothing.", "yellow")
+        say(f"While the store is in use ({first_few(collected.live, _NAMES)}), gc deletes nothing.", "yellow")
 
 
 def _print_checked(checked: "Checked") -> None:
@@ -118,7 +118,14 @@ def _print_findings(title: str, findings: Sequence["Finding"]) -> None:
     if not findings:
         return
     rows = (
-        (_short(f.path), f.problem, f.remedy, _some(f.stages), _some(f.models), _some(f.runs[::-1], 1))
+        (
+            _short(f.path),
+            f.problem,
+            f.remedy,
+            first_few(f.stages, _NAMES),
+            first_few(f.models, _NAMES),
+            first_few(f.runs[::-1], 1),
+        )
         for f in findings[:_ROWS]
     )
     say(title)
@@ -129,7 +136,3 @@ def _print_findings(title: str, findings: Sequence["Finding"]) -> None:
 def _short(path: str) -> str:
     folder, _, name = path.rpartition("/")
     return f"{folder}/{name[:12]}" if not path.startswith("runs/") else path
-
-
-def _some(names: Sequence[str], most: int = _NAMES) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
+from dawn_dist.errors import first_few
 from dawn_dist.inspect import triage
 from dawn_dist.inspect.runs import Report
 from dawn_dist.inspect.triage import Surprise, Triage
@@ -66,9 +67,7 @@ def change(surprise: Surprise) -> str:
 
 
 def few(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _MOST_NAMED
-    return ", ".join(distinct[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return first_few(list(dict.fromkeys(names)), _MOST_NAMED)
 
 
 def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dawn_dist.errors import UsageError, unknown
+from dawn_dist.errors import UsageError, first_few, unknown
 from dawn_dist.inspect import artifacts, lines, ops
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.inspect.lines import LANGUAGES, Line
@@ -170,10 +170,8 @@ def backward(stored: StoredJob, spelling: str, kernel: str | None = None, part: 
 
 
 def named(ids: Collection[int], noun: str = "op") -> str:
-    listed = sorted(ids)
-    more = f" and {len(listed) - _MOST_NAMED} more" if listed[_MOST_NAMED:] else ""
-    plural = "" if len(listed) == 1 else "es" if noun.endswith("ch") else "s"
-    return f"{noun}{plural} {', '.join(map(str, listed[:_MOST_NAMED]))}{more}"
+    plural = "" if len(ids) == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{noun}{plural} {first_few(sorted(ids), _MOST_NAMED)}"
 
 
 def _lines(stored: StoredJob, stage: str, part: str, kernel: str | None) -> list[Line]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from dawn_dist.artifacts.blobs import digest_of, sharded
 from dawn_dist.artifacts.records import EDIT, Key, Record
 from dawn_dist.artifacts.runs import RunRequest
-from dawn_dist.errors import DawnError
+from dawn_dist.errors import DawnError, first_few
 from dawn_dist.frontends import reads
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.binaries import Target
@@ -146,7 +146,7 @@ def _differences(stored: StoredJob, old: Key, new: Key, *, is_same_owner: bool =
     for part, kernels in inputs.items():
         if part != EDIT:
             owner = "tile" if part.startswith(CANDIDATE) else "kernel"
-            yield Change(Kind.INPUT, f"{part} ({owner} {_few(kernels)})" if kernels else part)
+            yield Change(Kind.INPUT, f"{part} ({owner} {first_few(kernels, _MOST_NAMES)})" if kernels else part)
     for name in _changed(old.options, new.options) if is_same_owner else ():
         yield Change(Kind.OPTION, name, old.options.get(name), new.options.get(name))
     if old.target != new.target:
@@ -160,7 +160,7 @@ def _differences(stored: StoredJob, old: Key, new: Key, *, is_same_owner: bool =
         yield Change(Kind.TOOL, name, old.tools.get(name), new.tools.get(name))
     if old.code != new.code:
         listings = [_listing(stored, key) for key in (old, new)]
-        yield Change(Kind.CODE, _few(_changed(*listings)) if all(listings) else "")
+        yield Change(Kind.CODE, first_few(_changed(*listings), _MOST_NAMES) if all(listings) else "")
 
 
 def _pending(stored: StoredJob, stage: Stage, record: Record) -> Iterator[Change]:
@@ -185,10 +185,6 @@ def _listing(stored: StoredJob, key: Key) -> dict[str, Digest]:
 
 def _changed(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else "")
 
 
 def _spelt(target: Target | None) -> str | None:
