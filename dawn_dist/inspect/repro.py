@@ -1,7 +1,8 @@
 """Writes a folder in which a failed job fails again, from as little as will do."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace as changed
 from pathlib import Path
 
@@ -100,9 +101,8 @@ def _starts(stored: StoredJob, failure: Failure) -> Iterator[tuple[Case, _Texts]
     custom = {n: d for name, r in requests.items() for n, d in r.inputs.items() if n not in STAGES[name].reads}
     dims: tuple[int, ...] = ()
     if kernel:
-        examples = {dimension.name: dimension.example for dimension in stored.plan.signature.dimensions}
         launch = next(each.launch for each in ops.launches(stored.plan) if each.launch.kernel == kernel)
-        examples |= dict.fromkeys(measured.among(*launch.dims), _SOME_COUNT)
+        examples = stored.plan.signature.example_sizes | dict.fromkeys(measured.among(*launch.dims), _SOME_COUNT)
         dims = tuple(shapes.evaluate(size, examples) for size in launch.dims)
     for first in firsts:
         limited, versions = (allowed.seconds, allowed.memory), _versions(stored)
@@ -131,17 +131,10 @@ def _reduced(case: Case, texts: _Texts, main: str) -> _Texts:
             least = trial
         return is_alike
 
-    last = _least(0, int(counted["count"]) - 1, lambda end: fails(0, end))
-    _least(0, last, lambda length: fails(last - length, last))
+    # The whole is known to fail, so each search leaves it out and ends there if nothing less does.
+    last = bisect_left(range(int(counted["count"]) - 1), True, key=lambda end: fails(0, end))
+    bisect_left(range(last), True, key=lambda length: fails(last - length, last))
     return least
-
-
-def _least(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """`high` is taken to hold."""
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle + 1, high)
-    return high
 
 
 def _copy_job(stored: StoredJob, copy: Store, with_tensors: bool) -> None:

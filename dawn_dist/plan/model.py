@@ -91,6 +91,11 @@ class Signature:
     state: tuple[int, ...] = ()
     """The weights that the model changes. They are also its last inputs, and their new values its last outputs."""
 
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        """Each dimension's value in the example inputs."""
+        return {dimension.name: dimension.example for dimension in self.dimensions}
+
 
 @dataclass(frozen=True)
 class Op:

@@ -13,7 +13,7 @@ from dawn_dist.runtime import host, inputs, validation
 from dawn_dist.runtime.conditions import Conditions
 from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
 from dawn_dist.runtime.device import Call, Executable, load
-from dawn_dist.runtime.errors import ClosedError, OutOfMemoryError
+from dawn_dist.runtime.errors import ClosedError, KernelError, OutOfMemoryError
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.gpu import dlpack
 from dawn_dist.runtime.gpu.driver import Driver
@@ -81,8 +81,7 @@ class Program:
         try:
             return self._call_for(given)(arrays)
         except LaunchFailedError as failure:
-            # Without its traceback, an error that the caller keeps does not keep the device and its threads.
-            raise failure.with_traceback(None).explain(codec.decode(self._ops, OpTable)) from None
+            raise self._explained(failure) from None
         except (MemoryError, OverflowError) as failure:
             dimensions = inputs.describe(inputs.bind(self.signature, given))
             raise OutOfMemoryError(f"a call{dimensions and ' with '}{dimensions} is too large: {failure}") from None
@@ -95,7 +94,7 @@ class Program:
         try:
             return self._open().time_launches(validation.Sizes(inputs.bind(self.signature, given)), arrays)
         except LaunchFailedError as failure:
-            raise failure.with_traceback(None).explain(codec.decode(self._ops, OpTable)) from None
+            raise self._explained(failure) from None
 
     def sizes(self, *positional: object) -> validation.Sizes:
         """Those of a call on these inputs, which is made if some depend on data."""
@@ -106,13 +105,17 @@ class Program:
         try:
             return executable.measure(sizes, arrays)
         except LaunchFailedError as failure:
-            raise failure.with_traceback(None).explain(codec.decode(self._ops, OpTable)) from None
+            raise self._explained(failure) from None
 
     def close(self) -> None:
         """Ends the threads and releases code and memory, once calls in progress are over. Outputs stay valid."""
         executable, self._executable, self._call_for = self._executable, None, _closed
         if executable is not None:
             executable.close()
+
+    def _explained(self, failure: LaunchFailedError) -> KernelError:
+        # Without its traceback, an error that the caller keeps does not keep the device and its threads.
+        return failure.with_traceback(None).explain(codec.decode(self._ops, OpTable))
 
     def _borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
         return self._open().borrow(spec, value, place)

@@ -63,8 +63,7 @@ def check(linked: Linked) -> None:
     if problem := next(_problems(linked), None):
         raise _broken(problem)
     Bounds(plan, plan.load).check(Sizes({}))
-    examples = {dimension.name: dimension.example for dimension in plan.signature.dimensions}
-    Bounds(plan, plan.phases[0]).check(Sizes(examples))
+    Bounds(plan, plan.phases[0]).check(Sizes(plan.signature.example_sizes))
 
 
 def _problems(linked: Linked) -> Iterator[str]:

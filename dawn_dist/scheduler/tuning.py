@@ -59,7 +59,7 @@ def obstacle(site: Site) -> str | None:
 
 def workloads(plan: Plan) -> dict[str, Workload | None]:
     """For each contraction that calls use, its largest launch at the example's sizes, if the example fixes any."""
-    sizes = {dimension.name: dimension.example for dimension in plan.signature.dimensions}
+    sizes = plan.signature.example_sizes
     contractions = {kernel.id for kernel in plan.kernels if kernel.kind is KernelClass.CONTRACTION}
     launches = [launch for launch in plan.call if launch.kernel in contractions]
     read = {view.buffer: plan.buffers[view.buffer] for launch in launches for view in launch.reads}
