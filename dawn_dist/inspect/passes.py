@@ -91,7 +91,7 @@ def _replay(stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int
     patterns = " ".join(map(str, sorted(wanted))) if wanted and stage.name == "linalg" else ""
     request = changed(request, options={**request.options, "module": stage.module, "patterns": patterns})
     allowed = limits.by_stage(stored.run.request.order, stored.model).get(stage.name, limits.Limits())
-    with spares.for_request("compile", code.current(), request) as child:
+    with spares.for_request(spares.COMPILING, code.current(), request) as child:
         replayer = changed(stage, module="dawn_dist.stages.replay")
         made = child.run(replayer, request, scratch, allowed, threading.Event())
         seconds = child.usage.own_seconds

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from dawn_dist.plan.binaries import KernelReport
 from dawn_dist.plan.model import Digest
+from dawn_dist.plan.overrides import TILE
 from dawn_dist.scheduler.graph import Graph
 from dawn_dist.scheduler.tasks import Chain, Done, Trail
 
@@ -32,7 +33,7 @@ async def make(graph: Graph, chains: Mapping[str, Chain]) -> dict[str, list[Atte
             attempts[kernel].append(attempt)
             first, report = chains[kernel], attempt.report
             tile = report.gpu.smaller_tile if report and report.spills and report.gpu else None
-            is_fixed = "tile" in first.request.options or "schedule" in first.kept
+            is_fixed = TILE in first.request.options or "schedule" in first.kept
             if tile and not is_fixed and (kernel, tile) not in tried:
                 tried.add((kernel, tile))
                 pending[kernel] = with_tile(first, tile)
@@ -45,7 +46,7 @@ async def once(graph: Graph, chains: Sequence[Chain]) -> list[Attempt]:
 
 
 def with_tile(chain: Chain, tile: str) -> Chain:
-    return replace(chain, request=replace(chain.request, options={**chain.request.options, "tile": tile}))
+    return replace(chain, request=replace(chain.request, options={**chain.request.options, TILE: tile}))
 
 
 def best(attempts: Sequence[Attempt]) -> Attempt:

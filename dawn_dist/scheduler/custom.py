@@ -15,7 +15,7 @@ from dawn_dist.stages.contract import Request
 
 
 @dataclass(frozen=True)
-class Extras:
+class Additions:
     inputs: dict[str, Digest] = field(default_factory=dict)
     options: dict[str, str] = field(default_factory=dict)
 
@@ -23,9 +23,11 @@ class Extras:
         return Request({**request.inputs, **self.inputs}, request.target, {**request.options, **self.options})
 
 
-def plugins(model: ModelRequest) -> Extras:
+def plugins(model: ModelRequest) -> Additions:
     packages = " ".join(sorted({package for file in model.plugins for package in file.packages}))
-    return Extras({PLUGIN + file.name: file.digest for file in model.plugins}, {PACKAGES: packages} if packages else {})
+    return Additions(
+        {PLUGIN + file.name: file.digest for file in model.plugins}, {PACKAGES: packages} if packages else {}
+    )
 
 
 class Custom:
@@ -36,14 +38,14 @@ class Custom:
         self.overrides = [*tiled, *(each for each in model.custom if each.target in (None, name, target.kind))]
         self._plugins = plugins(model)
 
-    def of(self, stage: str, kernel: Kernel | None = None) -> Extras:
+    def of(self, stage: str, kernel: Kernel | None = None) -> Additions:
         """A stage gets the plugins only if it is given passes, so that editing one reruns nothing else."""
         chosen = {each.key: each for each in self.overrides if each.stage == stage and _fits(each, kernel)}
         options = {key: each.value for key, each in chosen.items() if each.value or key.startswith("replace.")}
         inputs = {SCRIPT: script.file.digest} if (script := chosen.get(SCRIPT)) and script.file else {}
         if self._plugins.inputs and any(is_passes(key) and value for key, value in options.items()):
-            return Extras(inputs | self._plugins.inputs, options | self._plugins.options)
-        return Extras(inputs, options)
+            return Additions(inputs | self._plugins.inputs, options | self._plugins.options)
+        return Additions(inputs, options)
 
     def missing_kernel(self, plan: Plan) -> str | None:
         ids = (each.kernel for each in self.overrides if each.kernel and each.kernel not in tuple(KernelClass))

@@ -94,7 +94,7 @@ def _replace(store: Store, stage: Stage, original: Record, part: str, text: str)
     request = Request(
         {**key.inputs, EDIT: written, "original": original.parts[part]}, key.target, {"stage": stage.name}
     )
-    with spares.for_request("compile", source, request) as child:
+    with spares.for_request(spares.COMPILING, source, request) as child:
         made = child.run(EDITING, request, ledger, _CHECK_LIMITS, threading.Event())
     if isinstance(made, Failure):
         raise _RejectedError(made)

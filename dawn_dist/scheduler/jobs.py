@@ -219,9 +219,10 @@ class Walk:
 
     async def _kernel_chain(self, stages: tuple[Stage, ...], kernel: Kernel) -> Chain:
         inputs = {name: self._artifacts[f"{name}/{kernel.id}"] for name in stages[0].reads}
-        extras = {stage.name: self._custom.of(stage.name, kernel) for stage in stages}
-        chain = await self._chain(stages, extras.pop(stages[0].name).added_to(Request(inputs, self._target)), kernel.id)
-        return dataclasses.replace(chain, later=extras)
+        additions = {stage.name: self._custom.of(stage.name, kernel) for stage in stages}
+        request = additions.pop(stages[0].name).added_to(Request(inputs, self._target))
+        chain = await self._chain(stages, request, kernel.id)
+        return dataclasses.replace(chain, later=additions)
 
     def _take(self, outcome: Outcome) -> Done | Failure:
         if isinstance(outcome, Lost):

@@ -7,7 +7,7 @@ from dawn_dist.artifacts import records
 from dawn_dist.artifacts.records import Failure, Record
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler.child import Unshipped
-from dawn_dist.scheduler.custom import Extras
+from dawn_dist.scheduler.custom import Additions
 from dawn_dist.scheduler.isolation import Surroundings
 from dawn_dist.scheduler.limits import Limits
 from dawn_dist.stages.contract import Request
@@ -35,14 +35,14 @@ class Chain:
     kept: Mapping[str, Record] = field(default_factory=dict)
     """An earlier run's records, by stage. They go before the cache."""
     forced: Forced | None = None
-    later: Mapping[str, Extras] = field(default_factory=dict)
+    later: Mapping[str, Additions] = field(default_factory=dict)
     """What the user adds to the stages after the first."""
 
     def after(self, record: Record) -> "Chain | None":
         if len(self.stages) == 1:
             return None
         inputs = {name: record.parts[name.partition(".")[2]] for name in self.stages[1].reads}
-        request = self.later.get(self.stages[1].name, Extras()).added_to(Request(inputs, self.request.target))
+        request = self.later.get(self.stages[1].name, Additions()).added_to(Request(inputs, self.request.target))
         return replace(self, stages=self.stages[1:], request=request, hints={})
 
     def accepts(self, record: Record) -> bool:
