@@ -25,6 +25,7 @@ from dawn_dist.cli.options import (
     To,
     Wait,
     WhichRun,
+    find_job,
 )
 
 if TYPE_CHECKING:
@@ -143,15 +144,13 @@ def rerun(
 
     Example: dawn rerun minilm --from schedule --kernel 3fa2 --ir edited.mlir
     """
-    from dawn_dist.artifacts.store import Store
     from dawn_dist.cli import results
-    from dawn_dist.inspect import jobs
     from dawn_dist.scheduler import driver, orders, reruns
 
     order = orders.make(
         (), to=to, require=require, name=name, time_limits=time_limit or (), memory_limits=memory_limit or ()
     )
-    stored = jobs.find(Store.open(store), model, target, run)
+    stored = find_job(store, model, target, run)
     wish = reruns.Wish(start, order, stored.kernel(kernel) if kernel else None, ir, settings or ())
     with venue(address, wait) as where:
         child = driver.rerun(stored.store, stored.run, stored.job, wish, where)
