@@ -11,10 +11,12 @@ def main() -> NoReturn:
     try:
         with needing_compiler():
             from dawn_dist import cli
+
+            # Another package may have brought typer, and each command imports the rest only as it runs.
+            cli.main()
     except UsageError as error:
         print(f"dawn: {error}", file=sys.stderr)
         sys.exit(2)
-    cli.main()
 
 
 if __name__ == "__main__":

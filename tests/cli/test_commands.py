@@ -174,6 +174,13 @@ def test_help_and_reading_load_no_heavy_library(folder):
     assert not loaded("show", "Net", "codegen") & {"ray", "torch", "torch_mlir", "llvmlite", "numpy"}
 
 
+def test_a_runtime_alone_says_so_even_where_typer_is_installed(folder):
+    script = "import sys; sys.modules['msgspec'] = None; from dawn_dist.__main__ import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "runs"], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert done.stderr.startswith("dawn: msgspec is not installed, so Dawn can only load programs")
+
+
 def test_status_and_runs_agree(dawn):
     status, listed = json.loads(dawn("status --json").stdout), json.loads(dawn("runs --json").stdout)
     assert [run["jobs"] for run in listed] == [{"verified": 1}, {"compiled": 1}]
