@@ -1,5 +1,6 @@
 """The exported file: an uncompressed zip of a JSON manifest and blobs named by their digests."""
 
+import errno
 import hashlib
 import json
 import os
@@ -131,6 +132,8 @@ def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, re
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not (path.is_file() or path.is_dir()):  # Or root's export to /dev/null would replace that.
+        raise OSError(errno.EINVAL, "it is a device or a pipe, not a file", str(path))
     draft = path.absolute().parent / f".dawn-{secrets.token_hex(8)}.part"
     try:
         with draft.open("xb") as file:

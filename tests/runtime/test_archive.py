@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import random
 import subprocess
 import sys
@@ -76,6 +77,13 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(path):
 def test_an_export_to_a_missing_folder_names_the_path_asked_for(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"nowhere/model\.dawn"):
         export(tmp_path / "nowhere/model.dawn")
+
+
+def test_an_export_does_not_take_the_place_of_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="a device or a pipe"):
+        export(pipe)
+    assert (pipe.is_fifo(), list(tmp_path.iterdir())) == (True, [pipe])
 
 
 WEIGHT = f"blobs/{hashlib.sha256(TABLE.tobytes()).hexdigest()}"
