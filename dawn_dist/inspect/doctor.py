@@ -14,12 +14,12 @@ from dawn_dist import extras
 from dawn_dist.artifacts.files import redact
 from dawn_dist.artifacts.leases import Lease
 from dawn_dist.artifacts.store import Store
-from dawn_dist.errors import DawnError
+from dawn_dist.errors import DawnError, UsageError
 from dawn_dist.inspect import libraries
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plugins import packages
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import executors, placement, survey
+from dawn_dist.scheduler import driver, executors, placement, survey
 from dawn_dist.scheduler.executors import Executor
 from dawn_dist.scheduler.placement import Site
 from dawn_dist.scheduler.progress import Observer
@@ -122,6 +122,7 @@ def examine_store(url: str) -> Check:
 
 def _try_store(store: Store) -> str:
     """Makes no store, and leaves no file."""
+    driver.check_shared(store)
     folder = Path(store.files.url)
     if store.files.local and not os.path.lexists(folder):
         parent = next(filter(os.path.lexists, folder.parents))
@@ -130,7 +131,11 @@ def _try_store(store: Store) -> str:
         return "the first compile makes it"
     exists = store.exists()
     with Lease(store.files, "writer").announced():
-        return "it can be read and written" if exists else "it can be written, and the first compile makes it"
+        pass
+    if exists:
+        return "it can be read and written"
+    store.files.prune("live")
+    return "it can be written, and the first compile makes it"
 
 
 def _cluster(address: str | None, store_url: str | None, targets: Mapping[str, Target]) -> list[Check]:
@@ -158,9 +163,14 @@ async def _survey(
         # As for a run of `cpu`: a driver that lacks a GPU's tools is no reason to refuse the nodes that have them.
         await executor.open(store.files, token, ())
         machines = executor.machines()
-        shared = frozenset.intersection(*(machine.features for machine in machines))
-        theirs = {**targets, "cpu": registry.resolve("cpu", machines[0].architecture, shared)}
+        theirs, unresolved = dict(targets), []
+        try:
+            theirs["cpu"] = placement.resolve("cpu", machines)
+        except UsageError as error:  # The cluster still serves every target that is named.
+            theirs.pop("cpu", None)
+            unresolved.append(Check("device", "cpu", False, str(error), "dawn compile SOURCE --target cpu:CHIP"))
         return [
+            *unresolved,
             *[_device(each, target, await executor.site(target)) for each, target in theirs.items()],
             Check("cluster", name, True, f"nodes in use: {len(machines)}", essential=True),
             *(Check("cluster", name, False, notice, _cluster_fix(notice)) for notice in executor.notices),

@@ -14,13 +14,12 @@ from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Run, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
-from dawn_dist.scheduler import custom, executors, orders, reruns
+from dawn_dist.scheduler import custom, executors, orders, placement, reruns
 from dawn_dist.scheduler.executors import Executor, InProcess, PrivateRay
 from dawn_dist.scheduler.graph import Graph
 from dawn_dist.scheduler.isolation import Surroundings
 from dawn_dist.scheduler.models import build_all
 from dawn_dist.scheduler.progress import Observer, Progress
-from dawn_dist.targets import registry
 
 # Lookups wait on the store, not on a CPU.
 _THREADS = 32
@@ -41,13 +40,13 @@ class Venue:
 
 def compile_zoo(store_url: str, order: Order, venue: Venue) -> Run:
     models = orders.read(order)
-    _check_shared(Store(store_url))
+    check_shared(Store(store_url))
     return _drive_at(Store.create(store_url), order, models, None, venue)
 
 
 def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
     """Of `limits`, only the limits count. They go before the run's own."""
-    _check_shared(Store(store_url))
+    check_shared(Store(store_url))
     store = Store.open(store_url)
     with _announced(store, venue.observer):
         parent = store.runs.find(run)
@@ -115,21 +114,16 @@ def _drive_at(store: Store, order: Order, models: tuple[ModelRequest, ...], pare
     return drive(store, order, models, executor, parent, venue.observer, surroundings)
 
 
-def _check_shared(store: Store) -> None:
+def check_shared(store: Store) -> None:
     if "memory" in store.files.protocols:
         raise UsageError("a memory:// store cannot be seen by Ray's worker processes; use a folder or an object store")
 
 
 def _resolve(models: Collection[ModelRequest], executor: Executor) -> dict[str, Target]:
-    """Plain `cpu` means what all the workers have in common. A rerun keeps the meaning that its records have."""
+    """In a rerun, plain `cpu` keeps the meaning that its records have."""
     kept = {model.targets[0]: model.rerun.target for model in models if model.rerun and model.rerun.target}
     names = {name for model in models for name in model.targets} - kept.keys()
-    machines = executor.machines()
-    architectures = sorted({machine.architecture for machine in machines})
-    if "cpu" in names and len(architectures) > 1:
-        raise UsageError(f"the workers are {' and '.join(architectures)}, so 'cpu' is ambiguous; name a target")
-    shared = frozenset.intersection(*(machine.features for machine in machines))
-    return kept | {name: registry.resolve(name, architectures[0], shared) for name in names}
+    return kept | {name: placement.resolve(name, executor.machines()) for name in names}
 
 
 def _wait_for(work: Coroutine[None, None, Run]) -> Run:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.runtime import host
 from dawn_dist.scheduler.survey import Device, Machine
+from dawn_dist.targets import registry
 from dawn_dist.targets.cpu import chips
 
 ACCELERATOR = "ray.io/accelerator-type"
@@ -62,6 +64,14 @@ class Site:
         if self.hardware == host.SIMULATOR:
             return {"device": "simulator"}
         return {"threads": str(self.threads)} if self.threads else {}
+
+
+def resolve(name: str, machines: Sequence[Machine]) -> Target:
+    """Plain `cpu` means what all the workers have in common."""
+    architectures = sorted({machine.architecture for machine in machines})
+    if name == "cpu" and len(architectures) > 1:
+        raise UsageError(f"the workers are {' and '.join(architectures)}, so 'cpu' is ambiguous; name a target")
+    return registry.resolve(name, architectures[0], frozenset.intersection(*(machine.features for machine in machines)))
 
 
 def here(target: Target) -> Site:

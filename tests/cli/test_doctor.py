@@ -1,5 +1,6 @@
 """`dawn doctor`, on this install and on one that is spoilt."""
 
+import asyncio
 import shlex
 import sys
 from importlib.metadata import version
@@ -9,6 +10,9 @@ import pytest
 
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import doctor
+from dawn_dist.scheduler.executors import InProcess
+from dawn_dist.scheduler.survey import Machine
+from dawn_dist.targets import registry
 from tests.cli.sandbox import FOREIGN, free_ports
 
 
@@ -60,6 +64,7 @@ def test_an_unreachable_cluster_is_status_1(sandbox):
     ("place", "usable", "detail"),
     [
         ("new/store", True, "the first compile makes it"),
+        ("empty", True, "the first compile makes it"),
         ("current", True, "read and written"),
         ("future", False, "upgrade Dawn"),
         ("file/store", False, "is not a folder"),
@@ -71,7 +76,28 @@ def test_a_store_is_tried_and_left_as_it_was(tmp_path, place, usable, detail):
     (tmp_path / "future").mkdir()
     (tmp_path / "future/dawn-store.json").write_text('{"format": 99}')
     (tmp_path / "file").touch()
+    (tmp_path / "empty").mkdir()
     before = set(filter(Path.is_file, tmp_path.rglob("*")))
     check = doctor.examine_store(str(tmp_path / place))
     assert (check.usable, check.fix is None, detail in check.detail) == (usable, usable, True), check
     assert set(filter(Path.is_file, tmp_path.rglob("*"))) == before
+    assert not list((tmp_path / "empty").iterdir())
+
+
+def test_a_store_that_compile_refuses_is_not_usable():
+    check = doctor.examine_store("memory://doctor")
+    assert (check.usable, "cannot be seen by" in check.detail) == (False, True)
+
+
+def test_a_cluster_of_two_architectures_is_usable_for_named_targets(tmp_path):
+    targets = {name: registry.resolve(name, "", ()) for name in ("cpu:x86-64-v3", "cpu:aarch64")}
+
+    class Mixed(InProcess):
+        def machines(self):
+            return [Machine(t.triple.partition("-")[0], frozenset(t.features), "a CPU", 1) for t in targets.values()]
+
+    checks = asyncio.run(doctor._survey(Mixed(), "head", Store(str(tmp_path)), "", targets))
+    found = {(check.kind, check.name): check for check in checks}
+    assert found["cluster", "head"].usable
+    assert (found["device", "cpu"].usable, "is ambiguous" in found["device", "cpu"].detail) == (False, True)
+    assert {("device", name) for name in targets} < found.keys()
