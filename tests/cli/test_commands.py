@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
     (made / "models.py").write_text("def build(): ...\n")
     (made / "zoo.toml").write_text('[models.mine]\nsource = "models.py:build"\n')
     (made / "typo.toml").write_text('[models.mine]\nsorce = "models.py:build"\n')
-    (made / "target.toml").write_text('targets = ["cpu:x86_64-v3"]\n[models.mine]\nsource = "models.py:build"\n')
+    (made / "target.toml").write_text('targets = ["cpu:x68-64-v3"]\n[models.mine]\nsource = "models.py:build"\n')
     (made / "broken.toml").write_text("[models.mine\n")
     (made / "future").mkdir()
     (made / "future/dawn-store.json").write_text('{"format": 99}')
@@ -93,7 +93,7 @@ def op_id(dawn, kind):
         ("compile modles.py:build", "did you mean 'models.py'"),
         ("compile models.py:biuld", "did you mean 'build'"),
         ("compile typo.toml", "did you mean 'source'"),
-        ("compile broken.toml", "line 1"),
+        ("compile broken.toml", "broken.toml:1: not valid TOML"),
         ("compile", "SOURCE"),
         ("runs --store absent", "there is no store"),
         ("runs --limit none", "--limit"),
