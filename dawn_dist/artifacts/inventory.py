@@ -14,7 +14,7 @@ from dawn_dist.artifacts.blobs import shards
 from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.records import KernelPins, Products, Record, Status
-from dawn_dist.artifacts.runs import REQUEST, SNAPSHOT, ModelRequest, RunRequest, Snapshot, State
+from dawn_dist.artifacts.runs import REQUEST, SNAPSHOT, ModelRequest, RunRequest, State, read_snapshot
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
@@ -152,7 +152,7 @@ def _each(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iterator[
 def _read_run(files: Files, run_id: str, listed: dict[str, Listed]) -> StoredRun:
     request = records.decode_or_none(files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
     request = request if request and request.id == run_id else None
-    snapshot = records.decode_or_none(files.read(listed[SNAPSHOT].name), Snapshot) if SNAPSHOT in listed else None
+    snapshot = read_snapshot(files, run_id) if SNAPSHOT in listed else None
     faults = {REQUEST: request is None, SNAPSHOT: snapshot is None and SNAPSHOT in listed}
     asked = {(model.name, target): model for model in (request.models if request else ()) for target in model.targets}
     made = {(job.model, job.target): job for job in (snapshot.jobs if snapshot else ())}

@@ -21,7 +21,7 @@ from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import Override, UserFile
 
-REQUEST, SNAPSHOT = "request.json", "snapshot.json"
+REQUEST, SNAPSHOT, LAST = "request.json", "snapshot.json", "last.json"
 """The files in a run's folder."""
 
 HEARTBEAT_SECONDS = 2.0
@@ -177,6 +177,13 @@ class Run(Struct, frozen=True):
         return next(model for model in self.request.models if model.name == job.model and job.target in model.targets)
 
 
+def read_snapshot(files: Files, run_id: str) -> Snapshot | None:
+    snapshot = records.decode_or_none(files.read(f"runs/{run_id}/{SNAPSHOT}"), Snapshot)
+    if snapshot and snapshot.state is State.LIVE:
+        return records.decode_or_none(files.read(f"runs/{run_id}/{LAST}"), Snapshot) or snapshot
+    return snapshot
+
+
 class Runs:
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -193,11 +200,14 @@ class Runs:
         return request
 
     def save(self, run_id: str, snapshot: Snapshot) -> None:
-        self._files.write(f"runs/{run_id}/{SNAPSHOT}", records.encode(snapshot))
+        """A server can carry out a write that was given up on, so a heartbeat may land after the last snapshot."""
+        is_final = snapshot.state is not State.LIVE and not self._files.local
+        for name in (SNAPSHOT, LAST) if is_final else (SNAPSHOT,):
+            self._files.write(f"runs/{run_id}/{name}", records.encode(snapshot))
 
     def load(self, request: RunRequest) -> Run:
         """A run whose snapshot is missing, damaged or of other jobs is one of which nothing is known to be done."""
-        snapshot = records.decode_or_none(self._files.read(f"runs/{request.id}/{SNAPSHOT}"), Snapshot)
+        snapshot = read_snapshot(self._files, request.id)
         asked = {(model.name, target) for model in request.models for target in model.targets}
         if snapshot and {(job.model, job.target) for job in snapshot.jobs} == asked:
             return Run(request, snapshot)

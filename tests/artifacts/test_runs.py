@@ -5,6 +5,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from dawn_dist.artifacts import inventory
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import ModelRequest, Order, Run, Snapshot, State
 from dawn_dist.artifacts.store import Store
@@ -79,6 +80,17 @@ def test_damaged_files_hide_no_other_run(runs, tmp_path):
     (tmp_path / "runs" / bad.id / "request.json").write_text("{")
     (tmp_path / "runs" / good.id / "snapshot.json").write_bytes(b"\xff")
     assert runs.find(None) == Run(good, Snapshot.first(good))
+
+
+def test_a_heartbeat_that_lands_late_does_not_undo_a_runs_end(tmp_path):
+    store = Store.create(f"memory://{tmp_path}")
+    request = start(store.runs)
+    beat = Snapshot.first(request)
+    last = replace(beat, state=State.FINISHED, jobs=(replace(beat.jobs[0], status=Status.COMPILED),))
+    store.runs.save(request.id, last)
+    store.runs.save(request.id, beat)
+    assert store.runs.find(None).snapshot == last
+    assert [run.finished for run in inventory.read_runs(store.files, store.files.listing("runs"))] == [True]
 
 
 def test_status_takes_as_many_requests_for_two_thousand_jobs_as_for_two(tmp_path, monkeypatch, capfd):

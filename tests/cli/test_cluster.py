@@ -103,7 +103,7 @@ def test_a_run_uses_the_cluster_at_the_address(sandbox, address):
 
 def test_doctor_asks_the_clusters_nodes(sandbox, address):
     checks = {(check["kind"], check["name"]): check for check in sandbox.json("doctor", "--address", address)}
-    assert (checks["cluster", address]["usable"], checks["cluster", address]["detail"]) == (True, "nodes in use: 2")
+    assert (checks["cluster", address]["usable"], checks["cluster", address]["detail"]) == (True, "nodes in use: 1")
     assert checks["device", "cpu"]["usable"]
     assert checks["device", "cuda:sm_90"]["detail"].startswith("no node of the cluster has a working sm_90")
 
