@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import installed, notation
+from dawn_dist.frontends import installed, notation, user_files
 from dawn_dist.frontends.checks import at, expect, under
 from dawn_dist.plan.launches import KernelClass
 from dawn_dist.plan.overrides import BESIDE, ENDS, SCRIPT, TILE, Override, UserFile
@@ -33,15 +33,15 @@ def plugins(value: object, folder: Path) -> tuple[UserFile, ...]:
 
 
 def plugin(text: str, folder: Path) -> UserFile:
-    path = notation.locate(text, folder)
+    path = user_files.locate(text, folder)
     if path.suffix != ".py" or "." in path.stem or path.stem in sys.stdlib_module_names:
         raise UsageError(f"{text!r} cannot be a module's file; name it like ops.py, and unlike Python's own modules")
-    data = notation.read_file(path)
+    data = user_files.read_file(path)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(data)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise UsageError(f"{notation.shown(path)} is not valid Python: {error}") from None
+        raise UsageError(f"{user_files.shown(path)} is not valid Python: {error}") from None
     return UserFile(str(path), hashlib.sha256(data).hexdigest(), _packages(tree))
 
 
@@ -96,8 +96,8 @@ def tile(value: object, *, on_cpu: bool = False) -> str:
 
 
 def _script(text: str, folder: Path) -> UserFile:
-    path = notation.locate(text, folder)
-    return UserFile(str(path), hashlib.sha256(notation.read_file(path)).hexdigest())
+    path = user_files.locate(text, folder)
+    return UserFile(str(path), hashlib.sha256(user_files.read_file(path)).hexdigest())
 
 
 def _target(value: object) -> str:

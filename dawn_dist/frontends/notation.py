@@ -1,15 +1,13 @@
-"""Reads sources, shapes and paths as users write them."""
+"""Reads sources and shapes as users write them."""
 
-import codecs
-import difflib
 import os
 import re
-import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends.sources import DEFAULT_FUNCTION, SUFFIXES, Input, Kind, Source
+from dawn_dist.frontends.user_files import as_stored, locate, read_file
 from dawn_dist.plan import limits
 from dawn_dist.plan.model import DType
 from dawn_dist.plugins import packages
@@ -23,8 +21,6 @@ _DTYPES = {name: dtype for dtype in DType for name in (str(dtype), dtype.long_na
 # Plain `float` and `int` are left out: their widths differ from one library to the next.
 _NICKNAMES = {"fp16": "f16", "fp32": "f32", "fp64": "f64", "half": "f16", "double": "f64", "long": "i64", "i1": "bool"}
 _HUB_FILE = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.-]*\.onnx)(?:@({_REVISION}))?", re.ASCII)
-_LONGEST_NAME, _LONGEST_PATH = 255, 4000
-"""Bytes. Linux refuses more, and a few files are looked for below a path."""
 
 
 def is_source(text: str) -> bool:
@@ -46,7 +42,7 @@ def parse_source(text: str, base: Path) -> Source:
     if kind := SUFFIXES.get(Path(text).suffix):
         # A link keeps its own name and neighbours: in the hub's cache, it leads to a file that is named by its hash.
         locate(text, base)  # Refuses what can be no path.
-        return Source(kind, str(_as_stored(locate(str(Path(text).parent), base) / Path(text).name)))
+        return Source(kind, str(as_stored(locate(str(Path(text).parent), base) / Path(text).name)))
     guess = _guess_source(text, base)
     raise UsageError(f"{text!r} is not a source; " + (f"did you mean {guess!r}?" if guess else f"write {_FORMS}"))
 
@@ -81,66 +77,6 @@ def find_dtype(text: str) -> DType | None:
     return _DTYPES.get(_NICKNAMES.get(name, name))
 
 
-def locate(text: str, base: Path) -> Path:
-    try:
-        path = base / Path(text).expanduser()
-        # The store's records are UTF-8, so a name in another encoding ends here too.
-        if len(written := str(path).encode()) > _LONGEST_PATH or max(map(len, written.split(b"/"))) > _LONGEST_NAME:
-            raise ValueError("it is too long")
-        return _as_stored(path).resolve()
-    except (OSError, RuntimeError, ValueError) as error:
-        raise UsageError(f"{text[:200]!r} is not a usable path: {error}") from None
-
-
-def read_file(path: Path, limit: int = limits.IR_BYTES) -> bytes:
-    """A pipe or a device has no size to ask for, so it is read up to the limit."""
-    try:
-        with path.open("rb") as file:
-            stated = os.fstat(file.fileno()).st_size
-            data = b"" if stated > limit else file.read(stated or limit + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        raise UsageError(missing("file", path)) from None
-    except OSError as error:
-        raise UsageError(f"cannot read {shown(path)!r}: {error.strerror}") from None
-    if excess := limits.size_excess(max(stated, len(data)), limit):
-        raise UsageError(f"{shown(path)!r} {excess}")
-    return data
-
-
-def decode(data: bytes, advice: str) -> str:
-    """Text as editors save it: with or without a byte-order mark, and with any line ends."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UsageError(f"line {line} is not UTF-8 text; {advice}") from None
-
-
-def missing(what: str, path: Path) -> str:
-    # In TOML's double quotes, the backslash of "nets\resnet.onnx" is gone, and a control character is there instead.
-    if re.search(r"[\\\x08-\r]", shown(path)):
-        return f"no such {what} {shown(path)!r}; write paths with /"
-    nearest = _nearest(path)
-    return f"no such {what} {shown(path)!r}" + (f"; did you mean {shown(nearest)!r}?" if nearest else "")
-
-
-def shown(path: Path) -> str:
-    """`path` as short as it can be for someone in the working folder."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _as_stored(path: Path) -> Path:
-    """An accent is part of its letter or follows it, as editors and file systems please, and both look the same."""
-    if str(path).isascii():
-        return path
-    found = Path()
-    for part in path.parts:
-        spellings = (found / part, *(found / unicodedata.normalize(form, part) for form in ("NFC", "NFD")))
-        found = next(filter(os.path.lexists, spellings), found / part)
-    return found
-
-
 def _hugging_face(text: str, base: Path) -> Source:
     # As in `transformers`, a checkpoint that is here goes before a repository of the same name.
     if text.startswith((".", "/", "~")) or (text and os.access(locate(text, base) / "config.json", os.F_OK)):
@@ -166,20 +102,3 @@ def _guess_source(text: str, base: Path) -> str | None:
         return f"{before}.py:{after}"
     repository = after.removeprefix("//").removeprefix("huggingface.co/")
     return f"hf:{repository}" if "/" in repository and _REPOSITORY.fullmatch(repository) else None
-
-
-def _nearest(path: Path) -> Path | None:
-    """The existing path that is spelt most like `path`, mended part by part."""
-    found = Path(path.anchor)
-    for part in path.parts[1:]:
-        try:
-            names = {child.name.lower(): child.name for child in sorted(found.iterdir())}
-        except OSError:
-            return None
-        if (found / part).exists():
-            found /= part
-        elif close := difflib.get_close_matches(part.lower(), names, n=1, cutoff=0.55):
-            found /= names[close[0]]
-        else:
-            return None
-    return found if found != path else None

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends.checks import MistakeError, at
-from dawn_dist.frontends.notation import missing, read_file, shown
 from dawn_dist.frontends.sources import Kind, Source
+from dawn_dist.frontends.user_files import missing, read_file, shown
 
 
 def check_files(source: Source) -> None:

@@ -45,8 +45,9 @@ def halves(value: object) -> dict[str, DType]:
         if kind in chosen:
             raise MistakeError(f"{kind} is given twice", written)
         with at("", written):
-            if (dtype := notation.find_dtype(expect(name, str, 'a type such as "f16"'))) not in _PRECISIONS:
-                raise UsageError(unknown("type", name, map(str, _PRECISIONS), list_all=True))
+            text = expect(name, str, 'a type such as "f16"')
+            if (dtype := notation.find_dtype(text)) not in _PRECISIONS:
+                raise UsageError(unknown("type", text, map(str, _PRECISIONS), list_all=True))
         chosen[kind] = dtype
     return {kind: dtype for kind, dtype in chosen.items() if dtype.is_half}
 

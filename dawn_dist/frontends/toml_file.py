@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import notation
+from dawn_dist.frontends import user_files
 from dawn_dist.frontends.checks import Keys, at, keys_of
 from dawn_dist.plan import limits
 
@@ -30,9 +30,9 @@ class TomlFile:
     def __init__(self, path: Path, name: str) -> None:
         """`name` is what messages call it."""
         self.name = name if name.isprintable() else repr(name)
-        data = notation.read_file(path, limits.ZOO_BYTES)
+        data = user_files.read_file(path, limits.ZOO_BYTES)
         with at(self.name):
-            text = notation.decode(data, "save the file as UTF-8")
+            text = user_files.decode(data, "save the file as UTF-8")
         self._lines = text.split("\n")
         if long_key := _LONG_KEY.search(text):
             raise self._error(text.count("\n", 0, long_key.start()) + 1, _TOO_DEEP)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import custom, folders, notation, preflight, settings
+from dawn_dist.frontends import custom, folders, notation, preflight, settings, user_files
 from dawn_dist.frontends.checks import MistakeError, at, expect, under
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.frontends.toml_file import TomlFile
@@ -20,7 +20,6 @@ from dawn_dist.plan.overrides import Override, UserFile
 from dawn_dist.targets import registry
 
 DEFAULT_TARGETS = ("cpu",)
-STAGE_NAMES = settings.STAGE_NAMES
 TOP_KEYS = ("targets", "plugins", "custom", "defaults", "models")
 _BY_STAGE = ("time_limit", "memory_limit")
 # Persian and the scripts of India spell words with joiners, and Chinese and Japanese have a space of their own.
@@ -105,10 +104,6 @@ def read_models(
     return tuple(models)
 
 
-def parse_tolerance(text: str) -> float:
-    return settings.tolerance(text)
-
-
 def parse_limits(key: str, texts: Sequence[str]) -> dict[str, Any]:
     """By stage. Each text is a limit, or `STAGE=` and a limit, which goes before one for all stages."""
     by_stage: dict[str, Any] = {}
@@ -138,7 +133,7 @@ def _read_argument(argument: str, base: Path, trust: bool) -> list[tuple[Model, 
     if folders.is_collection(argument, base):
         found = folders.find(argument, base, trust=trust).items()
         return [(Model(name, source, DEFAULT_TARGETS), _Origin(source.location)) for name, source in found]
-    path = notation.locate(argument, base)
+    path = user_files.locate(argument, base)
     is_repository = not path.parent.exists() and not path.suffix and argument.count("/") == 1
     if notation.is_source(argument) or is_repository:
         source = folders.with_examples(notation.parse_source(argument, base))
@@ -199,7 +194,7 @@ def _model(name: str, chosen: Mapping[str, Any], folder: Path) -> Model:
     with at("", "source"):
         source = notation.parse_source(chosen["source"], folder)
     with at("", "examples"):
-        examples = str(notation.locate(chosen["examples"], folder)) if "examples" in chosen else None
+        examples = str(user_files.locate(chosen["examples"], folder)) if "examples" in chosen else None
     inputs, dynamic = chosen.get("inputs", ()), chosen.get("dynamic", ())
     architecture = chosen.get("architecture")
     source = dataclasses.replace(source, architecture=architecture, inputs=inputs, dynamic=dynamic, examples=examples)

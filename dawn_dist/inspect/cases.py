@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from dawn_dist.artifacts.records import Failure
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import notation
+from dawn_dist.frontends import user_files
 from dawn_dist.inspect.memory import MemoryBlobs
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.overrides import SCRIPT
@@ -101,13 +101,13 @@ def read(folder: Path) -> tuple[Case, dict[str, bytes]]:
     if (folder / "store").is_dir():
         raise UsageError(f"{folder} holds a whole job; its README has the command that replays it")
     try:
-        case = msgspec.json.decode(notation.read_file(folder / MANIFEST), type=Case)
+        case = msgspec.json.decode(user_files.read_file(folder / MANIFEST), type=Case)
     except msgspec.DecodeError as error:
         raise UsageError(f"{folder / MANIFEST} is damaged: {error}") from None
     if case.format != FORMAT or not {case.first, case.failure.stage} <= STAGES.keys() - {"import", "link"}:
         raise UsageError(f"{folder / MANIFEST} is not in a format that this Dawn reads")
     names = (*needs(case.first, case.failure.stage), *case.custom)
-    return case, {name: notation.read_file(folder / _file(name)) for name in names}
+    return case, {name: user_files.read_file(folder / _file(name)) for name in names}
 
 
 def _file(name: str) -> str:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import notation
+from dawn_dist.frontends import user_files
 from dawn_dist.inspect.runs import Report, Result
 
 _LONGEST_CAUSE = 160
@@ -118,11 +118,11 @@ def cause(result: Result) -> str | None:
 
 def read_known(path: Path) -> Known:
     try:
-        known = tomllib.loads(notation.decode(notation.read_file(path), "save it as UTF-8"))
+        known = tomllib.loads(user_files.decode(user_files.read_file(path), "save it as UTF-8"))
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{notation.shown(path)} is not valid TOML: {error}") from None
+        raise UsageError(f"{user_files.shown(path)} is not valid TOML: {error}") from None
     if not all(isinstance(t, dict) and all(isinstance(text, str) for text in t.values()) for t in known.values()):
-        raise UsageError(f'{notation.shown(path)} must have a table for each target, with lines like model = "cause"')
+        raise UsageError(f'{user_files.shown(path)} must have a table for each target, with lines like model = "cause"')
     return known
 
 

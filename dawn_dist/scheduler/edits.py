@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dawn_dist.artifacts.records import EDIT, Failure, Record
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import notation
+from dawn_dist.frontends import user_files
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler import code, keys, spares
 from dawn_dist.scheduler.limits import Limits
@@ -38,7 +38,7 @@ def make(
     """
     if stage in PIPELINE[-2:]:
         raise UsageError(f"{stage.name} leaves no IR to edit; the last stage that does is codegen")
-    text, shown = _read(file), notation.shown(file)
+    text, shown = _read(file), user_files.shown(file)
     has_kernels = stage.scope is not Scope.MODEL
     sections = _split(text, kernel, list(originals), shown) if has_kernels else {stage.name: _Section(text)}
     edited: dict[str, Record] = {}
@@ -62,9 +62,9 @@ class _RejectedError(Exception):
 
 
 def _read(file: Path) -> str:
-    text = notation.decode(notation.read_file(file), f"save {notation.shown(file)} as UTF-8")
+    text = user_files.decode(user_files.read_file(file), f"save {user_files.shown(file)} as UTF-8")
     if not text.strip():
-        raise UsageError(f"{notation.shown(file)} is empty")
+        raise UsageError(f"{user_files.shown(file)} is empty")
     return text
 
 

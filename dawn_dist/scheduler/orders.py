@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dawn_dist.artifacts.records import ASSURANCE, Status
 from dawn_dist.artifacts.runs import ModelRequest, Order, Run
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import notation, zoo
+from dawn_dist.frontends import notation, user_files, zoo
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.scheduler.progress import Observer
 from dawn_dist.stages.pipeline import STAGES
@@ -82,7 +82,7 @@ def read_again(parent: Run, observer: Observer) -> tuple[ModelRequest, ...]:
         return read(order)
     except UsageError as error:
         reachable = tuple(model.name for model in before if is_reachable(model))
-        zoos = [notation.locate(name, Path(order.folder)) for name in order.sources if not notation.is_source(name)]
+        zoos = [user_files.locate(name, Path(order.folder)) for name in order.sources if not notation.is_source(name)]
         if len(reachable) == len(before) and all(path.exists() for path in zoos):
             raise
         if order.sources:

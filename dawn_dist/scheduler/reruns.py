@@ -11,7 +11,7 @@ from dawn_dist.artifacts.records import KernelPins, Record
 from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Rerun, Run
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError, unknown
-from dawn_dist.frontends import custom, zoo
+from dawn_dist.frontends import custom, settings
 from dawn_dist.frontends.checks import at
 from dawn_dist.plan.launches import KernelClass, Plan
 from dawn_dist.plan.overrides import TILE, Override
@@ -72,7 +72,7 @@ def _with_settings(store: Store, job: Job, model: ModelRequest, wish: Wish) -> M
             if not equals:
                 raise UsageError("write KEY=VALUE, as in tile=64x64x32")
             if key == "tolerance":
-                model = replace(model, tolerance=zoo.parse_tolerance(text))
+                model = replace(model, tolerance=settings.tolerance(text))
             elif key == "plugin":
                 files = (*model.plugins, custom.plugin(text, Path.cwd()))
                 model = replace(model, plugins=tuple({file.name: file for file in files}.values()))

@@ -8,7 +8,7 @@ import torch
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import Order
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import zoo
+from dawn_dist.frontends import settings
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.scheduler import driver, graph, limits, orders
 from dawn_dist.scheduler.executors import Executor, InProcess
@@ -162,7 +162,7 @@ def test_a_flag_goes_before_a_model_and_a_model_before_the_defaults(tmp_path):
         Limits(5, 512 << 20),
         Limits(120, 10**9),
     ]
-    assert tuple(STAGES) == zoo.STAGE_NAMES
+    assert tuple(STAGES) == settings.STAGE_NAMES
 
 
 @pytest.mark.parametrize(
