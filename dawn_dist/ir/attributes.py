@@ -7,6 +7,7 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError
 from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
+from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size
 
 SHAPE = "dawn.shape"
@@ -27,6 +28,10 @@ ALIGNMENT = "dawn.alignment"
 
 def sizes_attribute(sizes: Iterable[Size]) -> ir.StringAttr:
     return ir.StringAttr.get("; ".join(map(str, sizes)))
+
+
+def dimensions_attribute(dimensions: Iterable[Dimension]) -> ir.Attribute:
+    return ir.DictAttr.get({d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions})
 
 
 def read_sizes(attribute: ir.StringAttr) -> tuple[Size, ...]:

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import calls, modules, written
+from dawn_dist.ir import calls, modules, user_ir
 from dawn_dist.ir.builder import tensor_cast
 
 KIND, TEXT = "handwritten", "dawn.kernel"
@@ -31,7 +31,7 @@ def inline(module: ir.Module) -> None:
 
 def _inlined(text: str, call: ir.Operation) -> list[ir.Value]:
     try:
-        kernel = written.parse(text)
+        kernel = user_ir.parse(text)
     except ir.MLIRError as error:
         raise StageError(modules.in_text(error)) from None
     function = modules.main_function(kernel)

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.transform import interpreter
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules, written
+from dawn_dist.ir import modules, user_ir
 from dawn_dist.ir.steps import Step
 
 _MAIN = "__transform_main"
@@ -19,7 +19,7 @@ def step(text: bytes) -> Step:
 
 def _apply(text: bytes, module: ir.Module) -> None:
     try:
-        script = written.parse(text)
+        script = user_ir.parse(text)
     except ir.MLIRError as error:
         raise StageError(f"the script is not valid: {modules.in_text(error)}") from None
     sequences = modules.find(script, "transform.named_sequence".__eq__)

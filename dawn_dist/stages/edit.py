@@ -8,7 +8,7 @@ import re
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules, written
+from dawn_dist.ir import modules, user_ir
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, Target
 from dawn_dist.stages.contract import Blobs, Parts, Request
@@ -47,7 +47,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
 def _check_mlir(text: str, original: str) -> None:
     with modules.context():
         try:
-            module = written.parse(text)
+            module = user_ir.parse(text)
         except ir.MLIRError as error:
             # An op that fails to verify is reported at its own location, which is not a place in the text.
             first = error.error_diagnostics[0]

@@ -7,7 +7,7 @@ import pytest
 import dawn_dist
 from dawn_dist.errors import StageError, UsageError
 from dawn_dist.frontends.zoo import read_models
-from dawn_dist.ir import modules, written
+from dawn_dist.ir import modules, user_ir
 from dawn_dist.plan import limits, shapes
 from tests import onnx_models
 
@@ -57,12 +57,12 @@ def test_a_zoo_at_the_limits_is_read(tmp_path):
 )
 def test_ir_past_a_limit(text, message):
     with modules.context(), pytest.raises(StageError, match=message):
-        written.parse(text)
+        user_ir.parse(text)
 
 
 def test_brackets_in_strings_and_comments_are_no_nesting():
     with modules.context():
-        module = written.parse(f'// {"(" * 2_000}\nmodule attributes {{a.b = "{"[" * 2_000}"}} {{}}')
+        module = user_ir.parse(f'// {"(" * 2_000}\nmodule attributes {{a.b = "{"[" * 2_000}"}} {{}}')
         assert len(module.operation.attributes["a.b"].value) == 2_000
 
 

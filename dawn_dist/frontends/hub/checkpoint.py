@@ -11,7 +11,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dawn_dist.errors import StageError, unknown
+from dawn_dist.errors import StageError, first_few, unknown
 from dawn_dist.frontends import formats
 from dawn_dist.frontends.sources import Input
 from dawn_dist.plan.model import DType
@@ -50,10 +50,9 @@ def refuse_random_weights(module: torch.nn.Module, missing: list[str], inputs: M
         module(**inputs)
     weights = module.state_dict(keep_vars=True)
     if used := [name for name in missing if id(weights[name]) in reads.seen]:
-        more = f" and {len(used) - 3} more" if len(used) > 3 else ""
         raise _failure(
             f"{type(module).__name__} would have random weights, since the checkpoint has nothing that fits "
-            f"{', '.join(used[:3])}{more}; set `architecture` to the class that it was saved from"
+            f"{first_few(used, 3)}; set `architecture` to the class that it was saved from"
         )
 
 

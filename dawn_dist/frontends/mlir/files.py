@@ -9,10 +9,10 @@ from torch_mlir._mlir_libs import _stablehlo
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.ir import modules, written
+from dawn_dist.ir import modules, user_ir
 from dawn_dist.plan import limits
 
-_PORTABLE = re.compile(written.BYTECODE + rb".StableHLO_v([\d.]+)", re.DOTALL)
+_PORTABLE = re.compile(user_ir.BYTECODE + rb".StableHLO_v([\d.]+)", re.DOTALL)
 _DIALECTS = {"torch": "torch", "stablehlo": "stablehlo", "chlo": "stablehlo", "tosa": "tosa"}
 
 
@@ -23,7 +23,7 @@ def read(path: Path) -> ir.Module:
     data = path.read_bytes()
     if portable := _PORTABLE.match(data):
         try:
-            return written.checked(_stablehlo.deserialize_portable_artifact(ir.Context.current, data))
+            return user_ir.checked(_stablehlo.deserialize_portable_artifact(ir.Context.current, data))
         except ValueError:
             raise StageError(
                 f"{path} is a portable artifact of StableHLO {portable[1].decode()} that is cut short, damaged or too "
@@ -31,9 +31,9 @@ def read(path: Path) -> ir.Module:
                 step="load",
             ) from None
     try:
-        return written.parse(data)
+        return user_ir.parse(data)
     except ir.MLIRError as error:
-        is_bytecode = data.startswith(written.BYTECODE)
+        is_bytecode = data.startswith(user_ir.BYTECODE)
         what = (
             "is MLIR bytecode that is cut short, damaged or of another version" if is_bytecode else "is not valid MLIR"
         )

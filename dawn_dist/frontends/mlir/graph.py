@@ -13,7 +13,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends.imported import Imported, Put, stored
 from dawn_dist.frontends.mlir import constants, entry, halves, identities, types
 from dawn_dist.ir import modules, retyping
-from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, sizes_attribute
+from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import (
     Constraint,
@@ -77,9 +77,7 @@ class Graph:
             module = modules.parse(self.ir)
             state_shapes(module, [*(spec.shape for spec, _ in self.weights), *inputs])
             attributes = modules.main_function(module).attributes
-            attributes[DIMENSIONS] = ir.DictAttr.get(
-                {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions}
-            )
+            attributes[DIMENSIONS] = dimensions_attribute(dimensions)
             attributes[CONSTRAINTS] = sizes_attribute(constraint.holds for constraint in constraints)
             text = modules.text(module)
         return replace(self, ir=text, inputs=specs, dimensions=dimensions, constraints=tuple(constraints))
@@ -139,7 +137,7 @@ def example_of(inputs: Sequence[Sequence[Size]], given: Sequence[Sequence[int] |
 
 
 def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) -> None:
-    example = {dimension.name: dimension.example for dimension in signature.dimensions}
+    example = signature.example_sizes
     made = ([shapes.evaluate(size, example) for size in spec.shape] for spec in signature.inputs)
     try:
         binding.bind(

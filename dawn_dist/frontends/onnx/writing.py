@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from dawn_dist.frontends.onnx.graphs import Graph, Operation, Value
 from dawn_dist.ir import modules
-from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
+from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, dimensions_attribute, layout_attributes, sizes_attribute
 from dawn_dist.ir.builder import create
 from dawn_dist.lowerings import dialects
 from dawn_dist.lowerings.onnx import dialect, sizes
@@ -23,9 +23,7 @@ def write(graph: Graph, weights: Sequence[Value], ids: Mapping[Operation, int], 
         function = create("func.func", regions=1, sym_name=ir.StringAttr.get("main"), function_type=kind)
     if dimensions:
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([layout_attributes(each.shape) for each in arguments])
-        function.attributes[DIMENSIONS] = ir.DictAttr.get(
-            {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions}
-        )
+        function.attributes[DIMENSIONS] = dimensions_attribute(dimensions)
         function.attributes[dialect.LEAST] = ir.DictAttr.get(
             {d.name: dialect.write_attribute(d.minimum) for d in dimensions}
         )

@@ -32,7 +32,14 @@ from dawn_dist.frontends.pytorch import (
 )
 from dawn_dist.frontends.pytorch.borders import Border
 from dawn_dist.ir import handwritten, modules
-from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPES, layout_attributes, sizes_attribute
+from dawn_dist.ir.attributes import (
+    CONSTRAINTS,
+    DIMENSIONS,
+    SHAPES,
+    dimensions_attribute,
+    layout_attributes,
+    sizes_attribute,
+)
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
@@ -246,9 +253,7 @@ def _attach_kernels(function: Any, ops: Mapping[Node, Op]) -> None:
 def _record_shapes(function: Any, signature: Signature, ops: list[Op]) -> None:
     """Writes each symbolic shape beside its value, where `linalg` checks it. A type holds a static one."""
     function.arg_attrs = [layout_attributes(spec.shape) for spec in (*signature.weights, *signature.inputs)]
-    function.attributes[DIMENSIONS] = ir.DictAttr.get(
-        {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in signature.dimensions}
-    )
+    function.attributes[DIMENSIONS] = dimensions_attribute(signature.dimensions)
     if assumed := [each.holds for each in signature.constraints if measured.among(each.holds)]:
         function.attributes[CONSTRAINTS] = sizes_attribute(assumed)
     final = {modules.line(operation.location): operation for operation in function.entry_block.operations}

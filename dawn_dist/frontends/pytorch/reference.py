@@ -28,7 +28,7 @@ def answers(call: Call, original: Call, signature: Signature, dtype: DType) -> I
     """`call` computes in `dtype`. `original` is the same model before any conversion, and has the inputs."""
     with blamed("forward()", "reference"):
         first = _answer(call, original, dtype)
-    given = {dimension.name: dimension.example for dimension in signature.dimensions}
+    given = signature.example_sizes
     found, traced = [tuple(tensor.shape) for tensor in first.outputs], _output_shapes(signature, given)
     if len(found) != len(traced) or not all(map(_fits, found, traced)):
         raise StageError(

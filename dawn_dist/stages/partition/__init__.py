@@ -66,7 +66,7 @@ def _counts(graph: Graph, signature: Signature, target: Target) -> list[Count]:
 
 
 def _check(shape: tuple[shapes.Size, ...], spec: TensorSpec, signature: Signature) -> None:
-    example = {dimension.name: dimension.example for dimension in signature.dimensions}
+    example = signature.example_sizes
     # A measured dimension has no example, so a small and a large value are tried, where the model allows them.
     for least in (2, 1009):
         trial = example | {name: least + n for n, name in enumerate(sorted(measured.among(*shape, *spec.shape)))}
