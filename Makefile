@@ -43,6 +43,8 @@ $(VENV)/.torch: constraints.txt
 	$(INSTALL) $(shell grep '^torch==' constraints.txt)
 	@touch $@
 
+# pip compiles no bytecode for an editable install. Where Python may write none, each new process would compile it again.
 $(VENV)/.has-%: $(VENV)/.torch pyproject.toml
 	$(INSTALL) --editable '.[$*]'
+	$(BIN)/python -m compileall -q dawn_dist
 	@touch $@
