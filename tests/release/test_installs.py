@@ -46,7 +46,8 @@ def repository(tmp_path_factory):
     if not shutil.which("git"):
         pytest.skip("needs git: apt-get install git")
     copy = tmp_path_factory.mktemp("repository") / "dawn"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv*", ".dawn", ".*_cache", "__pycache__"))
+    ignored = [line.removesuffix("/") for line in (ROOT / ".gitignore").read_text().split() if line.endswith("/")]
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", *ignored))
     shell("git init -q && git add . && git -c user.name=test -c user.email=test@example.com commit -qm all", copy)
     return copy
 
@@ -122,6 +123,7 @@ def test_the_wheel_is_a_runtime_alone_then_a_compiler_and_names_the_extra_that_i
 
 def test_a_git_url_with_an_extra_and_the_pinned_versions(repository, tmp_path):
     environment = empty_environment(tmp_path / "environment")
-    wanted = f"dawn-dist[onnx] @ git+{repository.as_uri()}"
+    # The pip that comes with Python 3.11 takes no URL without a host.
+    wanted = f"dawn-dist[onnx] @ git+file://localhost{repository}"
     shell(["pip", "install", "--constraint", repository / "constraints.txt", wanted], tmp_path, environment)
     assert_works(tmp_path, environment)
