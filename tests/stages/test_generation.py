@@ -17,7 +17,7 @@ from dawn_dist.plan import codec, shapes
 from dawn_dist.plan.launches import KernelClass
 from dawn_dist.plan.model import Signature
 from dawn_dist.runtime import comparison
-from dawn_dist.runtime.errors import LoadError
+from dawn_dist.runtime.errors import InputShapeError, LoadError
 from dawn_dist.runtime.program import Program
 from examples.generate import Decoder, greedy
 from tests.compiling import HERE, VENDORS, Function, assert_matches, check, finish, imported
@@ -249,3 +249,29 @@ def test_an_input_that_is_also_read_by_itself_is_no_cache_but_may_be_empty():
     compiled = check(function, torch.empty(0, 20), torch.randn(2, 20), dynamic_shapes=dims, chip=PLACES[::-1])
     assert (compiled.linked.plan.appends, compiled.linked.version) == ((), 1)
     assert_matches(compiled, Function(function), [torch.randn(3, 20), torch.randn(1, 20)])
+
+
+def _beside_a_cache(function):
+    """The program of a model that also returns a function of its cache, and a call of it with an empty cache."""
+    model = Function(lambda old, new: (torch.cat([old, new], 0), function(old)))
+    dims = (({0: Dim("past")}, {0: Dim("new")}),)
+    compiled = finish(*imported(model, (torch.randn(3, 4), torch.randn(2, 4)), dims), HERE)
+    assert_matches(compiled, model, [torch.randn(1, 4), torch.randn(2, 4)])
+    return compiled, model, [torch.empty(0, 4), torch.randn(2, 4)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.amax(0), torch.min, lambda x: x.max(0).indices, torch.argmin, lambda x: x.aminmax(dim=0).max],
+    ids=["amax", "min", "max along an axis", "argmin", "aminmax"],
+)
+def test_the_extreme_of_an_empty_cache_is_refused_as_pytorch_refuses_it(function):
+    compiled, model, empty = _beside_a_cache(function)
+    with pytest.raises((IndexError, RuntimeError)):
+        model(*empty)
+    with pytest.raises(InputShapeError, match=r"past = 0.*extreme"):
+        Program(compiled.linked, compiled.blobs.get)(*(tensor.numpy() for tensor in empty))
+
+
+def test_other_reductions_take_an_empty_cache():
+    assert_matches(*_beside_a_cache(lambda x: torch.cat([x.amax(1), x.softmax(0).sum(0), (x > 0).any(0).float()])))

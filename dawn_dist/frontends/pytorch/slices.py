@@ -1,4 +1,4 @@
-"""The true length of a slice, which export works out as if every dimension were at least 2.
+"""Sizes that are too small for a slice, an index or an extreme. Export reasons as if every dimension were at least 2.
 
 So `x[-2:]` has two rows in the graph, even where `x` has one. A call at such a size is refused.
 """
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
+from dawn_dist.frontends.pytorch import primitives
 from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint, Op, Signature
@@ -73,7 +74,19 @@ def _has_its_index(node: Any, convert: Convert) -> tuple[Size, str]:
     return holds, f"it takes index {index} of an axis of size {size}"
 
 
+def _has_a_candidate(node: Any, convert: Convert) -> tuple[Size, str]:
+    source, axes, _ = node.args
+    if getattr(node.meta.get("original_aten"), "overloadpacket", None) not in _EXTREMES:
+        return 1, ""
+    count = shapes.product([convert(expression(source.meta["val"].shape[axis])) for axis in axes])
+    return shapes.truth("gt", count, 0), f"it takes the extreme of {count} elements"
+
+
+_EXTREMES = (aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.max, aten.min)
+"""PyTorch refuses these of nothing. Others that reduce by a maximum, such as `any` and `softmax`, have an answer."""
+
 _ASSUMPTIONS: Mapping[object, Callable[[Node, Convert], tuple[Size, str]]] = {
     aten.slice.Tensor: _has_its_length,
     aten.select.int: _has_its_index,
+    primitives.reduce: _has_a_candidate,
 }
