@@ -128,3 +128,9 @@ def test_all_missing_ops_are_named_at_once():
 def test_what_no_program_can_match_is_refused(function, cause):
     with pytest.raises(StageError, match=cause):
         check(function, torch.randn(3))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_input_is_refused_as_sparse(layout):
+    with pytest.raises(StageError, match=r"sparse tensors are not supported.*to_dense"):
+        verified(nn.Linear(3, 2), torch.eye(3).to_sparse(layout=layout))

@@ -74,6 +74,8 @@ class Call:
         flex.allow_as_inputs((args, dict(kwargs)))
         ordered = {name: kwargs[name] for name in signature.parameters if name in kwargs} | dict(kwargs)
         args, ordered = pytree.tree_map_only((np.ndarray, np.generic), _from_numpy, (args, ordered))
+        if any(tensor.layout is not torch.strided for tensor in tensors_in((args, ordered))):
+            raise StageError("sparse tensors are not supported; call to_dense() on the example inputs", step="inputs")
         return cls(module, args, ordered)
 
     @property
