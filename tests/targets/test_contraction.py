@@ -65,6 +65,34 @@ def test_the_sums_stay_in_registers_and_use_the_chips_vectors(cpu):
     assert report.registers >= 10
 
 
+def _error(got, exact):
+    return ((torch.as_tensor(got) - exact).square().mean() / exact.square().mean()).sqrt().item()
+
+
+@pytest.mark.parametrize("rows", [1, 13])
+def test_a_long_sum_of_products_is_within_a_few_roundings(cpu, rows):
+    """One running sum of so many terms is off by about 25 roundings."""
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 8192), torch.randn(rows, 8192)
+    (got,) = check(lambda w, x: F.linear(x, w), x, weights=[weight], chip=cpu)(x)
+    assert _error(got, F.linear(x.double(), weight.double())) < 6 * 2**-24
+
+
+def test_a_convolution_over_many_windows_is_within_a_few_roundings(cpu):
+    torch.manual_seed(0)
+    weight, x = torch.randn(32, 8192 // 64, 8, 8), torch.randn(1, 8192 // 64, 10, 10)
+    (got,) = check(lambda w, x: F.conv2d(x, w), x, weights=[weight], chip=cpu)(x)
+    assert _error(got, F.conv2d(x.double(), weight.double())) < 6 * 2**-24
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(11, 20), (49, 1100), (128, 260), (259, 1100)])
+def test_register_tiles_of_two_heights_cover_the_rows(cpu, rows, depth):
+    torch.manual_seed(0)
+    compiled = check(nn.Linear(depth, 40), torch.randn(rows, depth), chip=cpu, tile="6x16x256")
+    (report,) = assert_register_tiled(compiled)
+    assert report.schedule.startswith("6x16 and 5x16 register tiles")
+
+
 def test_dynamic_rows_at_every_edge_of_a_tile_and_a_block():
     torch.manual_seed(0)
     weights, function = [torch.randn(101, 1500) / 40], lambda w, x: F.linear(x, w).relu()

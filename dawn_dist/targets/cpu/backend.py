@@ -14,6 +14,7 @@ from dawn_dist.targets import general, lowering
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.cpu import (
     attention,
+    blocks,
     candidates,
     chips,
     codegen,
@@ -31,7 +32,7 @@ from dawn_dist.targets.frame import Framing
 @dataclass(frozen=True)
 class CpuBackend:
     chip: chips.Chip
-    panel: int = contraction.PANEL
+    panel: int = blocks.PANEL
     alignment: int = 1
 
     def schedule(self, kernel: ir.Module, options: Mapping[str, str]) -> Sequence[Step]:
@@ -73,7 +74,7 @@ class CpuBackend:
             if tile:
                 raise StageError("on a CPU, only a contraction's tile can be set")
             return [framing.step("tile-attention", partial(attention.emit, nest=nest))]
-        if blocking := contraction.plan(nest, self.chip, tile):
+        if blocking := blocks.plan(nest, self.chip, tile):
             return [framing.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:
             return [framing.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dawn_dist.ir import elements
 from dawn_dist.ir.nests import Nest
 from dawn_dist.plan import shapes
-from dawn_dist.targets.cpu import contraction, registers
+from dawn_dist.targets.cpu import blocks, registers
+from dawn_dist.targets.cpu.blocks import PANEL
 from dawn_dist.targets.cpu.chips import Chip
-from dawn_dist.targets.cpu.contraction import PANEL
 from dawn_dist.targets.cpu.registers import UNROLL
 
 _REGISTER_TILES = 6
@@ -17,7 +17,7 @@ _CACHE_SHARES = (32, 8, 2)
 
 def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
     """The register tiles that should take the fewest cycles at `sizes`, each with chunks of several depths."""
-    if (default := contraction.plan(nest, chip)) is None:
+    if (default := blocks.plan(nest, chip)) is None:
         return []
     height = shapes.product(default.rows.values())
     # A tile made for an example of one row would crawl through a hundred, whereas a tall one lowers itself for one.
@@ -33,6 +33,6 @@ def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
     for tile in dict.fromkeys([default.tile, *ranked[:_REGISTER_TILES]]):
         for share in _CACHE_SHARES:
             depth = max(1, chip.l2_bytes // share // (tile.columns * column_bytes) // UNROLL) * UNROLL
-            if blocking := contraction.plan(nest, chip, text := f"{tile}x{depth}"):
+            if blocking := blocks.plan(nest, chip, text := f"{tile}x{depth}"):
                 found.setdefault((blocking.tile, blocking.chunk), text)
     return list(filter(None, found.values()))

@@ -14,6 +14,8 @@ UNROLL = 4
 _MOST_ROWS = 8
 """Each row needs an address register, and x86 has 16."""
 _MOST_VECTORS = 4
+_WORTH_LOWERING = 0.01
+"""The share of the work that a second height of tile must save, since it is as much code again."""
 IN_FLIGHT = 8
 """Multiply-adds that keep a core busy: two units, four cycles each."""
 
@@ -32,11 +34,22 @@ class RegisterTile:
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
 
+    def lowered(self, height: Size) -> int:
+        """How many of the tiles that cover `height` rows are one row lower, so that none is computed twice."""
+        if not isinstance(height, int):
+            return 0
+        excess = -height % self.rows
+        return excess if height * _WORTH_LOWERING < excess < ceildiv(height, self.rows) else 0
+
     def zeros(self) -> list[Value]:
         return [builder.constant(0, self.element, self.lanes)] * (self.rows * self.vectors)
 
     def load(self, corner: Pointer, stride: Operand) -> list[Value]:
         return [place.load(self.lanes) for place in self._places(corner, stride)]
+
+    def plus(self, sums: Sequence[Value], corner: Pointer, stride: Operand) -> list[Value]:
+        """`sums`, each added to the one in memory."""
+        return [saved + value for saved, value in zip(self.load(corner, stride), sums, strict=True)]
 
     def store(self, sums: Sequence[Value], corner: Pointer, stride: Operand) -> None:
         for place, value in zip(self._places(corner, stride), sums, strict=True):
@@ -89,10 +102,16 @@ def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) ->
     step = ceildiv(unit, lanes)
     spare = 1 if chip.fused_multiply_add else 2
 
+    def step_cycles(height: int, vectors: int) -> float:
+        # A load shares the front end with the multiply-adds.
+        return max(height * vectors, IN_FLIGHT) + (height + 2 * vectors) / 4
+
     def cycles(tile: RegisterTile) -> float:
-        # Tiles at the edges do their whole work. A load shares the front end with the multiply-adds.
-        count = ceildiv(estimate(rows), tile.rows) * ceildiv(estimate(columns), tile.columns)
-        return count * (max(tile.rows * tile.vectors, IN_FLIGHT) + (tile.rows + 2 * tile.vectors) / 4)
+        # Tiles at the edges do their whole work.
+        lower = tile.lowered(rows)
+        counts = {tile.rows: ceildiv(estimate(rows), tile.rows) - lower, tile.rows - 1: lower}
+        down = sum(count * step_cycles(height, tile.vectors) for height, count in counts.items())
+        return down * ceildiv(estimate(columns), tile.columns)
 
     candidates = [
         RegisterTile(element, height, vectors, lanes)

@@ -164,12 +164,12 @@ class Strips:
         with builder.loop(0, columns, tile.rows) as first:
             self._prefetch(key, [first + row + BLOCK for row in range(tile.rows)], self.attention.depth)
             corner = self._area(self.sums, strip, self.columns) + first * self.width
-            sums = [s * f for s, f in zip(tile.load(corner, self.width), factors * tile.rows, strict=True)]
             left = [value.corner + builder.minimum(first + n, columns - 1) * value.across for n in range(tile.rows)]
             span, strides = (0, keys.count), (value.down, self.width)
             is_whole = self.attention.keys % UNROLL == 0 and not self.attention.causal
-            sums = tile.accumulate(sums, left, self._vectors(self.scores), strides, span, whole_trips=is_whole)
-            tile.store(sums, corner, self.width)
+            added = tile.accumulate(tile.zeros(), left, self._vectors(self.scores), strides, span, whole_trips=is_whole)
+            terms = zip(tile.load(corner, self.width), factors * tile.rows, added, strict=True)
+            tile.store([builder.multiply_add(*each) for each in terms], corner, self.width)
 
     def _block(self, operand: int, keys: Keys) -> _Matrix:
         """Of keys or values. Halves are converted in vectors beforehand, and the others are read where they are."""
