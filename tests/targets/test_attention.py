@@ -156,3 +156,13 @@ def test_a_mask_of_positions_and_padding_is_never_stored(spelt):
         assert max(shapes.evaluate(each.nbytes, {"length": 10_000}) for each in compiled.linked.plan.buffers) < 2e6
         for size in (1, 70, 150):
             compiling.assert_matches(compiled, module, inputs(size))
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_sum_over_many_keys_is_within_a_few_roundings_on_a_cpu(queries):
+    """One running sum of so many values of one sign is off by about 45 roundings."""
+    query, key, value = heads(queries, 32768, 16, 16, count=1)
+    inputs = query, key, value + 3
+    (got,) = compiling.check(attend, *inputs)(*inputs)
+    exact = attend(*(each.double() for each in inputs))
+    assert ((torch.as_tensor(got) - exact) / exact).square().mean().sqrt() < 15 * 2**-24

@@ -24,6 +24,11 @@ class Chip:
     def converts_float16(self) -> bool:
         return not {"f16c", "neon"}.isdisjoint(self.target.features)
 
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether a scalar factor is a lane of a register that it keeps, where x86 broadcasts each as it loads it."""
+        return "neon" in self.target.features
+
     def lanes(self, element: str) -> int:
         """Elements in a vector register, for `f32` or `f64`."""
         return self.vector_bytes // DType(element).itemsize

@@ -100,7 +100,9 @@ def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) ->
     """The tiles that fit in the registers, the quickest over a matrix first. Their columns are a multiple of `unit`."""
     lanes = chip.lanes(element)
     step = ceildiv(unit, lanes)
-    spare = 1 if chip.fused_multiply_add else 2
+
+    def spare(height: int) -> int:
+        return height if chip.multiplies_by_lane else 1 if chip.fused_multiply_add else 2
 
     def step_cycles(height: int, vectors: int) -> float:
         # A load shares the front end with the multiply-adds.
@@ -117,6 +119,6 @@ def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) ->
         RegisterTile(element, height, vectors, lanes)
         for vectors in range(step, max(step, _MOST_VECTORS) + 1, step)
         for height in range(1, _MOST_ROWS + 1)
-        if (height + 1) * vectors + spare <= chip.registers or (height, vectors) == (1, step)
+        if (height + 1) * vectors + spare(height) <= chip.registers or (height, vectors) == (1, step)
     ]
     return sorted(candidates, key=cycles)

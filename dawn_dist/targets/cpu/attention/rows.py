@@ -100,7 +100,8 @@ class Rows:
                 return [builder.multiply_add((self.scores + key).load(), value, current[0])]
 
             place = sums + scope.indices[COLUMN]
-            place.store(builder.fold(0, keys.count, 1, [place.load(self.span) * decay], add)[0])
+            (added,) = builder.fold(0, keys.count, 1, [builder.constant(0, place.element, self.span)], add)
+            place.store(builder.multiply_add(place.load(self.span), decay, added))
 
         self.head.matrix(VALUE).sweep(COLUMN, self.span, columns)
 
