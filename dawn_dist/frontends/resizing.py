@@ -30,7 +30,7 @@ def other_sizes(signature: Signature) -> list[dict[str, int]]:
     choices = dict.fromkeys(tuple(map(allowed, dimensions, wish)) for wish in wishes)
     names = [dimension.name for dimension in dimensions]
     others = [dict(zip(names, choice, strict=True)) for choice in choices if choice != given]
-    return [sizes for sizes in others if all(shapes.substitute(c.holds, sizes) != 0 for c in signature.constraints)]
+    return [sizes for sizes in others if all(each.allows(sizes) for each in signature.constraints)]
 
 
 def other_inputs(signature: Signature, arrays: Sequence[Array]) -> Iterator[list[Array]]:

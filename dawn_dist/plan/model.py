@@ -1,9 +1,11 @@
 """What `import` learns about a model, apart from its IR."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeAlias
 
+from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, product
 
 Digest: TypeAlias = str
@@ -76,6 +78,13 @@ class Constraint:
     holds: Size
     message: str
     op: int | None = None
+
+    def allows(self, values: Mapping[str, int]) -> bool:
+        """It may take for granted that a size is not zero, and divide by it."""
+        try:
+            return shapes.substitute(self.holds, values) != 0
+        except ZeroDivisionError:
+            return False
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from dawn_dist.plan import codec, measured, shapes
 from dawn_dist.plan.launches import Plan, Space
-from dawn_dist.plan.model import OpTable
+from dawn_dist.plan.model import Constraint, OpTable
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime import capacity, loading
-from dawn_dist.runtime.errors import InputShapeError
+from dawn_dist.runtime.errors import InputShapeError, LoadError
 from dawn_dist.runtime.validation import Bounds, Sizes
 
 
@@ -28,7 +28,7 @@ class Conditions:
             if sizes.dimensions[name] < 0:
                 raise InputShapeError(f"{self.describe(sizes, [name])}, but a size cannot be negative")
         for constraint in self._plan.constraints:
-            if measured.among(constraint.holds) <= known and not sizes[constraint.holds]:
+            if measured.among(constraint.holds) <= known and not _holds(constraint, sizes):
                 involved = self.describe(sizes, sorted(shapes.symbols(constraint.holds))) or "these inputs"
                 where = f" in {self._op(constraint.op)}" if constraint.op else ""
                 raise InputShapeError(f"the model does not allow {involved}: {constraint.message}{where}")
@@ -52,6 +52,16 @@ class Conditions:
 
     def _op(self, op: int) -> str:
         return codec.decode(self._ops, OpTable)[op].describe()
+
+
+def _holds(constraint: Constraint, sizes: Sizes) -> bool:
+    try:
+        return bool(sizes[constraint.holds])
+    except LoadError:
+        # A constraint that divides by zero is the call's fault, and not the plan's.
+        if constraint.allows(sizes.dimensions):
+            raise
+        return False
 
 
 def _host_memory(plan: Plan) -> dict[frozenset[str], Size]:

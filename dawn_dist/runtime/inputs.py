@@ -74,7 +74,10 @@ def _solve(dimension: Dimension, axes: Sequence[tuple[shapes.Expr, int, str]]) -
             continue
         value, rest = divmod(found - size.terms.get((), 0), size.terms[name,])
         if rest:
-            raise InputShapeError(f"{where} has size {found}, which is {size} for no whole value of dimension {name!r}")
+            plainly = "" if () in size.terms else f"; it must be a multiple of {size.terms[name,]}"
+            raise InputShapeError(
+                f"{where} has size {found}, which is {size} for no whole value of dimension {name!r}{plainly}"
+            )
         if value < dimension.minimum:
             raise InputShapeError(f"dimension {name!r} is {value} ({where}), but must be at least {dimension.minimum}")
         if dimension.maximum is not None and value > dimension.maximum:

@@ -8,6 +8,9 @@ from torch.nn import functional as F  # noqa: N812
 
 import dawn_dist
 from dawn_dist.errors import StageError
+from dawn_dist.plan import codec
+from dawn_dist.plan.model import OpTable
+from dawn_dist.runtime.errors import InputShapeError
 from tests.compiling import DEVICES, HERE, Function, assert_matches, check, imported, run_stage
 
 BOTH = {0: Dim("batch"), 1: Dim("length")}
@@ -71,6 +74,28 @@ def test_pooling_that_rounds_up():
     compiled = check(model, torch.randn(1, 2, 9, 8), dynamic_shapes=({2: Dim.DYNAMIC},))
     for height in (6, 7, 30):
         assert_matches(compiled, model, [torch.randn(1, 2, height, 8)])
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.GroupNorm(2, 4), lambda: nn.ConvTranspose2d(4, 4, 2, stride=2)])
+def test_a_constraint_that_divides_by_a_pooled_size(layer):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.MaxPool2d(2), layer())
+    compiled = check(model, torch.randn(2, 4, 16, 16), dynamic_shapes=[{2: Dim.DYNAMIC}])
+    with pytest.raises(InputShapeError, match=r"\b1\b"):
+        compiled(torch.randn(2, 4, 1, 16))
+    for height in (5, 21):
+        assert_matches(compiled, model, [torch.randn(2, 4, height, 16)])
+
+
+def test_a_size_that_must_be_a_multiple_says_so():
+    compiled = check(lambda x: x[::2] + x[1::2], torch.randn(8), dynamic_shapes=({0: 2 * Dim("half")},))
+    with pytest.raises(InputShapeError, match=r"has size 7, .*it must be a multiple of 2"):
+        compiled(torch.randn(7))
+
+
+def test_no_op_has_a_module_that_export_made_up():
+    parts, blobs = imported(nn.Sequential(nn.GroupNorm(2, 4)), [torch.randn(2, 4, 6)], [{0: Dim.DYNAMIC}])
+    assert {op.module for op in codec.decode(blobs[parts["import.ops"]], OpTable).ops} == {"", "0"}
 
 
 def test_a_dimension_as_an_offset_into_a_weight():

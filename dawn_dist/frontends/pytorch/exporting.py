@@ -58,7 +58,7 @@ class _ConstrainedError(StageError):
     """Export could not show that the model holds for all the sizes that were asked for."""
 
     def __init__(self, causes: Sequence[str], fixes: Sequence[str]) -> None:
-        detail = f"export suggests {'; '.join(fixes)}" if fixes else " ".join(causes[:2])
+        detail = f"export suggests {'; '.join(fixes).replace(', max=oo', '')}" if fixes else " ".join(causes[:2])
         super().__init__(f"the model holds only for some sizes of its dynamic dimensions: {detail}", step="export")
         self.fixes = fixes
 

@@ -46,6 +46,8 @@ from dawn_dist.plan.shapes import Size
 
 DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+"""What export gives as the module of a node that it added itself."""
 _TORCH_FOLDER = Path(torch.__file__).parent
 
 
@@ -183,7 +185,8 @@ def _describe(node: Node, op_id: int, sizes: _Sizes) -> Op:
     is_primitive = getattr(node.target, "namespace", None) == "dawn"
     target = node.meta.get("original_aten", node.target) if is_primitive else node.target
     kind = str(target) if hasattr(target, "_schema") else getattr(target, "__name__", node.name)
-    module = next((path for path, _ in reversed((node.meta.get("nn_module_stack") or {}).values())), "")
+    paths = (path for path, _ in reversed((node.meta.get("nn_module_stack") or {}).values()))
+    module = next((path for path in paths if path != _NO_MODULE), "")
     frames = [
         frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if "<eval_with_key>" not in frame[0]
     ]

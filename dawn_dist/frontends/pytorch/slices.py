@@ -59,7 +59,7 @@ def constraints(ops: Mapping[Node, Op], signature: Signature, convert: Convert) 
                 holds, message = _ASSUMPTIONS[node.target](node, convert)
                 found.setdefault(holds, Constraint(holds, message, op.id))
     trials = resizing.other_sizes(signature)
-    return tuple(each for holds, each in found.items() if any(shapes.substitute(holds, t) == 0 for t in trials))
+    return tuple(each for each in found.values() if not all(map(each.allows, trials)))
 
 
 def _has_its_length(node: Node, convert: Convert) -> tuple[Size, str]:

@@ -70,7 +70,7 @@ def _check(shape: tuple[shapes.Size, ...], spec: TensorSpec, signature: Signatur
     # A measured dimension has no example, so a small and a large value are tried, where the model allows them.
     for least in (2, 1009):
         trial = example | {name: least + n for n, name in enumerate(sorted(measured.among(*shape, *spec.shape)))}
-        if trial != example and any(shapes.substitute(each.holds, trial) == 0 for each in signature.constraints):
+        if trial != example and not all(each.allows(trial) for each in signature.constraints):
             continue
         if [shapes.evaluate(size, trial) for size in shape] != [shapes.evaluate(size, trial) for size in spec.shape]:
             raise StageError(f"lowering gave {spec.name} the shape {list(shape)}, but the model has {list(spec.shape)}")
