@@ -21,6 +21,18 @@ from dawn_dist.targets import registry
 
 DEFAULT_TARGETS = ("cpu",)
 TOP_KEYS = ("targets", "plugins", "custom", "defaults", "models")
+_NO_SOURCES = {
+    **dict.fromkeys(
+        (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl"),
+        "is a checkpoint, which Dawn does not read alone; load it in a function and give file.py:function, "
+        "give its folder as hf:./folder, or export the model as .pt2 or .onnx",
+    ),
+    **dict.fromkeys(
+        (".gguf", ".tflite", ".h5", ".keras", ".pb"), "is in a format that Dawn does not read; convert it to .onnx"
+    ),
+    ".dawn": "is a program that is already compiled; open it with dawn_dist.load",
+}
+"""By suffix, what is wrong with files that would otherwise be read as zoo files."""
 _BY_STAGE = ("time_limit", "memory_limit")
 # Persian and the scripts of India spell words with joiners, and Chinese and Japanese have a space of their own.
 _IN_WORDS = re.compile("[\u200c\u200d\u3000]")
@@ -138,6 +150,8 @@ def _read_argument(argument: str, base: Path, trust: bool) -> list[tuple[Model, 
     if notation.is_source(argument) or is_repository:
         source = folders.with_examples(notation.parse_source(argument, base))
         return [(Model(source.default_name, source, DEFAULT_TARGETS), _Origin(argument))]
+    if path.suffix.lower() in _NO_SOURCES:
+        raise UsageError(f"{argument!r} {_NO_SOURCES[path.suffix.lower()]}")
     file = TomlFile(path, argument)
     with file.blamed():
         return [(model, _Origin(f"models.{model.name}", file)) for model in _read_zoo(file.tables, path.parent)]

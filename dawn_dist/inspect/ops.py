@@ -87,7 +87,8 @@ def select(stored: StoredJob, spelling: str) -> list[Op]:
     if found := _SOURCE.fullmatch(spelling):
         return _on_line(ops, found["file"].removeprefix("./"), int(found["line"][:12]))
     names = {name for op in ops for name in (op.name, op.module, op.kind) if name}
-    raise UsageError(unknown("op or module", spelling, names))
+    hint = "`dawn ops` lists them; an op that is decomposed at import, such as a norm, is found by its module or line"
+    raise UsageError(f"{unknown('op or module', spelling, names)} ({hint})")
 
 
 def _on_line(ops: Collection[Op], file: str, line: int) -> list[Op]:

@@ -25,7 +25,7 @@ def export(stored: StoredJob, path: Path) -> Exported:
     linked, reference = stored.part("link", "program", Linked), stored.part("import", "reference", Reference)
     try:
         archive.write(path, linked, reference, stored.store.blobs.get)
-        size = path.stat().st_size
+        size = archive.expanded(path).stat().st_size
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     return Exported(stored.run.request.id, job.model, job.target, job.status, str(path), size)

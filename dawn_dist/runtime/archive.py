@@ -91,7 +91,7 @@ class Archive:
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
     """The file at `path`. Any `LoadError` while it is open names the file."""
-    with Path(path).open("rb") as file:
+    with expanded(path).open("rb") as file:
         try:
             with _zip(file) as members:
                 yield Archive(members, file.fileno())
@@ -121,7 +121,7 @@ def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, re
     records = codec.encode(linked), codec.encode(reference)
     manifest = Manifest(FORMAT, linked.version, *map(_digest, records))
     examples = (tensor.blob for example in reference.examples for tensor in (*example.inputs, *example.outputs))
-    with _replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as members:
+    with _replacing(expanded(path)) as file, zipfile.ZipFile(file, "w") as members:
         # A ZipInfo made from a name alone has a fixed date, where `writestr` would take today's.
         members.writestr(zipfile.ZipInfo(MANIFEST), codec.encode(manifest))
         for record in records:
@@ -130,9 +130,16 @@ def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, re
             members.writestr(zipfile.ZipInfo(f"blobs/{digest}"), read(digest))
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.expanduser`, this leaves alone a name such as `~draft.dawn`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not (path.is_file() or path.is_dir()):  # Or root's export to /dev/null would replace that.
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "it is a folder, not a file", str(path))
+    if path.exists() and not path.is_file():  # Or root's export to /dev/null would replace that.
         raise OSError(errno.EINVAL, "it is a device or a pipe, not a file", str(path))
     draft = path.absolute().parent / f".dawn-{secrets.token_hex(8)}.part"
     try:

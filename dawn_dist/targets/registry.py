@@ -32,9 +32,10 @@ def resolve(name: str, architecture: str, features: Collection[str]) -> Target:
 def check(name: str) -> str:
     """Raises if there is no such target, and gives its name as Dawn spells it."""
     if (name := respelt(name)) not in NAMES:
-        if (its_kind := name.strip().lower()) in KINDS and name not in packages.names(packages.TARGETS):
-            chosen = " or ".join(each for each in NAMES if each.startswith(its_kind))
-            raise UsageError(f"{name!r} does not say which chip; write {chosen}")
+        word = name.strip().lower()
+        meant = [each for each in NAMES if word == kind(each) or (word == "gpu" and kind(each) != "cpu")]
+        if meant and name not in packages.names(packages.TARGETS):
+            raise UsageError(f"{name!r} does not say which chip; write {' or '.join(meant)}")
         _added(name)
     return name
 

@@ -114,6 +114,7 @@ def op_id(dawn, kind):
         ("bench Net --threads 0", "threads"),
         ("export Net", "--output"),
         ("export Net -o absent/net.dawn", "cannot write"),
+        ("export Net -o .", "it is a folder"),
     ],
 )
 def test_bad_usage_is_one_line_and_status_2(dawn, line, message):

@@ -153,6 +153,7 @@ def test_a_model_that_is_not_selected_need_not_have_its_files(folder):
         ("0.5", '0.5\narchitecture = "X"', "only for hf: sources"),
         ('"cpu:aarch64"', '"rocm:gfx1100"', "cuda:sm_80, cuda:sm_90, rocm:gfx90a, rocm:gfx942"),
         ('dtype = "f32"', 'dtype = "float"', ":5: defaults.dtype: unknown type 'float'"),
+        ('targets = "cpu"', 'targets = "gpu"', "which chip; write cuda:sm_80 or cuda:sm_90 or rocm:gfx90a"),
         ('targets = "cpu"', 'targets = "CUDA"', ":15: models.mine.targets: 'CUDA' does not say which chip"),
         ('"2x16xi64"', "[2, 16]", ":10: models.text.inputs: input_ids: the shape has no element type"),
         ("[models.local]", "[models.modèle]", "quote a name with spaces or accents"),
@@ -201,6 +202,14 @@ def test_a_mistake_on_the_command_line_is_named_in_one_line(folder):
 def test_a_file_that_is_no_zoo_is_refused(folder, data, expected):
     (folder / "zoo.toml").write_bytes(data)
     assert expected in refusal("zoo.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("net.PT", "file.py:function"), ("net.gguf", ".onnx"), ("net.dawn", "dawn_dist.load")]
+)
+def test_a_model_file_that_is_no_source_says_what_to_give(folder, name, advice):
+    (folder / name).write_bytes(b"PK\x03\x04\x80")
+    assert advice in refusal(name)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,13 @@ def test_an_export_to_a_missing_folder_names_the_path_asked_for(tmp_path):
         export(tmp_path / "nowhere/model.dawn")
 
 
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    export("~/model.dawn")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.dawn"]
+    archive.load("~/model.dawn").close()
+
+
 def test_an_export_does_not_take_the_place_of_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(OSError, match="a device or a pipe"):
