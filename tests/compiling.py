@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import mmap
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -70,15 +70,25 @@ class Compiled:
     def simulator(self):
         return Simulator({name: self.text(f"llvm.ir/{name}") for name in self.linked.kernels}, self.linked.target.chip)
 
+    @cached_property
+    def _narrowed(self):
+        """The same LLVM IR in this CPU's instructions, which tests a wider chip's schedules but not its machine code."""
+        parts, here = dict(self.parts), TARGETS[HERE]
+        for name in self.linked.kernels:
+            made = run_stage("codegen", {"llvm.ir": parts[f"llvm.ir/{name}"]}, self.blobs, here)
+            parts |= {f"{part}/{name}": digest for part, digest in made.items()}
+        return codec.decode(self.blobs[run_stage("link", parts, self.blobs, here)["link.program"]], Linked)
+
     def __call__(self, *inputs):
         arrays = [np.asarray(tensor) for tensor in inputs]
         if self.linked.target.kind != "cpu":
             with Program(self.linked, self.blobs.get, driver=self.simulator()) as program:
                 outputs = program(*arrays)
             return list(outputs) if isinstance(outputs, tuple) else [outputs]
-        if host.why_not(self.linked.target):
+        is_foreign = host.why_not(self.linked.target)
+        if is_foreign and self.linked.target == TARGETS["aarch64"]:
             return aarch64.run(self.linked, self.blobs.get, arrays)
-        with Program(self.linked, self.blobs.get) as program:
+        with Program(self._narrowed if is_foreign else self.linked, self.blobs.get) as program:
             program(*(fenced(array, at_end=False) for array in arrays))
             outputs = program(*(fenced(array, at_end=True) for array in arrays))
         return list(outputs) if isinstance(outputs, tuple) else [outputs]
@@ -98,9 +108,11 @@ def fenced(array, at_end):
 
 
 def why_not(chip):
-    """Why programs for a chip cannot be run here, directly or under QEMU."""
+    """Why programs for a chip cannot be run here: directly, under QEMU, or in narrower instructions."""
     reason = host.why_not(chips.CHIPS[chip].target)
-    return aarch64.available() if reason and chip == "aarch64" else reason
+    if reason and chip == "aarch64":
+        return aarch64.available()
+    return None if HERE.startswith("x86") else reason
 
 
 def run_stage(name, parts, blobs, target=None, options=()):

@@ -16,7 +16,7 @@ def _runnable(name):
 
 @pytest.fixture(params=CHIPS)
 def cpu(request):
-    """Each CPU whose programs can run here, directly or under QEMU."""
+    """Each CPU whose programs can run here, directly, under QEMU or in narrower instructions."""
     return _runnable(request.param)
 
 
