@@ -24,6 +24,8 @@ from dawn_dist.targets.cpu import (
     halves,
     library,
     loops,
+    squares,
+    winograd,
 )
 from dawn_dist.targets.cpu.frame import CpuFrame
 from dawn_dist.targets.frame import Framing
@@ -75,6 +77,9 @@ class CpuBackend:
                 raise StageError("on a CPU, only a contraction's tile can be set")
             return [framing.step("tile-attention", partial(attention.emit, nest=nest))]
         if blocking := blocks.plan(nest, self.chip, tile):
+            if not tile and (cut := squares.plan(nest, blocking, self.chip)):
+                emit = partial(winograd.emit, nest=nest, blocking=blocking, squares=cut)
+                return [framing.step("tile-contraction", emit)]
             return [framing.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:
             return [framing.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]

@@ -54,6 +54,11 @@ class Blocking:
     part: int
     """Windows or steps in a part of a chunk."""
 
+    @property
+    def lower(self) -> int:
+        """How many of the register tiles are one row lower."""
+        return self.tile.lowered(shapes.product(self.rows.values()))
+
 
 def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     """None if the kernel has another form than this schedule needs. `chosen` is the user's ROWSxCOLUMNSxDEPTH."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dawn_dist.ir import elements
 from dawn_dist.ir.nests import Nest
 from dawn_dist.plan import shapes
-from dawn_dist.targets.cpu import blocks, registers
+from dawn_dist.targets.cpu import blocks, registers, squares
 from dawn_dist.targets.cpu.blocks import PANEL
 from dawn_dist.targets.cpu.chips import Chip
 from dawn_dist.targets.cpu.registers import UNROLL
@@ -29,7 +29,8 @@ def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
         if tile.rows <= rows and tile.columns < columns + PANEL
     ]
     column_bytes = elements.itemsize(default.product.right.element)
-    found = {(default.tile, default.chunk): ""}
+    # A chosen tile sums directly, so it never repeats Winograd's schedule.
+    found = {} if squares.plan(nest, default, chip) else {(default.tile, default.chunk): ""}
     for tile in dict.fromkeys([default.tile, *ranked[:_REGISTER_TILES]]):
         for share in _CACHE_SHARES:
             depth = max(1, chip.l2_bytes // share // (tile.columns * column_bytes) // UNROLL) * UNROLL

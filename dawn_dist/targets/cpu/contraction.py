@@ -15,16 +15,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-from dawn_dist.ir import builder, elements, indexing, modules, tensors
+from dawn_dist.ir import builder, elements, indexing, modules
 from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope, emit_number
+from dawn_dist.ir.evaluation import Scope
 from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.tensors import Padded
 from dawn_dist.plan import shapes
-from dawn_dist.plan.shapes import ceildiv, symbol
-from dawn_dist.targets.cpu.blocks import PANEL, PANEL_LOOP, Blocking
+from dawn_dist.plan.shapes import ceildiv
+from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
 from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.operands import Operands
 from dawn_dist.targets.cpu.registers import UNROLL, RegisterTile
 
 _SHARED_CACHE_BYTES = 4 << 20
@@ -32,9 +32,9 @@ _SHARED_CACHE_BYTES = 4 << 20
 
 
 def emit(frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
-    emitter, tile = _Emitter(frame, nest, blocking), blocking.tile
-    emitter.emit()
-    lower = f" and {replace(tile, rows=tile.rows - 1)}" if emitter.lower else ""
+    _Emitter(frame, nest, blocking).emit()
+    tile = blocking.tile
+    lower = f" and {replace(tile, rows=tile.rows - 1)}" if blocking.lower else ""
     about = "" if isinstance(blocking.blocks, int) else "up to "
     abreast = f", {blocking.abreast} abreast" if blocking.abreast > 1 else ""
     frame.describe(f"{tile}{lower} register tiles, {about}{blocking.block} to a block{abreast}")
@@ -59,18 +59,14 @@ class _Emitter:
         self.frame, self.nest, self.blocking = frame, nest, blocking
         self.tile, self.product = blocking.tile, blocking.product
         self.height = shapes.product(blocking.rows.values())
-        self.lower = self.tile.lowered(self.height)
         self.width = nest.loops[blocking.column]
         self.length = shapes.product(blocking.windows.values()) if blocking.windows else nest.extents[blocking.run]
         self.is_chunked = not indexing.at_most(self.length, blocking.chunk, {})
-        self.panel_address = shapes.substitute(
-            tensors.address(self.product.right), {blocking.column: symbol(PANEL_LOOP) * PANEL}
-        )
         self.columns = blocking.abreast * self.tile.columns
         self.area = self.tile.rows * self.columns
         self.sums = frame.allocate(self.tile.element, (1 + (blocking.block if self.is_chunked else 1)) * self.area)
         """One row of register tiles that is ready for the epilogue, and after it those whose sums go on."""
-        self.padding = self._padding()
+        self.operands = Operands(frame, nest, blocking)
 
     def emit(self) -> None:
         blocking, tile, size = self.blocking, self.tile, self.frame.size
@@ -78,8 +74,7 @@ class _Emitter:
         *batch, number = self.frame.split([*blocking.batch.values(), blocking.blocks * strips])
         blocks = size(blocking.blocks)
         block, strip, next_strip = self._place(number, blocks, size(strips))
-        extents = {**self.nest.extents, PANEL_LOOP: ceildiv(self.width, PANEL)}
-        scope = self.frame.scope(extents).bind(dict(zip(blocking.batch, batch, strict=True)))
+        scope = self.operands.scope(batch)
         row_tiles = size(ceildiv(self.height, tile.rows))
         top, bottom = (end * row_tiles // blocks for end in (block, block + 1))
         pace = self._pace(bottom - top)
@@ -122,13 +117,13 @@ class _Emitter:
 
     def _first_row(self, row_tile: Value) -> Value:
         """The lower register tiles come first."""
-        return row_tile * self.tile.rows - builder.minimum(row_tile, self.lower)
+        return row_tile * self.tile.rows - builder.minimum(row_tile, self.blocking.lower)
 
     def _tiles_for(self, rows: Value) -> Iterator[RegisterTile]:
         """Each is given in the branch where it is the lowest that covers the rows. A decoder's step has one row."""
         if not isinstance(self.height, int):
             heights = sorted({1, ceildiv(self.tile.rows, 2), self.tile.rows})
-        elif self.lower:
+        elif self.blocking.lower:
             heights = [self.tile.rows - 1, self.tile.rows]
         else:
             yield self.tile
@@ -160,12 +155,8 @@ class _Emitter:
         """
         blocking, size, number = self.blocking, self.frame.size, ahead.number
         run = self.nest.extents[blocking.run]
-        steps = [
-            indexing.stride(tensors.address(side), blocking.run) or 0
-            for side in (self.product.left, self.product.right)
-        ]
         rows = [row + offset for offset in range(tile.rows)]
-        if self.height % tile.rows != 0 and not self.lower:
+        if self.height % tile.rows != 0 and not self.blocking.lower:
             rows = [builder.minimum(each, size(self.height - 1)) for each in rows]
         places = [scope.unravel(blocking.rows, each) for each in rows]
 
@@ -173,14 +164,13 @@ class _Emitter:
             window: Operand, current: Sequence[Value], part: tuple[Operand, Operand], done: Value
         ) -> list[Value]:
             inside = scope.bind({**scope.unravel(blocking.windows, window), blocking.run: builder.constant(0)})
-            left = [self._row(inside.bind(place)) for place in places]
-            panels = self._panels(scope, group, window)
-            right = [panel + lane for panel in panels for lane in range(0, PANEL, tile.lanes)]
+            left = [self.operands.left(inside.bind(place)) for place in places]
+            right = self.operands.vectors(self._panels(scope, group, window))
             return tile.accumulate(
                 current,
                 left,
                 right,
-                (size(steps[0]), size(steps[1])),
+                self.operands.steps(),
                 part,
                 whole_trips=run % UNROLL == 0,
                 each_trip=lambda k: ahead.fetch(done + k),
@@ -203,42 +193,12 @@ class _Emitter:
 
     def _panels(self, scope: Scope, group: Value, position: Operand) -> list[Pointer]:
         """Where a group's panels are at a position in the sum: a window, or if there is none a step of the run."""
-        blocking, count = self.blocking, self.tile.columns // PANEL
+        blocking = self.blocking
         first = {blocking.run: builder.constant(0) if blocking.windows else builder.index(position)}
         scope = scope.bind({**scope.unravel(blocking.windows, position), **first})
-        numbers = [group * count + offset for offset in range(count)]
-        if (panels := ceildiv(self.width, PANEL)) % count != 0:
-            numbers = [builder.minimum(number, scope.size(panels - 1)) for number in numbers]
-        pointer = self.frame.reads[tensors.memory_of(self.product.right.tensor).buffer]
-        return [pointer + scope.bind({PANEL_LOOP: number}).size(self.panel_address) for number in numbers]
-
-    def _row(self, scope: Scope) -> Pointer:
-        """The start of a run of the left operand."""
-        left = self.product.left
-        pointer = self.frame.reads[tensors.memory_of(left.tensor).buffer] + scope.size(tensors.address(left))
-        inside = builder.every(*scope.inside(left))
-        return pointer if inside is None or self.padding is None else pointer.unless(~inside, self.padding)
-
-    def _padding(self) -> Pointer | None:
-        """One run of the padding's value, which stands in for every run that falls outside the tensor."""
-        if not isinstance(padded := self.product.left.tensor, Padded):
-            return None
-        count = ceildiv(self.nest.extents[self.blocking.run], self.tile.lanes) * self.tile.lanes
-        run = self.frame.allocate(padded.element, count)
-        with builder.loop(0, self.frame.size(count), self.tile.lanes) as position:
-            (run + position).store(emit_number(padded.fill, {}, {}).broadcast(self.tile.lanes))
-        return run
+        return self.operands.panels(scope, group, self.tile.columns)
 
     def _epilogue(self, scope: Scope, top: Value, bottom: Value, first: Value) -> None:
-        nest, tile, column = self.nest, self.tile, self.blocking.column
-        span = first, builder.minimum(first + self.columns, scope.size(self.width))
         with builder.loop(top, bottom) as row:
-
-            def finish(inside: Scope, _: object) -> None:
-                place = self.sums + (row - top) * self.columns + (inside.indices[column] - first)
-                inside.known[self.product.sum] = place.load(tile.lanes)
-                inside.store(self.frame.writes[0], nest.address, inside.value(nest.value))
-
             in_row = scope.bind(scope.unravel(self.blocking.rows, row))
-            in_row.hoist(nest.value)
-            in_row.sweep(column, tile.lanes, finish, span=span)
+            self.operands.finish(in_row, self.sums + (row - top) * self.columns, first, self.columns)

@@ -96,8 +96,13 @@ class RegisterTile:
         return [corner + stride * row + self.lanes * n for row in range(self.rows) for n in range(self.vectors)]
 
 
-def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) -> list[RegisterTile]:
-    """The tiles that fit in the registers, the quickest over a matrix first. Their columns are a multiple of `unit`."""
+def ranked(
+    chip: Chip, element: str, rows: Size, columns: Size, *, unit: int, lowers: bool = True
+) -> list[RegisterTile]:
+    """The tiles that fit in the registers, the quickest over a matrix first. Their columns are a multiple of `unit`.
+
+    `lowers` says whether the schedule makes some tiles one row lower.
+    """
     lanes = chip.lanes(element)
     step = ceildiv(unit, lanes)
 
@@ -110,7 +115,7 @@ def ranked(chip: Chip, element: str, rows: Size, columns: Size, *, unit: int) ->
 
     def cycles(tile: RegisterTile) -> float:
         # Tiles at the edges do their whole work.
-        lower = tile.lowered(rows)
+        lower = tile.lowered(rows) if lowers else 0
         counts = {tile.rows: ceildiv(estimate(rows), tile.rows) - lower, tile.rows - 1: lower}
         down = sum(count * step_cycles(height, tile.vectors) for height, count in counts.items())
         return down * ceildiv(estimate(columns), tile.columns)

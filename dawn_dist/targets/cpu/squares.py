@@ -1,0 +1,82 @@
+"""Which convolutions on a CPU take Winograd's algorithm, and how those are cut into squares of outputs."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from dawn_dist.ir import indexing, tensors
+from dawn_dist.ir.indexing import estimate
+from dawn_dist.ir.nests import Nest
+from dawn_dist.ir.tensors import Padded
+from dawn_dist.plan import shapes
+from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.targets.cpu import registers
+from dawn_dist.targets.cpu.blocks import PANEL, Blocking
+from dawn_dist.targets.cpu.chips import Chip
+from dawn_dist.targets.cpu.registers import RegisterTile
+
+SQUARE, WINDOW = 2, 3
+"""Their sides."""
+_FEWEST_CHANNELS = 32
+"""Of the input and of the output. With fewer, the transforms cost what the products save."""
+_FEWEST_SQUARES = 12
+"""With fewer, transforming the weights does."""
+_MOST_SQUARES = 56
+_MOST_COLUMNS = 64
+_MOST_CHANNELS = 64
+"""With these three, a tile's patches and sums stay in the second-level cache."""
+_ENOUGH_TILES = 8
+
+
+@dataclass(frozen=True)
+class Squares:
+    """How a convolution is cut."""
+
+    slides: dict[str, str]
+    """For each loop of the window, the loop of rows that it slides along."""
+    grid: dict[str, Size]
+    """The loops of rows, where those that slide count squares."""
+    tile: RegisterTile
+    blocks: Size
+    block: int
+    """The most register tiles in a block."""
+    abreast: int
+    chunk: int
+    """Channels."""
+
+
+def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
+    """None if the contraction is no such convolution, or too small to gain."""
+    channels, width = nest.extents[blocking.run], nest.loops[blocking.column]
+    if not (isinstance(channels, int) and isinstance(width, int)) or min(channels, width) < _FEWEST_CHANNELS:
+        return None
+    if channels % PANEL or (slides := _slides(nest, blocking)) is None:
+        return None
+    grid = {loop: ceildiv(size, SQUARE) if loop in slides.values() else size for loop, size in blocking.rows.items()}
+    if estimate(count := shapes.product(grid.values())) < _FEWEST_SQUARES:
+        return None
+
+    tile = registers.ranked(chip, blocking.tile.element, count, width, unit=PANEL, lowers=False)[0]
+    row_tiles, groups = ceildiv(count, tile.rows), ceildiv(width, tile.columns)
+    blocks = ceildiv(row_tiles, block := _MOST_SQUARES // tile.rows)
+    if isinstance(count, int):
+        block = estimate(ceildiv(row_tiles, blocks))
+    others = estimate(shapes.product(blocking.batch.values()) * blocks)
+    abreast = max(1, min(_MOST_COLUMNS // tile.columns, others * groups // _ENOUGH_TILES, groups))
+    chunk = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
+    return Squares(slides, grid, tile, blocks, block, abreast, chunk)
+
+
+def _slides(nest: Nest, blocking: Blocking) -> dict[str, str] | None:
+    """A window slides along a loop if a step of either reads the same place, padding included."""
+    left = blocking.product.left
+    if list(blocking.windows.values()) != [WINDOW, WINDOW]:
+        return None
+    padded = left.tensor.padded_axes if isinstance(left.tensor, Padded) else []
+    places = [tensors.address(left), *(left.sizes[axis] for axis in padded)]
+
+    def steps(loop: str) -> list[tuple[Size, ...] | None]:
+        return [indexing.strides(place, [loop], nest.extents) for place in places]
+
+    pairs = product(blocking.windows, blocking.rows)
+    slides = {window: row for window, row in pairs if None not in steps(window) and steps(window) == steps(row)}
+    return slides if len(set(slides.values())) == len(blocking.windows) and steps(blocking.run)[0] == (1,) else None

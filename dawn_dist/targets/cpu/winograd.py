@@ -1,0 +1,215 @@
+"""The schedule of a 3x3 convolution with a stride of 1: Winograd's F(2x2, 3x3).
+
+A square of 2x2 outputs reads a patch of 4x4 inputs. With the patch and the weights each transformed into 16 points, the
+square takes 16 multiplications for a pair of channels, and not 36. Over all channels and squares, each point is a
+matrix product. The transforms only add, subtract and halve, so the sums are about as exact as direct ones.
+
+A tile is a block of squares and a strip of columns. It transforms the weights itself, a chunk of channels at a time, so
+they take no more memory or bandwidth than in any other product.
+
+The transforms subtract an infinity from itself. So a square whose sums are not all finite is summed again, directly.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from dawn_dist.ir import builder, elements, modules
+from dawn_dist.ir.builder import Operand, Pointer, Value
+from dawn_dist.ir.evaluation import Scope
+from dawn_dist.ir.nests import Nest
+from dawn_dist.plan import shapes
+from dawn_dist.plan.shapes import ceildiv
+from dawn_dist.targets.cpu.blocks import PANEL, Blocking
+from dawn_dist.targets.cpu.chips import CACHE_LINE
+from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.operands import Operands
+from dawn_dist.targets.cpu.registers import UNROLL
+from dawn_dist.targets.cpu.squares import SQUARE, WINDOW, Squares
+
+_PATCH = SQUARE + WINDOW - 1
+_POINTS, _TAPS = _PATCH**2, WINDOW**2
+
+
+def emit(frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
+    _Emitter(frame, nest, blocking, squares).emit()
+    frame.describe(f"Winograd's F(2x2, 3x3), in {squares.tile} register tiles")
+
+
+def _spread_inputs(d: Sequence[Value]) -> list[Value]:
+    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+
+
+def _spread_weights(g: Sequence[Value]) -> list[Value]:
+    """The middle two are twice the algorithm's. `_gather` halves their sums, of which there are far fewer."""
+    ends = g[0] + g[2]
+    return [g[0], ends + g[1], ends - g[1], g[2]]
+
+
+def _gather(m: Sequence[Value]) -> list[Value]:
+    return [builder.multiply_add(m[1] + m[2], 0.5, m[0]), builder.multiply_add(m[1] - m[2], 0.5, -m[3])]
+
+
+def _both_ways(transform: Callable[[Sequence[Value]], list[Value]], values: Sequence[Value], side: int) -> list[Value]:
+    """Down the columns of a row-major square, and then along its rows."""
+    columns = [transform(values[column::side]) for column in range(side)]
+    return [value for row in zip(*columns, strict=True) for value in transform(row)]
+
+
+@dataclass(frozen=True)
+class _Points:
+    """A matrix for each point, in scratch memory."""
+
+    start: Pointer
+    stride: int
+
+    @staticmethod
+    def allocate(frame: CpuFrame, element: str, count: int) -> "_Points":
+        # A stride of a power of two would put all the points in one set of the cache.
+        stride = count + CACHE_LINE // elements.itemsize(element)
+        return _Points(frame.allocate(element, _POINTS * stride), stride)
+
+    def at(self, point: Operand, offset: Operand) -> Pointer:
+        return self.start + point * self.stride + offset
+
+    def store(self, offset: Operand, values: Sequence[Value]) -> None:
+        for point, value in enumerate(values):
+            self.at(point, offset).store(value)
+
+
+class _Emitter:
+    def __init__(self, frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
+        self.frame, self.nest, self.blocking, self.squares = frame, nest, blocking, squares
+        self.operands, self.tile = Operands(frame, nest, blocking), squares.tile
+        self.count, self.channels = shapes.product(squares.grid.values()), nest.extents[blocking.run]
+        self.columns = squares.abreast * self.tile.columns
+        rows, element = squares.block * self.tile.rows, self.tile.element
+        self.patches = _Points.allocate(frame, element, rows * squares.chunk)
+        self.weights = _Points.allocate(frame, element, squares.chunk * self.tile.columns)
+        self.sums = _Points.allocate(frame, element, rows * self.columns)
+        self.outputs = frame.allocate(element, SQUARE**2 * self.columns)
+
+    def emit(self) -> None:
+        squares, tile, size = self.squares, self.tile, self.frame.size
+        groups = ceildiv(self.operands.width, tile.columns)
+        strips = ceildiv(groups, squares.abreast)
+        *batch, strip, block = self.frame.split([*self.blocking.batch.values(), strips, squares.blocks])
+        scope, origins = self.operands.scope(batch), self.blocking.product.sum.origins
+        row_tiles = size(ceildiv(self.count, tile.rows))
+        top, bottom = (end * row_tiles // size(squares.blocks) * tile.rows for end in (block, block + 1))
+        first = strip * squares.abreast
+        across = builder.minimum(size(groups) - first, squares.abreast)
+
+        with modules.location_of(origins), builder.loop(0, size(self.channels), squares.chunk) as channel:
+            with builder.loop(top, bottom) as square:
+                self._transform_patch(self._corner(scope, square), channel, square - top)
+            with builder.loop(0, across) as group:
+                self._transform_weights(scope, first + group, channel)
+                upcoming = first + (group + 1) % across, channel + (group + 1) // across * squares.chunk
+                self._multiply(scope, bottom - top, group, channel > 0, upcoming)
+        with builder.loop(top, builder.minimum(bottom, size(self.count))) as square:
+            corner = self._corner(scope, square)
+            with modules.location_of(origins):
+                is_finite = self._transform_sums(square - top, across * tile.columns)
+                with builder.when(~is_finite), builder.loop(0, across) as group:
+                    self._sum_directly(corner, first, group)
+            self._finish(corner, strip * self.columns)
+
+    def _corner(self, scope: Scope, square: Value) -> Scope:
+        """At a square's first output. A register tile at the edge repeats the last square."""
+        place = scope.unravel(self.squares.grid, builder.minimum(square, scope.size(self.count - 1)))
+        return scope.bind(place | {loop: place[loop] * SQUARE for loop in self.squares.slides.values()})
+
+    def _moved(self, corner: Scope, steps: Sequence[int]) -> Scope:
+        """To another output of the square, or as near to it as the image goes."""
+        loops = [loop for loop, step in zip(self.squares.slides.values(), steps, strict=True) if step]
+        last = {loop: corner.size(self.nest.loops[loop] - 1) for loop in loops}
+        return corner.bind({loop: builder.minimum(corner.indices[loop] + 1, last[loop]) for loop in loops})
+
+    def _at_term(self, scope: Scope, tap: Operand, channel: Operand) -> Scope:
+        return scope.bind(scope.unravel(self.blocking.windows, tap) | {self.blocking.run: builder.index(channel)})
+
+    def _transform_patch(self, corner: Scope, channel: Value, row: Value) -> None:
+        """The patch's last row and column are those of the next output's window."""
+        runs = []
+        for place in product(range(_PATCH), repeat=2):
+            down, along = (min(index, WINDOW - 1) for index in place)
+            scope = self._moved(corner, [index // WINDOW for index in place])
+            runs.append(self.operands.left(self._at_term(scope, down * WINDOW + along, channel)))
+        with builder.loop(0, self.squares.chunk, self.tile.lanes) as k:
+            patch = [self._load(run + k) for run in runs]
+            self.patches.store(row * self.squares.chunk + k, _both_ways(_spread_inputs, patch, _PATCH))
+
+    def _transform_weights(self, scope: Scope, group: Value, channel: Value) -> None:
+        columns = self.tile.columns
+        with builder.loop(0, columns // PANEL) as panel, builder.loop(0, self.squares.chunk) as k:
+            number = builder.minimum(
+                group * (columns // PANEL) + panel, scope.size(ceildiv(self.operands.width, PANEL) - 1)
+            )
+            taps = [self._panels(scope, number, tap, channel + k, PANEL)[0] for tap in range(_TAPS)]
+            with builder.loop(0, PANEL, self.tile.lanes) as lane:
+                window = [self._load(tap + lane) for tap in taps]
+                self.weights.store(k * columns + panel * PANEL + lane, _both_ways(_spread_weights, window, WINDOW))
+
+    def _multiply(self, scope: Scope, rows: Value, group: Value, adds: Value, upcoming: tuple[Value, Value]) -> None:
+        """Each point's product. Meanwhile the `upcoming` group's and channels' weights are fetched, tap by tap."""
+        tile, chunk = self.tile, self.squares.chunk
+        row_tiles = rows // tile.rows
+        to_a_tap = row_tiles * _POINTS // _TAPS
+        pace = builder.minimum((to_a_tap + (PANEL - 1)) // to_a_tap, PANEL // UNROLL)
+        with builder.loop(0, _POINTS) as point, builder.loop(0, row_tiles) as row_tile:
+            row, done = row_tile * tile.rows, point * row_tiles + row_tile
+            tap = builder.minimum(done // to_a_tap, _TAPS - 1)
+            ahead = self._panels(scope, upcoming[0], tap, upcoming[1], tile.columns)
+
+            def fetch(k: Value) -> None:
+                for panel in ahead:
+                    (panel + (done % to_a_tap * chunk + k) * pace).prefetch()
+
+            left = [self.patches.at(point, (row + offset) * chunk) for offset in range(tile.rows)]
+            right = [self.weights.at(point, lane) for lane in range(0, tile.columns, tile.lanes)]
+            sums = tile.accumulate(
+                tile.zeros(), left, right, (1, tile.columns), (0, chunk), whole_trips=True, each_trip=fetch
+            )
+            corner = self.sums.at(point, row * self.columns + group * tile.columns)
+            tile.store(builder.choose(adds, lambda: tile.plus(sums, corner, self.columns), sums), corner, self.columns)
+
+    def _transform_sums(self, row: Value, columns: Value) -> Value:
+        """Leaves a square's outputs, and says whether all are finite."""
+
+        def vector(column: Value, current: list[Value]) -> list[Value]:
+            points = [self._load(self.sums.at(point, row * self.columns + column)) for point in range(_POINTS)]
+            outputs = _both_ways(_gather, points, _PATCH)
+            for number, output in enumerate(outputs):
+                (self.outputs + number * self.columns + column).store(output)
+            # Times zero, only an infinity or a NaN gives anything but zero.
+            return [builder.multiply_add(sum(outputs[1:], outputs[0]), 0.0, current[0])]
+
+        (residue,) = builder.fold(0, columns, self.tile.lanes, self.tile.zeros()[:1], vector)
+        return residue.equals(0.0).reduce("and")
+
+    def _sum_directly(self, corner: Scope, first: Value, group: Value) -> None:
+        tile = replace(self.tile, rows=SQUARE**2)
+        places = [self._moved(corner, steps) for steps in product(range(SQUARE), repeat=2)]
+        span = 0, corner.size(self.channels)
+
+        def add_tap(tap: Value, current: list[Value]) -> list[Value]:
+            left = [self.operands.left(self._at_term(place, tap, 0)) for place in places]
+            right = self.operands.vectors(self._panels(corner, first + group, tap, 0, tile.columns))
+            return tile.accumulate(current, left, right, self.operands.steps(), span, whole_trips=True)
+
+        tile.store(builder.fold(0, _TAPS, 1, tile.zeros(), add_tap), self.outputs + group * tile.columns, self.columns)
+
+    def _finish(self, corner: Scope, first: Value) -> None:
+        loops = list(self.squares.slides.values())
+        down, along = (builder.minimum(corner.size(self.nest.loops[n]) - corner.indices[n], SQUARE) for n in loops)
+        with builder.loop(0, down) as row, builder.loop(0, along) as column:
+            place = {loop: corner.indices[loop] + step for loop, step in zip(loops, (row, column), strict=True)}
+            sums = self.outputs + (row * SQUARE + column) * self.columns
+            self.operands.finish(corner.bind(place), sums, first, self.columns)
+
+    def _panels(self, scope: Scope, group: Value, tap: Operand, channel: Operand, columns: int) -> list[Pointer]:
+        return self.operands.panels(self._at_term(scope, tap, channel), group, columns)
+
+    def _load(self, place: Pointer) -> Value:
+        return place.load(self.tile.lanes).to_float(self.tile.element)
