@@ -72,7 +72,7 @@ class Compiled:
 
     @cached_property
     def _narrowed(self):
-        """The same LLVM IR in this CPU's instructions, which tests a wider chip's schedules but not its machine code."""
+        """The same LLVM IR in this CPU's instructions, which tests a wider chip's schedules, not its machine code."""
         parts, here = dict(self.parts), TARGETS[HERE]
         for name in self.linked.kernels:
             made = run_stage("codegen", {"llvm.ir": parts[f"llvm.ir/{name}"]}, self.blobs, here)

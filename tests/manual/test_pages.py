@@ -36,6 +36,11 @@ def test_links_lead_to_files_and_headings(page):
     assert [link for link in links(page) if not link[0].exists() or (link[1] and link[1] not in anchors(link[0]))] == []
 
 
+@every_page
+def test_tables_have_rows(page):
+    assert re.findall(r"^.*\n\|[-:| ]+\n(?!\|)", prose(page), re.MULTILINE) == []
+
+
 def test_the_readme_leads_to_every_page():
     assert set(PAGES.values()) - {path for path, _ in links(PAGES["README"])} == {PAGES["README"]}
 
