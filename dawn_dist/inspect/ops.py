@@ -72,7 +72,7 @@ def rows(stored: StoredJob, ops: Collection[Op] | None = None) -> list[OpRow]:
 
 
 def select(stored: StoredJob, spelling: str) -> list[Op]:
-    """The ops that an id, a name, a module's path, a kind or `file.py:line` means, tried in that order."""
+    """The ops that an id, a name, a module's path, a kind, a function or `file.py:line` means, in that order."""
     ops, model = stored.ops.ops, stored.job.model
     if spelling.isascii() and spelling.isdecimal():
         if len(spelling) > 12 or not 1 <= int(spelling) <= len(ops):
@@ -81,14 +81,13 @@ def select(stored: StoredJob, spelling: str) -> list[Op]:
     # A module's path may end in a dot, which tells it from an id or an op's name.
     path = spelling.removesuffix(".")
     chosen = [op for op in ops if op.name == spelling] or [op for op in ops if f"{op.module}.".startswith(f"{path}.")]
-    chosen = chosen or [op for op in ops if op.kind == spelling]
+    chosen = chosen or [op for op in ops if op.kind == spelling] or [op for op in ops if op.part_of == spelling]
     if chosen and spelling:
         return chosen
     if found := _SOURCE.fullmatch(spelling):
         return _on_line(ops, found["file"].removeprefix("./"), int(found["line"][:12]))
-    names = {name for op in ops for name in (op.name, op.module, op.kind) if name}
-    hint = "`dawn ops` lists them; an op that is decomposed at import, such as a norm, is found by its module or line"
-    raise UsageError(f"{unknown('op or module', spelling, names)} ({hint})")
+    names = {name for op in ops for name in (op.name, op.module, op.kind, op.part_of) if name}
+    raise UsageError(f"{unknown('op or module', spelling, names)} (`dawn ops` lists them)")
 
 
 def _on_line(ops: Collection[Op], file: str, line: int) -> list[Op]:

@@ -118,6 +118,8 @@ class Op:
     source: str
     """`file:line` in the model's code, or empty."""
     shapes: tuple[tuple[Size, ...], ...]
+    part_of: str = ""
+    """The function that the model called, such as `group_norm`, where the front end decomposes such calls."""
 
     def describe(self) -> str:
         where = ", ".join(filter(None, (self.module, self.source)))

@@ -39,6 +39,14 @@ def test_an_op_is_named_by_id_name_kind_module_or_line(dawn):
     assert dawn(f"ops net {SECOND} --target cpu --json") == dawn("ops net second --target cpu --json")
 
 
+def test_a_decomposed_function_is_found_by_its_name(dawn):
+    first, second, both = (
+        dawn(f"ops net {spelling} --target cpu --json") for spelling in ("first", "second", "linear")
+    )
+    assert both == first + second
+    assert "linear" not in {op["name"] for op in both}
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_two_fused_ops_never_appear_in_each_others_trace(dawn, target):
     kernels = [dawn(f"ops net {op} --target {target} --json")[0]["kernels"] for op in MARKS]

@@ -196,9 +196,15 @@ def _describe(node: Node, op_id: int, sizes: _Sizes) -> Op:
     try:
         if refusal := refusals.reason(node):
             raise StageError(refusal)
-        return Op(op_id, node.name, kind, module, source, tuple(map(sizes.shape, tensors)))
+        return Op(op_id, node.name, kind, module, source, tuple(map(sizes.shape, tensors)), _called(node))
     except StageError as error:
         raise StageError(f"{Op(op_id, node.name, kind, module, source, ()).describe()}: {error}") from None
+
+
+def _called(node: Node) -> str:
+    """Export notes it as, for example, `("group_norm_1", "function.group_norm")`."""
+    noted = node.meta.get("torch_fn")
+    return str(noted[1]).partition(".")[2].partition(".")[0] if noted else ""
 
 
 class _Locations(ContextCache):  # type: ignore[misc]
