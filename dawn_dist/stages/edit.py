@@ -17,6 +17,7 @@ from dawn_dist.targets import facts, machine, registry
 _PLACE = re.compile(r"(?:<string>|input|\"-\"):(\d+):\d+:?\s*(?:error:\s*)?([^\n]*)")
 """How MLIR, LLVM and the assemblers point at a line."""
 _PTX_PLACE = re.compile(r"input, line (\d+); \w+\s*:\s*([^\n]*)")
+_LIKE_THE_ORIGINAL = "as in what `dawn show` prints for the stage that --from names"
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
@@ -76,6 +77,7 @@ def _check_kept(before: dict[str, str], after: dict[str, str]) -> None:
     """The plan and the signature say how the function is called, and an edit cannot change those."""
     for name, kind in before.items():
         if name not in after:
-            raise StageError(f"it must define the function @{name}")
+            raise StageError(f"it must define the function @{name}, {_LIKE_THE_ORIGINAL}")
         if after[name] != kind:
-            raise StageError(f"the type of @{name} must stay {kind if len(kind) < 300 else 'as it was'}")
+            shown = kind if len(kind) < 300 else "the same"
+            raise StageError(f"the type of @{name} must stay {shown}, {_LIKE_THE_ORIGINAL}")

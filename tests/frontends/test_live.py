@@ -149,6 +149,7 @@ def test_hints_work_where_a_computed_size_might_be_one():
     ("function", "dims", "expected"),
     [
         (lambda x: x.reshape(3, 2, -1) + torch.ones(x.shape[0], 1, 1), [Dim("b"), None], "'b' cannot be dynamic"),
+        (lambda x: x + torch.ones(10), [None, Dim.DYNAMIC], r"axis 1 of '\w+' cannot be dynamic"),
         (lambda x: x + torch.ones(64)[: x.shape[1]], [None, Dim("s")], r"suggests s = Dim\('s', max=64\)"),
     ],
 )
@@ -184,7 +185,8 @@ def test_an_exception_in_forward_names_the_users_line():
     ("model", "inputs", "dynamic_shapes", "expected"),
     [
         (Difference(), LEFT, None, r"Difference.forward\(left, right, scale\): missing a required argument: 'right'"),
-        (Difference(), None, None, "not NoneType"),
+        (Difference(), None, None, "needs example inputs, as in dawn_dist.compile"),
+        (Difference(), 7, None, "not int"),
         (Difference(), (np.array(["a"]), RIGHT), None, "numpy.str_"),
         (Difference(), (LEFT, RIGHT), {"lefty": None}, "dynamic_shapes"),
         (torch.relu, LEFT, None, "a model is a torch.nn.Module"),

@@ -54,6 +54,10 @@ class Call:
             args = tuple(example_inputs)
         elif isinstance(example_inputs, Mapping):
             kwargs = dict(example_inputs)
+        elif example_inputs is None:
+            raise StageError(
+                "a module needs example inputs, as in dawn_dist.compile(model, (torch.randn(1, 16),))", step="inputs"
+            )
         else:
             raise StageError(
                 "example inputs are a tensor, a tuple of arguments or a dict of keywords, "

@@ -24,6 +24,7 @@ Axes: TypeAlias = list[dict[int, Any]]
 
 _TRACED_SIZE = 3
 """Export takes a size of 0 or 1 for a constant, so such a dimension is traced at this size instead."""
+_SPECIALISED = re.compile(r"You marked L\[('\w+')\]\.size\(\)\[(\d+)\] as dynamic but your code specialized it")
 
 
 @dataclass(frozen=True)
@@ -139,10 +140,13 @@ def _traceable(tensor: torch.Tensor, dims: dict[int, Any]) -> torch.Tensor:
 def _explain(message: str) -> StageError:
     causes, _, suggested = message.partition("Suggested fixes:")
     fixes = re.findall(r"^\s+(\w+ = .+)$", suggested, re.MULTILINE)
-    if fixed := [match for fix in fixes if (match := re.fullmatch(r"(\w+) = (\d+)", fix))]:
+    fixed = [f"the dimension {match[1]!r}" for fix in fixes if (match := re.fullmatch(r"(\w+) = (\d+)", fix))]
+    fixed += [f"axis {axis} of {name}" for name, axis in _SPECIALISED.findall(causes)]
+    if fixed:
         return StageError(
-            f"the dimension {fixed[0][1]!r} cannot be dynamic: the model fixes its size, as a reshape to a constant, "
-            "a weight of that size, an input that is not marked dynamic or a loop over it does",
+            f"{fixed[0]} cannot be dynamic: the model fixes its size, as a reshape to a constant, a weight of that "
+            "size, an input that is not marked dynamic or a loop over it does. nn.LSTM, nn.GRU and nn.RNN loop over "
+            "their length",
             step="export",
         )
     return _ConstrainedError(re.findall(r"^\s+- (.+)$", causes, re.MULTILINE) or [causes.strip()], fixes)
