@@ -5,6 +5,8 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Tests share the cores, so PyTorch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 CHECKED := dawn_dist tests benchmarks examples cluster conformance
 
 .PHONY: demo test test-slow lint bench conformance cluster
@@ -15,10 +17,10 @@ demo: $(VENV)/.has-hf,cuda
 	$(BIN)/dawn compile examples/demo.toml --require verified
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -m 'not slow' --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.has-test
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check $(CHECKED)

@@ -101,6 +101,7 @@ def test_a_run_uses_the_cluster_at_the_address(sandbox, address):
     eventually(lambda: not any("scheduler.child" in " ".join(process.cmdline()) for process in sandbox.processes()))
 
 
+@pytest.mark.slow
 def test_doctor_asks_the_clusters_nodes(sandbox, address):
     checks = {(check["kind"], check["name"]): check for check in sandbox.json("doctor", "--address", address)}
     assert (checks["cluster", address]["usable"], checks["cluster", address]["detail"]) == (True, "nodes in use: 1")
@@ -117,6 +118,7 @@ def test_an_address_that_nothing_listens_on_is_one_line(sandbox):
 
 
 @pytest.mark.usefixtures("s3")
+@pytest.mark.slow
 def test_a_store_on_s3_caches_heals_and_holds_no_credential(sandbox):
     (sandbox.folder / "plain.py").write_text(PLAIN)
     assert statuses(sandbox.json("compile", "plain.py:build")) == {"cpu": "verified"}

@@ -136,6 +136,7 @@ def test_an_unsupported_op_fails_alone_with_its_line(sandbox):
     assert "Traceback" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_other_weights_compile_no_kernel_and_reach_the_program(sandbox):
     save_bert(sandbox.folder / "base", 0)
     save_bert(sandbox.folder / "tuned", 1)
@@ -155,6 +156,7 @@ def test_other_weights_compile_no_kernel_and_reach_the_program(sandbox):
     np.testing.assert_allclose(hidden, model(ids, mask).last_hidden_state.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_model_or_its_helper_reruns_that_model_alone(sandbox):
     write(sandbox, zoo_toml=zoo("scaled", "plain"), scaled_py=SCALED, layers_py=LAYERS, scale_txt="1", plain_py=PLAIN)
     first = sandbox.json("compile", "zoo.toml", "--target", "cpu", "--target", FOREIGN)

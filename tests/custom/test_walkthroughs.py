@@ -22,6 +22,7 @@ def session(page):
     return [(command, lines) for command, *lines in (step.splitlines() for step in f"\n{text}".split("\n$ ")[1:])]
 
 
+@pytest.mark.slow
 def test_the_walkthroughs_print_what_they_show(sandbox):
     steps = session(ROOT / "docs" / "walkthroughs.md")
     script = "".join(f"{command}\necho '{MARK}'\n" for command, _ in steps)
@@ -35,6 +36,7 @@ def test_the_walkthroughs_print_what_they_show(sandbox):
             assert any(re.fullmatch(pattern, each) for each in printed), f"{command}: no {line!r} in\n{output[:3000]}"
 
 
+@pytest.mark.slow
 def test_each_kind_of_customising_takes_effect_and_an_edit_to_a_plugin_reruns_only_what_uses_it(sandbox):
     line = ("compile", "examples/custom/zoo.toml", "--require", "simulated")
     sandbox.json(*line)

@@ -61,6 +61,7 @@ def listeners(sandbox, cluster):
     return {tuple(address) for address in json.loads(succeed(sandbox, LISTENERS, *descendants(cluster)))}
 
 
+@pytest.mark.slow
 def test_nodes_and_s3_serve_fail_and_end_on_command(sandbox):
     (sandbox.folder / "shipped").mkdir()
     (sandbox.folder / "shipped" / "__init__.py").write_text("WORD = 'arrived'")

@@ -11,6 +11,8 @@ from tests.cli.sandbox import FOREIGN, eventually, read_until
 from tests.deployment.local_cluster import local_cluster
 from tests.mixed import zoo
 
+pytestmark = pytest.mark.slow
+
 H100 = "gpus=1 label:ray.io/accelerator-type=H100"
 PLAIN = "import torch\n\ndef build():\n    return torch.nn.ReLU(), (torch.randn(5),)\n"
 EVERYTHING = "import os, fsspec; s3, root = fsspec.url_to_fs(os.environ['DAWN_STORE']); print(s3.cat(s3.find(root)))"
@@ -160,7 +162,6 @@ def test_verify_waits_for_a_device_to_come_and_to_be_free(sandbox, stand_in_libr
         )
 
 
-@pytest.mark.slow
 def test_tuning_runs_on_the_node_that_has_the_hardware(sandbox, stand_in_libraries):
     """The stand-in takes as long over every kernel, so there the default stays."""
     (sandbox.folder / "layer.py").write_text(PLAIN.replace("ReLU()", "Linear(64, 32)").replace("(5)", "(16, 64)"))

@@ -15,6 +15,8 @@ from tests.deployment.local_cluster import local_cluster
 from tests.mixed import zoo
 from tests.required_tools import HARDWARE
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("DAWN_UPSET_SEEDS", "1")))
 ELSEWHERE = "import socket; socket.gethostname = lambda: 'elsewhere'; from dawn_dist.cli import main; main()"
 STUCK_ONCE = """

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 SAMPLES = dict.fromkeys(SUITES, 12) | {"architectures": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", SUITES)
 def test_a_sample_fails_where_it_is_known_to_and_nowhere_else(suite, tmp_path):
     with namespace() as prefix:
