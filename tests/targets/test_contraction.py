@@ -66,7 +66,7 @@ def test_the_sums_stay_in_registers_and_use_the_chips_vectors(cpu):
 
 
 def test_a_padded_convolution_spills_nothing(cpu):
-    compiled = check(nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 7, 7, 64).permute(0, 3, 1, 2), chip=cpu)
+    compiled = check(nn.Conv2d(64, 64, 3, 2, padding=1), torch.randn(1, 13, 13, 64).permute(0, 3, 1, 2), chip=cpu)
     assert [report.spills for report in assert_register_tiled(compiled)] == [0]
 
 

@@ -1,4 +1,4 @@
-"""3x3 convolutions by Winograd's algorithm. Each comes after a 1x1 one or is given its input channels-last."""
+"""3x3 convolutions by Winograd's algorithm."""
 
 import math
 
@@ -37,6 +37,17 @@ def test_groups_other_paddings_and_two_lines(options, size):
     assert takes_winograd(check(second(64, 64, **options), torch.randn(1, 3, *size)))
 
 
+@pytest.mark.parametrize(
+    ("before", "padding"),
+    [(nn.Identity, 1), (lambda: nn.Upsample(scale_factor=2), 1), (lambda: nn.Conv2d(48, 48, 1), 0)],
+    ids=["input", "upsampled", "unpadded"],
+)
+def test_a_window_whose_lines_are_each_one_run(before, padding):
+    torch.manual_seed(0)
+    model = nn.Sequential(before(), nn.Conv2d(48, 40, 3, padding=padding))
+    assert takes_winograd(check(model, torch.randn(1, 48, 9, 11)))
+
+
 def test_the_epilogue_reads_its_other_operands():
     weights = torch.randn(32, 32, 3, 3), torch.randn(32, 1, 1)
     inputs = torch.randn(1, 9, 8, 32), torch.randn(1, 32, 9, 8)
@@ -52,12 +63,15 @@ def test_a_chosen_tile_sums_directly():
     assert not takes_winograd(check(second(32, 32), torch.randn(1, 3, 20, 20), tile="6x16x64"))
 
 
-def test_dynamic_sizes():
-    model, sizes = second(32, 48), dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    compiled = check(model, torch.randn(2, 3, 9, 19), dynamic_shapes=(sizes,))
+@pytest.mark.parametrize(
+    "model", [second(32, 48), nn.Sequential(nn.Conv2d(32, 48, 3, padding=1))], ids=["second", "first"]
+)
+def test_dynamic_sizes(model):
+    sizes, channels = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC), model[0].in_channels
+    compiled = check(model, torch.randn(2, channels, 9, 19), dynamic_shapes=(sizes,))
     assert takes_winograd(compiled)
-    for batch, height, width in [(2, 2, 2), (3, 3, 2), (2, 15, 14), (5, 23, 31)]:
-        assert_matches(compiled, model, [torch.randn(batch, 3, height, width)])
+    for batch, height, width in [(1, 1, 1), (3, 2, 2), (4, 1, 2), (3, 3, 2), (2, 15, 14), (5, 23, 31)]:
+        assert_matches(compiled, model, [torch.randn(batch, channels, height, width)])
 
 
 def test_it_is_within_a_few_roundings():

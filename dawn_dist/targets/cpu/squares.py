@@ -1,7 +1,7 @@
 """Which convolutions on a CPU take Winograd's algorithm, and how those are cut into squares of outputs."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import permutations
 
 from dawn_dist.ir import indexing, tensors
 from dawn_dist.ir.indexing import estimate
@@ -31,8 +31,9 @@ _ENOUGH_TILES = 8
 class Squares:
     """How a convolution is cut."""
 
-    slides: dict[str, str]
-    """For each loop of the window, the loop of rows that it slides along."""
+    slides: tuple[str, str]
+    """The loops of rows that the window slides down and along."""
+    channels: int
     grid: dict[str, Size]
     """The loops of rows, where those that slide count squares."""
     tile: RegisterTile
@@ -46,12 +47,12 @@ class Squares:
 
 def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
     """None if the contraction is no such convolution, or too small to gain."""
-    channels, width = nest.extents[blocking.run], nest.loops[blocking.column]
-    if not (isinstance(channels, int) and isinstance(width, int)) or min(channels, width) < _FEWEST_CHANNELS:
+    channels, width = _channels(nest, blocking), nest.loops[blocking.column]
+    if channels is None or not isinstance(width, int) or min(channels, width) < _FEWEST_CHANNELS:
         return None
-    if channels % PANEL or (slides := _slides(nest, blocking)) is None:
+    if channels % PANEL or (slides := _slides(nest, blocking, channels)) is None:
         return None
-    grid = {loop: ceildiv(size, SQUARE) if loop in slides.values() else size for loop, size in blocking.rows.items()}
+    grid = {loop: ceildiv(size, SQUARE) if loop in slides else size for loop, size in blocking.rows.items()}
     if estimate(count := shapes.product(grid.values())) < _FEWEST_SQUARES:
         return None
 
@@ -63,20 +64,32 @@ def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
     others = estimate(shapes.product(blocking.batch.values()) * blocks)
     abreast = max(1, min(_MOST_COLUMNS // tile.columns, others * groups // _ENOUGH_TILES, groups))
     chunk = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
-    return Squares(slides, grid, tile, blocks, block, abreast, chunk)
+    return Squares(slides, channels, grid, tile, blocks, block, abreast, chunk)
 
 
-def _slides(nest: Nest, blocking: Blocking) -> dict[str, str] | None:
-    """A window slides along a loop if a step of either reads the same place, padding included."""
-    left = blocking.product.left
-    if list(blocking.windows.values()) != [WINDOW, WINDOW]:
+def _channels(nest: Nest, blocking: Blocking) -> int | None:
+    """Where no padding comes between a line's taps, they are one run."""
+    run, windows = nest.extents[blocking.run], list(blocking.windows.values())
+    if not isinstance(run, int):
         return None
+    if windows == [WINDOW] and run % WINDOW == 0:
+        return run // WINDOW
+    return run if windows == [WINDOW, WINDOW] else None
+
+
+def _slides(nest: Nest, blocking: Blocking, channels: int) -> tuple[str, str] | None:
+    """A window slides along a loop if its next tap reads the same place as the loop's next step, padding included."""
+    left = blocking.product.left
     padded = left.tensor.padded_axes if isinstance(left.tensor, Padded) else []
     places = [tensors.address(left), *(left.sizes[axis] for axis in padded)]
 
     def steps(loop: str) -> list[tuple[Size, ...] | None]:
         return [indexing.strides(place, [loop], nest.extents) for place in places]
 
-    pairs = product(blocking.windows, blocking.rows)
-    slides = {window: row for window, row in pairs if None not in steps(window) and steps(window) == steps(row)}
-    return slides if len(set(slides.values())) == len(blocking.windows) and steps(blocking.run)[0] == (1,) else None
+    def within_run(count: int) -> list[tuple[Size, ...] | None]:
+        return [(count,), *[(0,)] * len(padded)]
+
+    down, along, *_ = *map(steps, blocking.windows), within_run(channels)
+    if None in down + along or steps(blocking.run) != within_run(1):
+        return None
+    return next(((a, b) for a, b in permutations(blocking.rows, 2) if (steps(a), steps(b)) == (down, along)), None)

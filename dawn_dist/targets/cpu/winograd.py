@@ -29,6 +29,8 @@ from dawn_dist.targets.cpu.squares import SQUARE, WINDOW, Squares
 
 _PATCH = SQUARE + WINDOW - 1
 _POINTS, _TAPS = _PATCH**2, WINDOW**2
+_TOO_FEW_SQUARES = 3
+"""A dynamic image may be so small that direct sums are quicker than transforming the weights."""
 
 
 def emit(frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
@@ -81,7 +83,7 @@ class _Emitter:
     def __init__(self, frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
         self.frame, self.nest, self.blocking, self.squares = frame, nest, blocking, squares
         self.operands, self.tile = Operands(frame, nest, blocking), squares.tile
-        self.count, self.channels = shapes.product(squares.grid.values()), nest.extents[blocking.run]
+        self.count = shapes.product(squares.grid.values())
         self.columns = squares.abreast * self.tile.columns
         rows, element = squares.block * self.tile.rows, self.tile.element
         self.patches = _Points.allocate(frame, element, rows * squares.chunk)
@@ -99,8 +101,10 @@ class _Emitter:
         top, bottom = (end * row_tiles // size(squares.blocks) * tile.rows for end in (block, block + 1))
         first = strip * squares.abreast
         across = builder.minimum(size(groups) - first, squares.abreast)
+        transforms = size(self.count) > _TOO_FEW_SQUARES
+        depth = builder.select(transforms, squares.channels, 0)
 
-        with modules.location_of(origins), builder.loop(0, size(self.channels), squares.chunk) as channel:
+        with modules.location_of(origins), builder.loop(0, depth, squares.chunk) as channel:
             with builder.loop(top, bottom) as square:
                 self._transform_patch(self._corner(scope, square), channel, square - top)
             with builder.loop(0, across) as group:
@@ -110,24 +114,28 @@ class _Emitter:
         with builder.loop(top, builder.minimum(bottom, size(self.count))) as square:
             corner = self._corner(scope, square)
             with modules.location_of(origins):
-                is_finite = self._transform_sums(square - top, across * tile.columns)
-                with builder.when(~is_finite), builder.loop(0, across) as group:
+                (is_done,) = builder.choose(
+                    transforms, lambda: [self._transform_sums(square - top, across * tile.columns)], [transforms]
+                )
+                with builder.when(~is_done), builder.loop(0, across) as group:
                     self._sum_directly(corner, first, group)
             self._finish(corner, strip * self.columns)
 
     def _corner(self, scope: Scope, square: Value) -> Scope:
         """At a square's first output. A register tile at the edge repeats the last square."""
         place = scope.unravel(self.squares.grid, builder.minimum(square, scope.size(self.count - 1)))
-        return scope.bind(place | {loop: place[loop] * SQUARE for loop in self.squares.slides.values()})
+        return scope.bind(place | {loop: place[loop] * SQUARE for loop in self.squares.slides})
 
     def _moved(self, corner: Scope, steps: Sequence[int]) -> Scope:
         """To another output of the square, or as near to it as the image goes."""
-        loops = [loop for loop, step in zip(self.squares.slides.values(), steps, strict=True) if step]
+        loops = [loop for loop, step in zip(self.squares.slides, steps, strict=True) if step]
         last = {loop: corner.size(self.nest.loops[loop] - 1) for loop in loops}
         return corner.bind({loop: builder.minimum(corner.indices[loop] + 1, last[loop]) for loop in loops})
 
     def _at_term(self, scope: Scope, tap: Operand, channel: Operand) -> Scope:
-        return scope.bind(scope.unravel(self.blocking.windows, tap) | {self.blocking.run: builder.index(channel)})
+        tap, in_a_run = builder.index(tap), _TAPS // WINDOW ** len(self.blocking.windows)
+        position = tap % in_a_run * self.squares.channels + channel
+        return scope.bind(scope.unravel(self.blocking.windows, tap // in_a_run) | {self.blocking.run: position})
 
     def _transform_patch(self, corner: Scope, channel: Value, row: Value) -> None:
         """The patch's last row and column are those of the next output's window."""
@@ -191,7 +199,7 @@ class _Emitter:
     def _sum_directly(self, corner: Scope, first: Value, group: Value) -> None:
         tile = replace(self.tile, rows=SQUARE**2)
         places = [self._moved(corner, steps) for steps in product(range(SQUARE), repeat=2)]
-        span = 0, corner.size(self.channels)
+        span = 0, self.squares.channels
 
         def add_tap(tap: Value, current: list[Value]) -> list[Value]:
             left = [self.operands.left(self._at_term(place, tap, 0)) for place in places]
@@ -201,7 +209,7 @@ class _Emitter:
         tile.store(builder.fold(0, _TAPS, 1, tile.zeros(), add_tap), self.outputs + group * tile.columns, self.columns)
 
     def _finish(self, corner: Scope, first: Value) -> None:
-        loops = list(self.squares.slides.values())
+        loops = self.squares.slides
         down, along = (builder.minimum(corner.size(self.nest.loops[n]) - corner.indices[n], SQUARE) for n in loops)
         with builder.loop(0, down) as row, builder.loop(0, along) as column:
             place = {loop: corner.indices[loop] + step for loop, step in zip(loops, (row, column), strict=True)}
