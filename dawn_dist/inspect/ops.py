@@ -23,6 +23,7 @@ class OpRow(Struct, frozen=True):
     source: str
     shapes: tuple[tuple[int | str, ...], ...]
     kernels: tuple[str, ...]
+    part_of: str = ""
 
 
 class Numbered(NamedTuple):
@@ -66,6 +67,7 @@ def rows(stored: StoredJob, ops: Collection[Op] | None = None) -> list[OpRow]:
             op.source,
             tuple(tuple(size if isinstance(size, int) else str(size) for size in shape) for shape in op.shapes),
             tuple(kernels[op.id]),
+            op.part_of,
         )
         for op in (stored.ops.ops if ops is None else ops)
     ]

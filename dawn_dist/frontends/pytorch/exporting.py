@@ -145,8 +145,7 @@ def _explain(message: str) -> StageError:
     if fixed:
         return StageError(
             f"{fixed[0]} cannot be dynamic: the model fixes its size, as a reshape to a constant, a weight of that "
-            "size, an input that is not marked dynamic or a loop over it does. nn.LSTM, nn.GRU and nn.RNN loop over "
-            "their length",
+            "size, an input that is not marked dynamic or a loop over it, like nn.LSTM's, does",
             step="export",
         )
     return _ConstrainedError(re.findall(r"^\s+- (.+)$", causes, re.MULTILINE) or [causes.strip()], fixes)
