@@ -1,4 +1,4 @@
-"""Runs each page's commands and code in order, as a reader would after `make demo`. It downloads four models."""
+"""Runs each page's commands and code in order, as a reader would after `make demo`. It downloads three models."""
 
 import os
 import re
@@ -6,13 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 
 from dawn_dist.frontends import registry
 from dawn_dist.frontends.zoo import read_models
-from examples import generate
 from tests import onnx_models
 from tests.cli.sandbox import Sandbox
 from tests.manual.pages import PAGES, ROOT, blocks
@@ -33,6 +31,7 @@ OTHER_LINES = {
     r"^dawn repro": "tests/inspect/test_repro.py, which has a failure to report",
     r"^dawn why scaled": "tests/scheduler/test_why.py",
     r"cpu:zen3": "tests/custom/test_package.py",
+    r"^python examples/generate\.py": "tests/zoo/test_dynamic_zoo.py, with its output",
     r"^python -m conformance": "tests/suites",
     r"products\.toml|product\.dawn": "tests/runtime/test_hardware.py, on a GPU",
 }
@@ -99,7 +98,6 @@ def steps(page):
 def demo(network, tmp_path_factory):
     for model in read_models(["examples/demo.toml", "hf:microsoft/resnet-50", ONNX_IN_THE_HUB], base=ROOT):
         registry.fetch(model.source)
-    huggingface_hub.snapshot_download(generate.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     sandbox = Sandbox(network, tmp_path_factory.mktemp("demo"))
     (sandbox.folder / "examples").symlink_to(ROOT / "examples")
     for _ in range(2):

@@ -3,11 +3,7 @@
 Only the fixtures import the compiler, since a child process imports this module too.
 """
 
-import json
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -23,9 +19,6 @@ from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.validation import Sizes
 from tests.runtime.standin import kernels
-
-ZOO = Path(__file__).parents[2] / "examples/zoo.toml"
-MODELS = ["minilm", "bert", "distilgpt2", "smollm2", "resnet50", "vit"]
 
 
 def audit(gpu, path):
@@ -162,28 +155,3 @@ def test_products_are_recognised_in_real_plans():
             Product(DType.F32, DType.F32, *sizes, True, True),
         )
     assert found == expected
-
-
-@pytest.fixture(scope="module")
-def zoo_store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(params=MODELS)
-def exported(request, gpu, zoo_store, tmp_path):
-    def dawn(*arguments):
-        command = [sys.executable, "-m", "dawn_dist", *arguments, "--target", gpu[1], "--store", zoo_store, "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return json.loads(done.stdout)
-
-    dawn("compile", ZOO, "--only", request.param, "--to", "link")
-    dawn("export", request.param, "-o", path := tmp_path / "model.dawn")
-    yield path
-    path.unlink()
-
-
-@pytest.mark.slow
-def test_every_plan_of_the_zoo_is_launched_as_it_says(gpu, exported):
-    timed = audit(gpu, exported)
-    assert any(each.library_microseconds for each in timed)

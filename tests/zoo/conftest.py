@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.runtime.conftest import gpu, pytest_pyfunc_call, stand_in_libraries  # noqa: F401
+
 
 @pytest.fixture(scope="module")
 def dawn(tmp_path_factory):

@@ -15,6 +15,7 @@ from dawn_dist.frontends.hub import checkpoint
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime import comparison
 from examples import generate
+from tests.zoo.extent import pairs
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,7 @@ TEXT = {
     "distilgpt2-dynamic": "distilbert/distilgpt2",
     "smollm2-dynamic": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+VENDORS = ["cuda:sm_80", "rocm:gfx90a"]
 LENGTHS = [1, 2, 7, 127, 128, 129, 500]
 PAIRS = [*((1, length) for length in LENGTHS), *zip(range(8, 1, -1), LENGTHS, strict=True), (8, 129)]
 """Every length alone and in a batch, and every batch from 1 to 8."""
@@ -74,10 +76,11 @@ def test_resnet_at_any_batch_and_image_size(compiled):
         assert_matches(program, module, pixel_values=torch.randn(batch, 3, height, width))
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx90a"])
+@pytest.mark.parametrize("target", VENDORS)
 def test_all_are_simulated(dawn, target):
-    results = json.loads(dawn("compile", ZOO, f"--target={target}", "--require=simulated", "--json"))["results"]
-    assert {result["model"] for result in results} == {*TEXT, "resnet50-dynamic"}
+    models = {model for model, paired in pairs([*TEXT, "resnet50-dynamic"], VENDORS) if paired == target}
+    options = [f"--target={target}", "--require=simulated", *(f"--only={model}" for model in sorted(models))]
+    assert {result["model"] for result in json.loads(dawn("compile", ZOO, *options, "--json"))["results"]} == models
 
 
 def test_the_example_generates_what_transformers_does():

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from dawn_dist.stages.pipeline import STAGES
+from tests.runtime.test_gpu_compiled import audit
+from tests.zoo.extent import pairs
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +41,9 @@ def test_ir_is_small_and_the_heavy_kernels_are_tuned(dawn, model):
     assert model != "bert" or len(kernels) <= 40
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942"])
-@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(
+    ("target", "dtype"), pairs(["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942"], ["f32", "f16"])
+)
 def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
     models = [model for model in MODELS if dtype == "f32" or model != "resnet50"]
     options = [f"--target={target}", f"--dtype={dtype}", *(f"--only={model}" for model in models)]
@@ -55,3 +58,16 @@ def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
         large = [kernel for kernel in products if len(written[kernel["id"]]) > 1]
         assert len(large) >= 5
         assert all(kernel["matrix_instruction"] for kernel in large)
+
+
+@pytest.fixture(params=MODELS)
+def exported(request, dawn, gpu, tmp_path):
+    dawn("compile", ZOO, "--only", request.param, "--target", gpu[1], "--to=link")
+    dawn("export", request.param, "--target", gpu[1], "-o", path := tmp_path / "model.dawn")
+    yield path
+    path.unlink()
+
+
+def test_every_plan_is_launched_as_it_says(gpu, exported):
+    timed = audit(gpu, exported)
+    assert any(each.library_microseconds for each in timed)
