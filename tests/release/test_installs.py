@@ -28,6 +28,7 @@ CALL = "import dawn_dist, numpy as np; np.save('y.npy', dawn_dist.load('model.da
 def shell(line, folder, environment=None, status=0):
     """Nothing leads back to the checkout, or to the environment that runs the tests."""
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "DAWN_", "RAY_", "GIT_"))}
+    variables["PIP_COMPILE"] = "false"  # Most of the libraries' modules are never imported.
     if environment:
         variables["PATH"] = f"{environment / 'bin'}:{os.defpath}"
     done = subprocess.run(line, shell=isinstance(line, str), cwd=folder, env=variables, capture_output=True, text=True)

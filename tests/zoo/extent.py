@@ -1,8 +1,11 @@
-"""Simulating a real model takes long, so by default each thing is tried once, and not in every combination."""
+"""Real models take long, so by default each thing is tried once, and not in every combination."""
 
 import os
-from itertools import cycle, product
+
+WHOLE = bool(os.environ.get("DAWN_TEST_WHOLE_ZOO"))
+VENDORS = ["cuda:sm_80", "rocm:gfx90a"]
 
 
-def pairs(many, few):
-    return list(product(many, few) if os.environ.get("DAWN_TEST_EVERY_PAIR") else zip(many, cycle(few)))
+def share(models, target):
+    """Each vendor takes every other model."""
+    return models if WHOLE else models[target.startswith("rocm") :: 2]

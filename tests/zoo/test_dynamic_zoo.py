@@ -15,7 +15,7 @@ from dawn_dist.frontends.hub import checkpoint
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime import comparison
 from examples import generate
-from tests.zoo.extent import pairs
+from tests.zoo.extent import VENDORS, WHOLE, share
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,6 @@ TEXT = {
     "distilgpt2-dynamic": "distilbert/distilgpt2",
     "smollm2-dynamic": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-VENDORS = ["cuda:sm_80", "rocm:gfx90a"]
 LENGTHS = [1, 2, 7, 127, 128, 129, 500]
 PAIRS = [*((1, length) for length in LENGTHS), *zip(range(8, 1, -1), LENGTHS, strict=True), (8, 129)]
 """Every length alone and in a batch, and every batch from 1 to 8."""
@@ -63,7 +62,7 @@ def assert_matches(program, module, **inputs):
 def test_a_text_model_at_any_batch_and_length(compiled, model):
     program, module = compiled(model), in_pytorch(TEXT[model])
     torch.manual_seed(0)
-    for batch, length in PAIRS:
+    for batch, length in (pair for pair in PAIRS if WHOLE or model == "minilm-dynamic" or pair[0] * pair[1] <= 512):
         kept = torch.tensor([length, *torch.randint(1, length + 1, (batch - 1,))])
         mask = (torch.arange(length) < kept[:, None]).long()
         assert_matches(program, module, input_ids=torch.randint(1000, 20000, (batch, length)), attention_mask=mask)
@@ -77,8 +76,8 @@ def test_resnet_at_any_batch_and_image_size(compiled):
 
 
 @pytest.mark.parametrize("target", VENDORS)
-def test_all_are_simulated(dawn, target):
-    models = {model for model, paired in pairs([*TEXT, "resnet50-dynamic"], VENDORS) if paired == target}
+def test_they_are_simulated(dawn, target):
+    models = set(share([*(TEXT if WHOLE else ["minilm-dynamic"]), "resnet50-dynamic"], target))
     options = [f"--target={target}", "--require=simulated", *(f"--only={model}" for model in sorted(models))]
     assert {result["model"] for result in json.loads(dawn("compile", ZOO, *options, "--json"))["results"]} == models
 

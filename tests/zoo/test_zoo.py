@@ -1,18 +1,21 @@
 """The six real models, through the command line. They are 1.8 GB of downloads."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from dawn_dist.stages.pipeline import STAGES
 from tests.runtime.test_gpu_compiled import audit
-from tests.zoo.extent import pairs
+from tests.zoo.extent import VENDORS, WHOLE, share
 
 pytestmark = pytest.mark.slow
 
 ZOO = Path(__file__).parents[2] / "examples/zoo.toml"
 MODELS = ["minilm", "bert", "distilgpt2", "smollm2", "resnet50", "vit"]
+NEWER = ["cuda:sm_90", "rocm:gfx942"]
+GPUS = [*product(VENDORS + NEWER * WHOLE, ["f32"]), *product(NEWER + VENDORS * WHOLE, ["f16"])]
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +44,9 @@ def test_ir_is_small_and_the_heavy_kernels_are_tuned(dawn, model):
     assert model != "bert" or len(kernels) <= 40
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype"), pairs(["cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942"], ["f32", "f16"])
-)
+@pytest.mark.parametrize(("target", "dtype"), GPUS)
 def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
-    models = [model for model in MODELS if dtype == "f32" or model != "resnet50"]
+    models = [model for model in share(MODELS, target) if dtype == "f32" or model != "resnet50"]
     options = [f"--target={target}", f"--dtype={dtype}", *(f"--only={model}" for model in models)]
     results = json.loads(dawn("compile", ZOO, *options, "--require=simulated", "--json"))["results"]
     assert {result["model"]: result["warnings"] for result in results} == {model: [] for model in models}
@@ -60,7 +61,7 @@ def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
         assert all(kernel["matrix_instruction"] for kernel in large)
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture
 def exported(request, dawn, gpu, tmp_path):
     dawn("compile", ZOO, "--only", request.param, "--target", gpu[1], "--to=link")
     dawn("export", request.param, "--target", gpu[1], "-o", path := tmp_path / "model.dawn")
@@ -68,6 +69,9 @@ def exported(request, dawn, gpu, tmp_path):
     path.unlink()
 
 
+@pytest.mark.parametrize(
+    ("gpu", "exported"), [(target, model) for target in VENDORS for model in share(MODELS, target)], indirect=True
+)
 def test_every_plan_is_launched_as_it_says(gpu, exported):
     timed = audit(gpu, exported)
     assert any(each.library_microseconds for each in timed)
