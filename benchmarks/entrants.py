@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import engines
@@ -21,7 +22,7 @@ from dawn_dist.frontends.sources import Kind
 from dawn_dist.frontends.zoo import Model
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Signature
-from dawn_dist.runtime import archive, comparison
+from dawn_dist.runtime import archive, comparison, host
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.targets import registry as targets
@@ -47,7 +48,8 @@ class Field:
     inputs: Path
     entrants: list[Entrant] = field(default_factory=list)
     compile_seconds: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By engine and setting."""
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Holds an engine's outputs to the framework's, as `verify` does."""
@@ -127,16 +129,17 @@ def _dimensions(path: Path, inputs: Inputs) -> dict[str, int]:
 
 def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[Entrant]:
     """Its compile time is that of the import and of the quicker setting."""
-    modules = {setting: folder / f"{setting}.vmfb" for setting in _IREE_SETTINGS}
-    if afresh or not any(module.exists() for module in modules.values()):
+    key = racing.short_digest(codec.encode((version("iree-base-compiler"), _IREE, _IREE_SETTINGS, host.processor())))
+    modules = {setting: folder / f"{setting}-{key}.vmfb" for setting in _IREE_SETTINGS}
+    if afresh or not all(module.exists() for module in modules.values()):
         opsets = {each.domain: each.version for each in onnx.load(path, load_external_data=False).opset_import}
         upgrade = [f"--opset-version={_IREE_OPSET}"] if opsets.get("", _IREE_OPSET) < _IREE_OPSET else []
 
-        def attempt(*command: str | Path) -> float:
+        def attempt(setting: str, *command: str | Path) -> float:
             try:
                 return _seconds(*command)
             except subprocess.CalledProcessError as error:
-                found.failures["IREE"] = next(
+                found.failures["IREE", setting] = next(
                     (line for line in error.stderr.splitlines() if "rror" in line), str(error)
                 )
                 return math.inf
@@ -145,10 +148,10 @@ def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[Entra
             module.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             text = Path(scratch) / "model.mlir"
-            seconds = attempt(_tool("iree-import-onnx"), path, *upgrade, "-o", text)
+            seconds = attempt("import", _tool("iree-import-onnx"), path, *upgrade, "-o", text)
             if math.isfinite(seconds):
                 command = _tool("iree-compile"), text, *_IREE
-                seconds += min(attempt(*command, *flags, "-o", modules[s]) for s, flags in _IREE_SETTINGS.items())
+                seconds += min(attempt(s, *command, *flags, "-o", modules[s]) for s, flags in _IREE_SETTINGS.items())
         if afresh and math.isfinite(seconds):
             found.compile_seconds["IREE"] = seconds
     return [Entrant("IREE", setting, str(module)) for setting, module in modules.items() if module.exists()]

@@ -1,4 +1,4 @@
-"""Times `dawn_dist.load` for each model of a zoo in fresh processes, and holds its peak memory to its weights.
+"""Times `dawn_dist.load` for each model of a zoo in fresh processes, and gives its peak memory beside its weights.
 
 python benchmarks/loading.py [ZOO] [--rounds N]
 """

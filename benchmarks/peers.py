@@ -8,12 +8,13 @@ other, and the fastest then takes turns with the other engines, since a shared m
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -40,8 +41,10 @@ SETTLE = 0.25
 
 
 class Runner:
+    """An entrant's process. Once that fails, the field has the cause, and each of its turns takes for ever."""
+
     def __init__(self, entrant: Entrant, field: Field) -> None:
-        self.entrant, self._field = entrant, field
+        self.entrant, self._field, self.has_failed = entrant, field, False
         command = [sys.executable, engines.__file__, json.dumps(asdict(entrant)), str(field.inputs)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.first_seconds: float = self.ask("start")
@@ -50,32 +53,34 @@ class Runner:
     def check(self) -> None:
         with tempfile.NamedTemporaryFile(suffix=".npz") as answers:
             self.ask("answer", answers.name)
-            mismatch = self._field.mismatch(list(np.load(answers.name).values()))
-        if mismatch:
-            self.close()
-            raise EngineError(mismatch)
+            if not self.has_failed and (mismatch := self._field.mismatch(list(np.load(answers.name).values()))):
+                self._fail(mismatch)
 
     def ask(self, *request: object) -> Any:
+        if self.has_failed:
+            return None
         assert self._process.stdin
         assert self._process.stdout
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
         answer, error = json.loads(self._process.stdout.readline() or '[null, "its process ended"]')
         if error:
-            self.close()
-            raise EngineError(error)
+            self._fail(error)
         return answer
 
     def turn(self, seconds: float) -> float:
         time.sleep(SETTLE)
-        return self.ask("turn", seconds)
+        return self.ask("turn", seconds) or math.inf
 
     def close(self) -> None:
         if self._process.returncode is None:
-            self._process.communicate()
+            with suppress(BrokenPipeError):
+                self._process.communicate()
 
-
-class EngineError(Exception):
-    pass
+    def _fail(self, cause: str) -> None:
+        self._field.failures[self.entrant.engine, self.entrant.setting] = cause
+        self.has_failed = True
+        self.close()
 
 
 def race(field: Field, options: argparse.Namespace) -> Standing:
@@ -84,43 +89,40 @@ def race(field: Field, options: argparse.Namespace) -> Standing:
         for engine in dict.fromkeys(entrant.engine for entrant in field.entrants):
             if best := fastest(field, engine, options, stack):
                 runners[engine] = best
-        if "Dawn" not in runners:
-            sys.exit(f"{field.model.name}: {field.failures['Dawn']}")
         turns = {engine: partial(runner.turn, options.seconds) for engine, runner in runners.items()}
         times = racing.take_turns(field.model.name, turns, options.rounds)
         results = {}
         for engine, runner in runners.items():
-            results[engine] = Result(
-                runner.entrant.setting, times[engine], runner.first_seconds, runner.ask("peak_mib")
-            )
+            peak_mib = runner.ask("peak_mib")
             runner.check()
+            if not runner.has_failed:
+                results[engine] = Result(runner.entrant.setting, times[engine], runner.first_seconds, peak_mib)
+        if "Dawn" not in results:
+            sys.exit(f"{field.model.name}: {field.failures['Dawn', '']}")
         operations = runners["PyTorch"].ask("arithmetic") if "PyTorch" in runners else None
-    failures = {engine: why for engine, why in field.failures.items() if engine not in results}
-    return Standing(field.model.name, results, field.compile_seconds, failures, operations)
+    return Standing(field.model.name, results, field.compile_seconds, field.failures, operations)
 
 
 def fastest(field: Field, engine: str, options: argparse.Namespace, stack: ExitStack) -> Runner | None:
     runners = []
     for entrant in (entrant for entrant in field.entrants if entrant.engine == engine):
-        try:
-            if entrant.setting == "freezing" and options.compile_time:
-                entrant = replace(entrant, cache=stack.enter_context(tempfile.TemporaryDirectory()))
-                cold = Runner(entrant, field)
+        if entrant.setting == "freezing" and options.compile_time:
+            entrant = replace(entrant, cache=stack.enter_context(tempfile.TemporaryDirectory()))
+            cold = Runner(entrant, field)
+            cold.close()
+            if not cold.has_failed:
                 field.compile_seconds[engine] = cold.first_seconds
-                cold.close()
-            runners.append(Runner(entrant, field))
-            stack.callback(runners[-1].close)
-        except EngineError as error:
-            field.failures[engine] = str(error)
+        runners.append(Runner(entrant, field))
+        stack.callback(runners[-1].close)
     if len(runners) > 1:
         trials = [[runner.turn(options.seconds / 2) for runner in runners] for _ in range(3)]
         best = dict(zip(runners, map(min, zip(*trials, strict=True)), strict=True))
-        runners.sort(key=best.__getitem__)
+        runners.sort(key=lambda runner: (runner.has_failed, best[runner]))
         found = ", ".join(f"{runner.entrant.setting} {best[runner]:.2f} ms" for runner in runners)
         print(f"{field.model.name}, {engine}: {found}", file=sys.stderr)
     for slower in runners[1:]:
         slower.close()
-    return runners[0] if runners else None
+    return None if runners[0].has_failed else runners[0]
 
 
 def main() -> None:
@@ -149,9 +151,13 @@ def main() -> None:
     racing.dawn("compile", options.zoo, "--require=verified", *choices, *["--tune"] * options.tune)
     # Not every engine can be told how many threads to use, but all inherit their cores.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    found = [race(entrants.prepare(model, options), options) for model in models]
-    most = peak.gflops(chips.best(host.architecture(), target.features), threads) if target.kind == "cpu" else None
-    print(standings.tables(found, host.describe_for(target), most))
+    found, peaks = [], []
+    for model in models:
+        found.append(race(entrants.prepare(model, options), options))
+        # A single measurement may fall in a slow spell, and make a share seem over 100%.
+        if target.kind == "cpu":
+            peaks.append(peak.gflops(chips.best(host.architecture(), target.features), threads))
+    print(standings.tables(found, host.describe_for(target), max(peaks, default=None)))
     if options.chart:
         standings.draw(found, options.chart)
     if alone := [standing.model for standing in found if standing.ratio is None]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from pathlib import Path
 
 _PACKAGES = ("onnxruntime", "iree-base-compiler", "torch", "jax")
@@ -37,7 +38,8 @@ class Standing:
     model: str
     results: dict[str, Result]
     compile_seconds: dict[str, float]
-    failures: dict[str, str]
+    failures: dict[tuple[str, str], str]
+    """By engine and setting."""
     operations: int | None
 
     @property
@@ -51,7 +53,7 @@ def tables(standings: Sequence[Standing], hardware: str, peak: float | None) -> 
     engines = _engines(standings)
 
     def cells(standing: Standing, text: Callable[[Result], str]) -> list[str]:
-        absent = dict.fromkeys(standing.failures, "fails")
+        absent = {engine: "fails" for engine, _ in standing.failures}
         return [text(standing.results[e]) if e in standing.results else absent.get(e, "") for e in engines]
 
     def share(standing: Standing) -> str:
@@ -70,7 +72,11 @@ def tables(standings: Sequence[Standing], hardware: str, peak: float | None) -> 
         _table(["To the first result; peak memory", *engines], starts),
         _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in standings)),
         *([_compile_table(standings)] if any(standing.compile_seconds for standing in standings) else []),
-        *(f"{engine} fails on {s.model}: `{why[:160]}`" for s in standings for engine, why in s.failures.items()),
+        *(
+            f"{', '.join(filter(None, entrant))}: fails on {s.model} with `{why[:160]}`"
+            for s in standings
+            for entrant, why in s.failures.items()
+        ),
         f"{hardware}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
     ]
     return "\n\n".join(parts)
@@ -120,7 +126,8 @@ def draw(standings: Sequence[Standing], path: Path) -> None:
 
 
 def _engines(standings: Sequence[Standing]) -> list[str]:
-    return list(dict.fromkeys(engine for standing in standings for engine in (*standing.results, *standing.failures)))
+    entered = ([*standing.results, *(engine for engine, _ in standing.failures)] for standing in standings)
+    return list(dict.fromkeys(chain.from_iterable(entered)))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
