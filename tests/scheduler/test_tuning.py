@@ -148,6 +148,18 @@ def test_every_candidate_of_a_convolution_and_of_a_batched_product_matches_the_d
     assert (len(found), [trial for each in found for trial in each.trials if trial.dropped]) == (2, [])
 
 
+@pytest.mark.slow
+def test_winograds_convolution_is_timed_beside_direct_ones(store):
+    torch.manual_seed(0)
+    dawn_dist.compile(
+        torch.nn.Conv2d(32, 32, 3, padding=1), (torch.randn(1, 32, 8, 8),), store=store.files.url, tune=True
+    )
+    (found,) = (row.tuning for row in kernels(stored_jobs.find(store, "Conv2d")) if row.tuning)
+    assert found.default.startswith("Winograd")
+    assert found.trials
+    assert not any(trial.dropped for trial in found.trials)
+
+
 def test_a_product_whose_size_depends_on_data_keeps_the_default(store):
     net = Function(lambda weight, x: x[x[:, 0] > 0] @ weight, [torch.randn(8, 16)])
     (job,) = drive(store, model(store, net), to="codegen", tune=True)[0].jobs

@@ -62,7 +62,7 @@ def assert_matches(program, module, **inputs):
 def test_a_text_model_at_any_batch_and_length(compiled, model):
     program, module = compiled(model), in_pytorch(TEXT[model])
     torch.manual_seed(0)
-    for batch, length in (pair for pair in PAIRS if WHOLE or model == "minilm-dynamic" or pair[0] * pair[1] <= 512):
+    for batch, length in (pair for pair in PAIRS if WHOLE or model == "minilm-dynamic" or pair[0] * pair[1] <= 640):
         kept = torch.tensor([length, *torch.randint(1, length + 1, (batch - 1,))])
         mask = (torch.arange(length) < kept[:, None]).long()
         assert_matches(program, module, input_ids=torch.randint(1000, 20000, (batch, length)), attention_mask=mask)
@@ -77,7 +77,7 @@ def test_resnet_at_any_batch_and_image_size(compiled):
 
 @pytest.mark.parametrize("target", VENDORS)
 def test_they_are_simulated(dawn, target):
-    models = set(share([*(TEXT if WHOLE else ["minilm-dynamic"]), "resnet50-dynamic"], target))
+    models = set(share([*(TEXT if WHOLE else ["minilm-dynamic", "distilgpt2-dynamic"]), "resnet50-dynamic"], target))
     options = [f"--target={target}", "--require=simulated", *(f"--only={model}" for model in sorted(models))]
     assert {result["model"] for result in json.loads(dawn("compile", ZOO, *options, "--json"))["results"]} == models
 

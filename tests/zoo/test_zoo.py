@@ -1,6 +1,8 @@
 """The six real models, through the command line. They are 1.8 GB of downloads."""
 
 import json
+import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 
@@ -16,6 +18,17 @@ ZOO = Path(__file__).parents[2] / "examples/zoo.toml"
 MODELS = ["minilm", "bert", "distilgpt2", "smollm2", "resnet50", "vit"]
 NEWER = ["cuda:sm_90", "rocm:gfx942"]
 GPUS = [*product(VENDORS + NEWER * WHOLE, ["f32"]), *product(NEWER + VENDORS * WHOLE, ["f16"])]
+CALL_ONCE = """
+import sys
+import dawn_dist
+from dawn_dist.runtime import archive
+from dawn_dist.runtime.reference import read_tensors
+program = dawn_dist.load(sys.argv[1], threads=2)
+with archive.opened(sys.argv[1]) as file:
+    program(*read_tensors(file.reference().examples[0].inputs, file.read))
+    print(sum(spec.nbytes for spec in file.linked().plan.signature.weights))
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +57,19 @@ def test_ir_is_small_and_the_heavy_kernels_are_tuned(dawn, model):
     assert model != "bert" or len(kernels) <= 40
 
 
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("model", MODELS)
+def test_a_program_needs_little_more_memory_than_its_weights(dawn, model, tmp_path):
+    dawn("export", model, "--target=cpu", "-o", path := tmp_path / "model.dawn")
+    done = subprocess.run([sys.executable, "-c", CALL_ONCE, path], capture_output=True, text=True, check=True)
+    path.unlink()
+    weights, peak_kib = map(int, done.stdout.split())
+    assert peak_kib * 1024 <= 1.2 * weights + 150e6
+
+
 @pytest.mark.parametrize(("target", "dtype"), GPUS)
 def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
-    models = [model for model in share(MODELS, target) if dtype == "f32" or model != "resnet50"]
+    models = [model for model in share(MODELS, target, dtype) if dtype == "f32" or model != "resnet50"]
     options = [f"--target={target}", f"--dtype={dtype}", *(f"--only={model}" for model in models)]
     results = json.loads(dawn("compile", ZOO, *options, "--require=simulated", "--json"))["results"]
     assert {result["model"]: result["warnings"] for result in results} == {model: [] for model in models}
