@@ -10,10 +10,10 @@ from tests.runtime.conftest import gpu, pytest_pyfunc_call, stand_in_libraries  
 def dawn(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
 
-    def run(*arguments):
+    def run(*arguments, statuses=(0,)):
         command = [sys.executable, "-m", "dawn_dist", *map(str, arguments), "--store", store]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode in statuses, done.stdout + done.stderr
         return done.stdout
 
     return run
