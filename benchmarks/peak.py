@@ -4,28 +4,38 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from dawn_dist.runtime.cpu.code import Code
 from dawn_dist.targets import machine
 from dawn_dist.targets.cpu.chips import Chip
 
 _CHAINS = 12
 """Independent sums: more than any core has multiply-adds in flight, and no more than AVX2 has registers for."""
-_TRIPS, _ROUNDS = 20_000_000, 5
+_TRIPS, _BURSTS = 400_000, 600
+"""A burst lasts about a millisecond."""
+_WINDOW = 0.005
+"""Seconds. A busy host slows every longer stretch, and a peak that reads low would flatter each share of it."""
 
 
 def gflops(chip: Chip, threads: int) -> float:
-    """The best of several rounds of nothing but float32 multiply-adds on registers."""
+    """What the threads do together in their best window, with nothing but float32 multiply-adds on registers."""
     code, lanes = Code(), chip.lanes("f32")
     (address,) = code.load("the peak", machine.emit(_loop(lanes), chip.target)[1], "spin")
     spin = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(address)
-    best = float("inf")
+
+    def burst_ends(_: int) -> list[float]:
+        data, ends = (ctypes.c_float * (lanes * (_CHAINS + 1)))(), [time.perf_counter()]
+        for _ in range(_BURSTS):
+            spin(_TRIPS, data)
+            ends.append(time.perf_counter())
+        return ends
+
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_ROUNDS):
-            buffers = [(ctypes.c_float * (lanes * (_CHAINS + 1)))() for _ in range(threads)]
-            begun = time.perf_counter()
-            list(pool.map(spin, [_TRIPS] * threads, buffers))
-            best = min(best, time.perf_counter() - begun)
-    return 2 * lanes * _CHAINS * _TRIPS * threads / best / 1e9
+        clocks = list(pool.map(burst_ends, range(threads)))
+    starts, done = np.concatenate(clocks), np.arange(_BURSTS + 1)
+    bursts = np.sum([np.interp(starts + _WINDOW, ends, done) - np.interp(starts, ends, done) for ends in clocks], 0)
+    return 2 * lanes * _CHAINS * _TRIPS * float(bursts.max()) / _WINDOW / 1e9
 
 
 def _loop(lanes: int) -> str:
