@@ -61,7 +61,8 @@ def _onnx_runtime(entrant: Entrant, inputs: Inputs) -> Call:
 def _iree(entrant: Entrant, inputs: Inputs) -> Call:
     from iree import runtime
 
-    runtime.flags.parse_flags(f"--task_topology_group_count={host.threads()}")
+    # A worker's default stack is smaller than what `entrants` lets IREE's compiler put there.
+    runtime.flags.parse_flags(f"--task_topology_group_count={host.threads()}", "--task_worker_stack_size=1048576")
     config = runtime.Config("local-task" if host.threads() > 1 else "local-sync")
     loaded = runtime.VmModule.mmap(config.vm_instance, entrant.argument)
     name = next(name for name in loaded.function_names if not name.startswith("__") and "$" not in name)
