@@ -82,7 +82,7 @@ def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
         large = [kernel for kernel in products if len(written[kernel["id"]]) > 1]
         assert len(large) >= 5
         assert all(kernel["matrix_instruction"] for kernel in large)
-    missed = [result for result in results if result["status"] != "simulated"]
+    missed = [result for result in results if result["status"] not in ("simulated", "verified")]
     assert all(map(is_the_documented_miss, missed)), [result["error"] or result["reason"] for result in missed]
     if missed:
         pytest.xfail(missed[0]["error"])
