@@ -7,6 +7,7 @@ from typer import Option
 
 from dawn_dist import __version__
 from dawn_dist.cli import doctor, reading, running, tracing, triaging, upkeep
+from dawn_dist.cli.options import Command
 
 app = typer.Typer(
     help="Compile a zoo of models, and read every stage's IR.\n\nExample: dawn compile examples/demo.toml",
@@ -49,3 +50,6 @@ app.command()(triaging.triage)
 app.command()(upkeep.gc)
 app.command()(upkeep.fsck)
 app.command()(doctor.doctor)
+
+for registered in app.registered_commands:
+    registered.cls = Command

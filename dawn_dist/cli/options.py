@@ -1,11 +1,14 @@
 """The arguments and options that several commands share."""
 
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from dawn_dist.cli import completion
+from dawn_dist.errors import UsageError
 
 if TYPE_CHECKING:
     from dawn_dist.inspect.jobs import StoredJob
@@ -43,6 +46,24 @@ Kernel = Annotated[str | None, Option(metavar="K", help="A kernel's id, or the s
 Part = Annotated[str | None, Option(metavar="P", help="A part other than the stage's main text.")]
 Trust = Annotated[bool, Option("--trust", help="Replay customised stages too, which runs code that the store holds.")]
 Expect = Annotated[Path | None, Option(metavar="FILE", help="Known failures. Only a change from them is one.")]
+
+
+class Command(TyperCommand):
+    """Refuses a second value for an option that takes one. Left alone, the parser keeps the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            takes_one = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+            if takes_one and times > 1 and not ctx.resilient_parsing:
+                raise UsageError(f"{option.opts[0]} is given {times} times, and `dawn {self.name}` takes only one")
+        return super().parse_args(ctx, args)
+
+
+def one_run(argument: str | None, option: str | None) -> str | None:
+    if argument and option:
+        raise UsageError(f"the run is given twice, as {argument!r} and as --run {option!r}; leave one out")
+    return argument or option
 
 
 def find_job(store: str, model: str, target: str | None, run: str | None) -> "StoredJob":

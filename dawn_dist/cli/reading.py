@@ -22,6 +22,7 @@ from dawn_dist.cli.options import (
     Wait,
     WhichRun,
     find_job,
+    one_run,
 )
 
 
@@ -49,7 +50,7 @@ def status(run: WhichRun = None, named: RunOption = None, store: StoreUrl = STOR
     from dawn_dist.artifacts.store import Store
     from dawn_dist.cli import results
 
-    raise typer.Exit(results.run(Store.open(store).runs.find(run or named), json))
+    raise typer.Exit(results.run(Store.open(store).runs.find(one_run(run, named)), json))
 
 
 def show(
@@ -163,7 +164,7 @@ def serve(
     trust: Trust = False,
     store: StoreUrl = STORE,
 ) -> None:
-    """Show the store as a web page, on this machine only.
+    """Show the store as a web page, on this machine only, to whoever has the address that it prints.
 
     Example: dawn serve --store s3://bucket/dawn
     """

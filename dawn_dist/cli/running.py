@@ -26,6 +26,7 @@ from dawn_dist.cli.options import (
     Wait,
     WhichRun,
     find_job,
+    one_run,
 )
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def resume(
     known = triaging.read_known(expect)
     limits = orders.make((), time_limits=time_limit or (), memory_limits=memory_limit or ())
     with venue(address, wait) as where:
-        child = driver.resume(store, run or named, limits, where)
+        child = driver.resume(store, one_run(run, named), limits, where)
     raise typer.Exit(triaging.conclude(child, known, json))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from dawn_dist.cli.options import STORE, Expect, Json, RunOption, StoreUrl, WhichRun
+from dawn_dist.cli.options import STORE, Expect, Json, RunOption, StoreUrl, WhichRun, one_run
 
 if TYPE_CHECKING:
     from dawn_dist.artifacts.runs import Run
@@ -33,7 +33,7 @@ def triage(
 
     if update and not expect:
         raise typer.BadParameter("--update needs --expect FILE")
-    report = runs.report(Store.open(store).runs.find(run or named))
+    report = runs.report(Store.open(store).runs.find(one_run(run, named)))
     if update and expect:
         _write(expect, triage.updated(triage.read_known(expect) if expect.exists() else {}, report))
     found = triage.triage(report, read_known(expect))

@@ -119,9 +119,12 @@ def read_models(
 def parse_limits(key: str, texts: Sequence[str]) -> dict[str, Any]:
     """By stage. Each text is a limit, or `STAGE=` and a limit, which goes before one for all stages."""
     by_stage: dict[str, Any] = {}
+    stages = [text.rpartition("=")[0].strip() for text in texts]
     for text in sorted(texts, key=lambda text: "=" in text):
         stage, equals, limit = text.rpartition("=")
         with at(f"--{key.replace('_', '-')}"):
+            if stages.count(stage.strip()) > 1:
+                raise UsageError(f"the limit for {stage.strip() or 'all stages'} is given twice")
             by_stage |= settings.READERS[key]({stage.strip(): limit} if equals else limit)
     return by_stage
 

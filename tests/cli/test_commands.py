@@ -113,6 +113,13 @@ def op_id(dawn, kind):
         (f"bench Net --target {FOREIGN}", "cannot run here"),
         ("bench Net --threads 0", "threads"),
         ("export Net", "--output"),
+        (f"export Net -o net.dawn --target cpu --target={FOREIGN}", "--target is given 2 times"),
+        ("export Net -o net.dawn --output other.dawn", "--output is given 2 times"),
+        ("status first --run second", "the run is given twice"),
+        ("resume first --run second", "the run is given twice"),
+        ("triage first --run second", "the run is given twice"),
+        ("compile zoo.toml --time-limit 5m --time-limit 1h", "twice"),
+        ("compile zoo.toml --memory-limit llvm=1G --memory-limit llvm=2G", "twice"),
         ("export Net -o absent/net.dawn", "cannot write"),
         ("export Net -o .", "it is a folder"),
     ],
@@ -121,6 +128,21 @@ def test_bad_usage_is_one_line_and_status_2(dawn, line, message):
     done = dawn(line, status=2)
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_no_option_drops_one_of_two_values(dawn, command):
+    parameters = typer.main.get_command(app).commands[command].params
+    options = [each for each in parameters if each.param_type_name == "option" and not each.is_flag]
+    required = [each for each in parameters if each.required]
+    needed = [word for each in required for word in ([each.opts[0], "x"] if each in options else ["x"])]
+    assert options
+    for option in options:
+        twice = [option.opts[0], "1", option.opts[0], "2"]
+        if option.multiple:
+            assert list(check_dawn(["dawn", command, *needed, *twice])[option.name]) == ["1", "2"]
+        else:
+            assert f"{option.opts[0]} is given 2 times" in dawn(" ".join([command, *twice]), status=2).stderr
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
@@ -138,6 +160,7 @@ def test_every_help_has_an_example_that_the_command_takes(dawn, command):
         ("dawn show N", "Net"),
         ("dawn show --store absent N", ""),
         ("dawn show Net li", "linalg link"),
+        ("dawn show Net --run a --run b li", "linalg link"),
     ],
 )
 def test_the_shell_is_offered_commands_options_and_values(dawn, monkeypatch, typed, offered):

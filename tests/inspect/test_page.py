@@ -3,6 +3,8 @@
 import http.client
 import shutil
 import threading
+from contextlib import closing
+from itertools import product
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.artifacts.runs import ModelRequest, Order, Snapshot, State
 from dawn_dist.inspect.page.server import Server
+from dawn_dist.inspect.page.views import VIEWS
 from tests.inspect.net import EXP, SQRT
 from tests.inspect.test_diff import plant_fault
 
@@ -42,14 +45,15 @@ def page(browser, server):
     with browser.new_context(base_url=server.url, viewport={"width": 1440, "height": 900}) as context:
         opened, faults = context.new_page(), []
         opened.on("pageerror", faults.append)
-        opened.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        root = server.url.partition("?")[0]
+        opened.on("request", lambda request: request.url.startswith(root) or faults.append(request.url))
         yield opened
     assert faults == []
 
 
 def test_a_click_lights_up_an_ops_lines_in_every_pane_and_has_an_address(page, tmp_path):
     before = sorted((tmp_path / "store").rglob("*"))
-    page.goto("/")
+    page.goto("#")
     page.get_by_role("row").filter(has_text="rocm:gfx90a").get_by_role("link", name="net").click()
     page.locator("#import .scroller").evaluate("scroller => scroller.scrollTop = 1e6")
     page.locator("#import .rows > div", has_text="aten.sqrt").click()
@@ -71,14 +75,14 @@ def test_a_click_lights_up_an_ops_lines_in_every_pane_and_has_an_address(page, t
 
 
 def test_kernels_the_timeline_and_a_run_diff(page, dawn, tmp_path):
-    page.goto("/#view=kernels&model=net&target=cpu")
+    page.goto("#view=kernels&model=net&target=cpu")
     expect(page.get_by_role("row").filter(has_text="contraction")).to_contain_text(" ms")
     page.get_by_role("link", name="timeline").click()
     executed = dawn("status --json")["stages"]["executed"]
     expect(page.locator("main h2")).to_contain_text(f"{executed} stages")
 
     plant_fault(dawn, tmp_path, "llvm", "cpu")
-    page.goto("/#view=diff")
+    page.goto("#view=diff")
     page.get_by_role("link", name="llvm (").click()
     expect(page.locator(".minus").first).to_contain_text("3.000000e+00")
     expect(page.locator(".plus").first).to_contain_text("5.000000e+00")
@@ -88,7 +92,7 @@ def test_a_live_run_of_two_thousand_jobs_follows_its_snapshot_and_names_stay_tex
     names = [*(f"net{number}" for number in range(1999)), "<img src=x onerror=alert(1)>"]
     request = store.runs.start(Order(name="<b>bold</b>"), tuple(ModelRequest(name, {}, ("cpu",)) for name in names))
     first = Snapshot.first(request)
-    page.goto("/")
+    page.goto("#")
     expect(page.locator("main")).to_contain_text("2000 waiting")
     failed = replace(first.jobs[-1], status=Status.FAILED, stage="llvm", failure=Failure("llvm", "<i>no</i>"))
     done = (replace(job, status=Status.VERIFIED, stage="verify") for job in first.jobs[:-1])
@@ -104,14 +108,14 @@ def test_only_the_lines_in_sight_of_fifty_thousand_are_in_the_page(page, dawn, t
     notes = "".join(f"// note {number}\n" for number in range(50_000))
     (tmp_path / "long.mlir").write_text(dawn("show net linalg --target cpu") + notes)
     dawn("rerun net --target cpu --from linalg --to linalg --ir long.mlir")
-    page.goto("/#view=code&model=net")
+    page.goto("#view=code&model=net")
     page.locator("#linalg .scroller").evaluate("scroller => scroller.scrollTop = 1e7")
     expect(page.locator("#linalg .rows > div").last).to_contain_text("note 49999")
     assert page.locator(".rows > div").count() < 200
 
 
 def test_a_long_list_of_choices_is_filled_when_it_is_used(page):
-    page.goto("/")
+    page.goto("#")
     page.evaluate("""async () => {
         const { choice } = await import("./parts.js");
         document.body.append(choice("many", Array.from({ length: 1000 }, (_, n) => [n, `item ${n}`]), 700, () => {}));
@@ -124,7 +128,7 @@ def test_a_long_list_of_choices_is_filled_when_it_is_used(page):
 
 
 def test_it_follows_the_dark_mode_and_explains_a_bad_address(page):
-    page.goto("/#view=code&model=nett")
+    page.goto("#view=code&model=nett")
     expect(page.get_by_role("alert")).to_contain_text("did you mean 'net'")
     expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     page.emulate_media(color_scheme="dark")
@@ -134,15 +138,33 @@ def test_it_follows_the_dark_mode_and_explains_a_bad_address(page):
 @pytest.mark.parametrize(
     ("method", "path", "host", "status"),
     [
-        ("GET", "/api/runs", "localhost", 200),
-        ("GET", "/api/runs", "elsewhere.example", 403),
-        ("POST", "/api/runs", "localhost", 501),
-        ("GET", "/../server.py", "localhost", 404),
-        ("GET", "/api/text?model=net", "localhost", 400),
+        ("GET", "/api/runs?token={}", "localhost", 200),
+        ("GET", "/api/runs?token={}", "elsewhere.example", 403),
+        ("POST", "/api/runs?token={}", "localhost", 501),
+        ("GET", "/../server.py?token={}", "localhost", 404),
+        ("GET", "/api/text?model=net&token={}", "localhost", 400),
     ],
 )
 def test_the_server_only_reads_and_only_under_its_own_name(server, method, path, host, status):
-    connection = http.client.HTTPConnection(*server.server_address)
-    connection.request(method, path, headers={"Host": host})
-    assert connection.getresponse().status == status
-    connection.close()
+    assert request(server, path.format(server.token), method, host)[0] == status
+
+
+def request(server, path, method="GET", host="localhost"):
+    with closing(http.client.HTTPConnection(*server.server_address)) as connection:
+        connection.request(method, path, headers={"Host": host})
+        response = connection.getresponse()
+        return response.status, f"{response.headers}{response.read().decode()}"
+
+
+def test_without_its_token_the_server_tells_nothing(server, store):
+    with Server(store, 0) as other:
+        wrong = ["", "token=", f"token={server.token[:-1]}", f"token={other.token}", "token=%C3%A9%FF"]
+    for view, token, host in product(VIEWS, wrong, ("localhost", "elsewhere.example")):
+        status, answer = request(server, f"{view}?model=net&target=cpu&{token}", host=host)
+        assert (status, server.token in answer) == (403, False)
+    assert not any(server.token in request(server, path)[1] for path in ("/", *server.files))
+
+
+def test_an_address_without_the_token_says_what_to_do(page):
+    page.goto("/")
+    expect(page.get_by_role("alert")).to_contain_text("the whole address that `dawn serve` printed")

@@ -20,8 +20,10 @@ export const link = (fields, ...children) => element("a", { href: address(fields
 
 export const go = (changes) => location.assign(address({ ...place(), ...changes }));
 
+const token = new URLSearchParams(location.search).get("token");
+
 export async function ask(view, fields = {}) {
-  const response = await fetch(`api/${view}?${encoded(fields)}`);
+  const response = await fetch(`api/${view}?${encoded({ ...fields, token })}`);
   const answer = await response.json();
   if (!response.ok) throw new Error(answer.error);
   return answer;
