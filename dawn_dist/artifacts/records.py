@@ -146,6 +146,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     node: str | None = None
     output: str = ""
     """The end of what the stage's process printed, with the traceback if it was not a `StageError`."""
+    started: float | None = None
+    """None unless a worker executed the stage and saw it fail."""
+    seconds: float = 0
 
     def describe(self) -> str:
         places = (

@@ -107,6 +107,21 @@ class RunRequest(Struct, frozen=True):
     started: float
 
 
+class FailedStage(Struct, frozen=True):
+    """An execution that left no record."""
+
+    stage: str
+    node: str | None
+    started: float
+    seconds: float
+
+    @staticmethod
+    def of(failure: Failure | None) -> "tuple[FailedStage, ...]":
+        if failure is None or failure.started is None:
+            return ()
+        return (FailedStage(failure.stage, failure.node, failure.started, failure.seconds),)
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     model: str
     target: str
@@ -119,6 +134,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     products: Products = Products()
     reason: str | None = None
     failure: Failure | None = None
+    failed_stages: tuple[FailedStage, ...] = ()
+    """All that failed after `import`: several kernels may, and so may a candidate of tuning in a job that succeeds."""
     import_cause: str | None = None
     """Why a stored import of the same key could not be used."""
     changed: tuple[str, ...] | None = None

@@ -12,6 +12,7 @@ from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.launches import Launch, Plan
 from dawn_dist.plan.model import Op
 
+_IDS = re.compile(r"[0-9]+(?:,[0-9]+)+")
 _SOURCE = re.compile(r"(?P<file>.+\.\w+)(?::(?P<line>[0-9]+))")
 
 
@@ -74,8 +75,10 @@ def rows(stored: StoredJob, ops: Collection[Op] | None = None) -> list[OpRow]:
 
 
 def select(stored: StoredJob, spelling: str) -> list[Op]:
-    """The ops that an id, a name, a module's path, a kind, a function or `file.py:line` means, in that order."""
+    """The ops that ids, a name, a module's path, a kind, a function or `file.py:line` means, in that order."""
     ops, model = stored.ops.ops, stored.job.model
+    if _IDS.fullmatch(spelling):
+        return [op for each in dict.fromkeys(spelling.split(",")) for op in select(stored, each)]
     if spelling.isascii() and spelling.isdecimal():
         if len(spelling) > 12 or not 1 <= int(spelling) <= len(ops):
             raise UsageError(f"unknown op {spelling}; the ops of {model} have the ids 1 to {len(ops)}")

@@ -136,7 +136,7 @@ def read_structured(
     block = op.regions[0].blocks[0]
     for argument, operand, mapping in zip(block.arguments, operands, maps, strict=True):
         index = [affine(result, loops) for result in mapping.results]
-        place = modules.lines(argument.location) or origins
+        place = modules.positions(argument.location) or origins
         scope.values[argument] = operand.at(index, place) if isinstance(operand, Tensor) else operand
     initial = [scope.values[argument] for argument in block.arguments[first_output:]]
     yielded, conditions = scope.read_block(block, origins)

@@ -16,6 +16,7 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 
 _LINE = re.compile(r'"(?:op|kernel)":(\d+):')
+_POSITION = re.compile(r'"kernel":(\d+):')
 _KERNELS_IN_A_CONTEXT = 100
 """A context never frees a type or an attribute."""
 _uses = count()
@@ -106,6 +107,11 @@ def location_of(positions: Sequence[int]) -> ir.Location:
 def lines(location: ir.Location) -> tuple[int, ...]:
     """The op ids, or in a kernel the positions, that a location names. Rewrites fuse several into one."""
     return tuple(map(int, _LINE.findall(str(location))))
+
+
+def positions(location: ir.Location) -> tuple[int, ...]:
+    """Only those in a kernel. In a model, a body's argument has the location of the op that made its tensor."""
+    return tuple(map(int, _POSITION.findall(str(location))))
 
 
 def line(location: ir.Location) -> int | None:

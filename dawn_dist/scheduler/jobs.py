@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Status, Summary, Tuned
-from dawn_dist.artifacts.runs import Job, ModelRequest, Order
+from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, Order
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Kernel, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
@@ -232,6 +232,8 @@ class Walk:
         if isinstance(outcome, Done):
             self._graph.progress.reused([outcome.pin])
             self._done.append(outcome)
+        if isinstance(outcome, Failure):
+            self._job = replace(self._job, failed_stages=(*self._job.failed_stages, *FailedStage.of(outcome)))
         assert isinstance(outcome, Done | Failure)
         return outcome
 

@@ -68,13 +68,16 @@ class _Worker:
     def follow(self, first: Chain) -> Iterator[Outcome]:
         chain: Chain | None = first
         while chain and not self._stop.is_set():
+            started = time.time()
             try:
                 outcome = self._step(chain)
             except LostBlobError as error:
                 outcome = Lost(error.digest)
             except (StoreError, OSError) as error:
                 outcome = Setback(str(error))
-            yield structs.replace(outcome, node=self._node) if isinstance(outcome, Failure) else outcome
+            if isinstance(outcome, Failure):
+                outcome = structs.replace(outcome, node=self._node, started=started, seconds=time.time() - started)
+            yield outcome
             chain = chain.after(outcome.record) if isinstance(outcome, Done) else None
 
     def _step(self, chain: Chain) -> Outcome:

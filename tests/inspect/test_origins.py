@@ -18,6 +18,7 @@ from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import OpTable
 from dawn_dist.targets import registry
 from tests.compiling import TARGETS, VENDORS, Blobs, Function, imported, run_stage
+from tests.importing import from_file
 
 CHIPS = ("x86-64-v3", "x86-64-v4", "aarch64", *VENDORS)
 # No tile divides these sizes, so the code for the edges is compared too.
@@ -155,3 +156,55 @@ def test_the_ops_in_a_branch_have_positions_of_their_own():
             f"aten.{name}.default"
         ]
     assert not any(op.source.startswith("<") for op in ops)
+
+
+def test_a_kernel_that_reads_an_ops_result_does_not_claim_the_op():
+    parts, blobs = lowered(Function(lambda a, b: (a @ b).sum(0).exp()), [torch.rand(32, 32), torch.rand(32, 32)])
+    ops = codec.decode(blobs[parts["import.ops"]], OpTable)
+    plan, _ = partitioned(parts, blobs, "x86-64-v3")
+    assert {ops[op].name for held in plan.call[-1].origins for op in held} == {"sum_1", "exp"}
+
+
+NAMED = """\
+!m = tensor<8x8xf32>
+func.func @main(%a: !m, %b: !m, %c: tensor<8xf32>) -> tensor<8xf32> {
+  %e = tensor.empty() : !m
+  %n = arith.constant 0 : index
+  %one = arith.constant 1 : index
+  %three = arith.constant 3 : index
+  %0 = linalg.matmul ins(%a, %b : !m, !m) outs(%a : !m) -> !m
+  %1 = linalg.broadcast ins(%c : tensor<8xf32>) outs(%e : !m) dimensions = [0]
+  %2 = linalg.elementwise kind=#linalg.elementwise_kind<sub> ins(%0, %1 : !m, !m) outs(%e : !m) -> !m
+  %3 = linalg.transpose ins(%2 : !m) outs(%e : !m) permutation = [1, 0]
+  %4 = linalg.map { math.sin } ins(%3 : !m) outs(%e : !m)
+  %5 = linalg.softmax dimension(1) ins(%4 : !m) outs(%e : !m) -> !m
+  %6 = scf.for %i = %n to %three step %one iter_args(%x = %5) -> !m {
+    %root = linalg.elementwise kind=#linalg.elementwise_kind<sqrt> ins(%x : !m) outs(%e : !m) -> !m
+    scf.yield %root : !m
+  }
+  %7 = linalg.reduce { arith.minimumf } ins(%6 : !m) outs(%c : tensor<8xf32>) dimensions = [0]
+  return %7 : tensor<8xf32>
+}
+"""
+
+
+def test_named_linalg_ops_in_a_file_keep_their_lines(tmp_path):
+    (tmp_path / "named.mlir").write_text(NAMED)
+    model = from_file(tmp_path / "named.mlir")
+    parts = model.parts | run_stage("linalg", model.parts, model.blobs)
+
+    def sources(ids):
+        return " ".join(NAMED.splitlines()[int(model.ops[op - 1].source.rpartition(":")[2]) - 1] for op in set(ids))
+
+    code = [line for line in lines.read(model.blobs[parts["linalg.ir"]].decode(), Language.MLIR) if line.is_code]
+    assert [line.text.split()[0] for line in code if not line.places and "tensor.empty" not in line.text] == ["return"]
+    made_by = {"arith.mulf": "matmul", "math.sin": "map", "math.exp": "softmax", "arith.minimumf": "reduce"}
+    for arithmetic, named in made_by.items():
+        assert f"linalg.{named} " in sources(op for line in code if arithmetic in line.text for op in line.places)
+
+    plan, texts = partitioned(parts, model.blobs, "x86-64-v3")
+    (loop,) = (launch for launch in plan.call if "scf.for" in texts[launch.kernel])
+    roots = [line for line in instructions(tracked(texts[loop.kernel], "x86-64-v3")[0]) if "sqrt" in line.text]
+    assert roots
+    for line in roots:
+        assert "<sqrt>" in sources(op for place in line.places for op in loop.origins[place - 1])

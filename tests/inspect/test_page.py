@@ -6,6 +6,7 @@ import threading
 from contextlib import closing
 from itertools import product
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
@@ -14,10 +15,37 @@ from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.artifacts.runs import ModelRequest, Order, Snapshot, State
 from dawn_dist.inspect.page.server import Server
 from dawn_dist.inspect.page.views import VIEWS
+from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler.executors import InProcess
 from tests.inspect.net import EXP, SQRT
 from tests.inspect.test_diff import plant_fault
 
 PANES = ["import", "linalg", "partition", "schedule", "llvm", "codegen"]
+HEADS = """\
+import torch
+
+class Heads(torch.nn.Module):
+    def forward(self, *qkv):
+        heads = [x.view(1, 16, 2, 32).transpose(1, 2) for x in qkv]
+        return torch.nn.functional.scaled_dot_product_attention(*heads)
+
+def build():
+    return Heads(), tuple(torch.randn(1, 16, 64) for _ in range(3))
+"""
+SINES = """\
+func.func @main(%x: tensor<4xf32>, %y: tensor<9xf32>) -> (tensor<4xf32>, tensor<9xf32>) {
+  %a = math.sin %x : tensor<4xf32>
+  %b = math.sin %y : tensor<9xf32>
+  return %a, %b : tensor<4xf32>, tensor<9xf32>
+}
+"""
+TANH = """\
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = math.tanh %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+"""
+FAILING = {"cut.mlir": SINES[:40], "sines.mlir": SINES, "sines_too.mlir": SINES, "wrong.mlir": TANH}
 expect.set_options(timeout=60_000)
 
 
@@ -86,6 +114,39 @@ def test_kernels_the_timeline_and_a_run_diff(page, dawn, tmp_path):
     page.get_by_role("link", name="llvm (").click()
     expect(page.locator(".minus").first).to_contain_text("3.000000e+00")
     expect(page.locator(".plus").first).to_contain_text("5.000000e+00")
+
+
+def test_a_line_names_all_its_ops_and_the_one_that_does_the_work_first(page, dawn, store, tmp_path):
+    (tmp_path / "heads.py").write_text(HEADS)
+    order = orders.make(["heads.py"], to="codegen")
+    driver.drive(store, order, orders.read(order), InProcess())
+    (held,) = (kernel["ops"] for kernel in dawn("kernels heads --json") if kernel["class"] == "attention")
+    assert len(held) > 2
+    page.goto(f"#view=code&model=heads&op={held[0]}")
+    page.locator("#codegen .lit").first.click()
+    expect(page.locator(".origin b")).to_have_count(len(held))
+    expect(page.locator(".origin b").first).to_contain_text("scaled_dot_product_attention")
+    page.locator("#partition").get_by_role("link", name="passes").click()
+    expect(page.locator(".minus", has_text="attention").first).to_be_attached()
+
+
+def test_the_timeline_has_every_stage_that_failed(page, dawn, store, plant, tmp_path):
+    plant(schedule="faulty_schedule")
+    for name, text in FAILING.items():
+        (tmp_path / name).write_text(text)
+    np.savez(tmp_path / "wrong.npz", arg0=np.ones(4, np.float32), output0=np.zeros(4, np.float32))
+    order = orders.make(list(FAILING))
+    driver.drive(store, order, orders.read(order), InProcess())
+    page.goto("#view=timeline")
+    expect(page.locator("main h2")).to_contain_text(f"{dawn('status --json', 1)['stages']['executed']} stages")
+    rows = [text.split()[:3] for text in page.locator("tbody tr").all_inner_texts()]
+    # The two models of sines share both their kernels.
+    assert sorted((model.removesuffix("_too"), stage) for model, _, stage in rows) == [
+        ("cut", "import"),
+        ("sines", "schedule"),
+        ("sines", "schedule"),
+        ("wrong", "verify"),
+    ]
 
 
 def test_a_live_run_of_two_thousand_jobs_follows_its_snapshot_and_names_stay_text(page, store):

@@ -36,6 +36,7 @@ def test_an_op_is_named_by_id_name_kind_module_or_line(dawn):
     (root,) = dawn(f"ops net {SQRT} --target cpu --json")
     for spelling in (root["id"], root["name"], root["kind"], root["source"], f"./{SQRT}"):
         assert dawn(f"ops net {spelling} --target cpu --json") == [root]
+    assert [op["id"] for op in dawn("ops net 3,1,3 --target cpu --json")] == [3, 1]
     assert dawn(f"ops net {SECOND} --target cpu --json") == dawn("ops net second --target cpu --json")
 
 

@@ -10,7 +10,11 @@ from dawn_dist.frontends.mlir import constants, types
 from dawn_dist.ir import modules
 from dawn_dist.plan.model import Op, OpTable
 
-_CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if", "tosa.cond_if", "tosa.while_loop", "torch.prim.")
+_CONTROL_FLOW = (
+    *("stablehlo.while", "stablehlo.case", "stablehlo.if"),
+    *("tosa.cond_if", "tosa.while_loop"),
+    *("torch.prim.", "scf."),
+)
 """Their regions hold ops on tensors. Any other region is the arithmetic of its op, and shares that op's id."""
 _NOT_OPS = (*constants.HOLDERS, "tosa.const_shape", "torch.constant.", "torch.prim.ListConstruct", "tensor.empty")
 _PARSED = "-"

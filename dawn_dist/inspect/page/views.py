@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from dawn_dist.artifacts.records import Record
-from dawn_dist.artifacts.runs import Job, Run
+from dawn_dist.artifacts.records import Record, Status
+from dawn_dist.artifacts.runs import FailedStage, Job, Run
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
 from dawn_dist.inspect import artifacts, diff, jobs, lines, ops, passes, runs
@@ -69,6 +69,7 @@ class Span(Struct, frozen=True):
     target: str
     start: float
     seconds: float
+    failed: bool
 
 
 class Launched(Struct, frozen=True):
@@ -97,8 +98,13 @@ def _runs(query: Query) -> list[Listed]:
 
 
 def _timeline(query: Query) -> list[Span]:
-    """A record that several jobs share is read once, and goes to the last of them."""
+    """An execution that several jobs share counts once, and goes to the last of them."""
     store, run = query.store, query.run()
+
+    def span(job: Job, stage: str, node: str, done: Record | FailedStage) -> Span:
+        # A program that does not match its reference leaves a record of `verify` all the same.
+        failed = isinstance(done, FailedStage) or (stage == "verify" and job.products.status is Status.FAILED)
+        return Span(node, stage, job.model, job.target, done.started - run.request.started, done.seconds, failed)
 
     def pins(job: Job) -> list[Digest]:
         return [*job.products.pins.values(), *StoredJob(store, run, job).kernel_pins()]
@@ -108,11 +114,13 @@ def _timeline(query: Query) -> list[Span]:
         found = zip(run.snapshot.jobs, each(pins, run.snapshot.jobs), strict=True)
         owners = {pin: job for job, own in found for pin in own}
         spans = [
-            Span(r.node or r.host, r.key.stage, job.model, job.target, r.started - run.request.started, r.seconds)
+            span(job, r.key.stage, r.node or r.host, r)
             for job, r in zip(owners.values(), each(lambda pin: store.pinned(pin, Record), owners), strict=True)
             if r.run == run.request.id
         ]
-    return sorted(spans, key=lambda span: span.start)
+    failures = {one: job for job in run.snapshot.jobs for one in (*job.failed_stages, *FailedStage.of(job.failure))}
+    spans += [span(job, one.stage, one.node or run.request.host, one) for one, job in failures.items()]
+    return sorted(spans, key=lambda each: each.start)
 
 
 def _model(query: Query) -> Model:

@@ -69,6 +69,14 @@ def _gathered(source: ir.Value, places: ir.Value, axes: Sequence[int], kind: ir.
     return generics.tabulated(kind, read, [*batch, *inner.values()])
 
 
+def locate_bodies(module: ir.Module) -> None:
+    """A named op's text leaves its body out, so the parser makes one up, with no location of the model's."""
+    for op in modules.find(module, "linalg.generic".__eq__):
+        for inner in modules.find(op, bool):
+            if not modules.lines(inner.location):
+                inner.location = op.location
+
+
 FINISHING = (
     Step("drop-signs", signs.drop),
     *module_passes("canonicalize"),
@@ -82,5 +90,6 @@ STEPS = (
     Step("decompose", decompose),
     Step("expand-gathers", expand_gathers),
     *function_passes("convert-elementwise-to-linalg", "linalg-generalize-named-ops", "resolve-shaped-type-result-dims"),
+    Step("locate-bodies", locate_bodies),
     *FINISHING,
 )

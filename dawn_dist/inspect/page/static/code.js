@@ -6,7 +6,15 @@ const PANES = [["import", "ir"], ["linalg", "ir"], ["partition", "kernel"], ["sc
 const LINE = 18;
 // An op's first lines are mostly constants and addresses, so a pane scrolls to these.
 const ARITHMETIC = /fma|fmul|mulf|mma|math\.|matmul|aten\.|sqrt/;
-const MOST_NAMED = 2;
+
+// A row for each source line. A launch lists the op that does a line's work before the views that it reads through.
+function described(ops) {
+  return [...Map.groupBy(ops, (op) => `${op.module} ${op.source}`).values()].map((own) =>
+    element("div", {},
+      own.map((op, index) => [index ? ", " : "", element("b", {}, `op ${op.id} ${op.kind}`),
+        op.kernels.length ? "" : element("span.compiled", {}, " (in no kernel: it was folded or removed)")]),
+      ` ${own[0].module} `, element("span.faint", {}, own[0].source)));
+}
 
 // Only the lines in sight are in the page, however long the text is.
 class Pane {
@@ -33,11 +41,12 @@ class Pane {
     this.scroller.replaceChildren(text.error ? element("p.faint", {}, text.error.message) : this.rows);
   }
 
-  light(isLit, passes, scrolls) {
+  light(isLit, leading, passes, scrolls) {
     this.lit = new Set(this.lines.flatMap(([, places], index) => (places.some(isLit) ? [index] : [])));
     const count = this.lit.size ? `${this.lit.size} of ${counted(this.lines.length, "line")}` : counted(this.lines.length, "line");
     this.heading.replaceChildren(this.stage, element("span.faint", {}, count), this.stage === "import" ? "" : link(passes, "passes"));
-    const lit = [...this.lit];
+    const own = [...this.lit].filter((index) => !this.inKernel && this.lines[index][1].includes(leading));
+    const lit = own.length ? own : [...this.lit];
     const first = lit.find((index) => ARITHMETIC.test(this.lines[index][0])) ?? lit[0];
     this.goal = scrolls && lit.length ? Math.max(0, first - 4) * LINE : null;
     this.draw();
@@ -83,16 +92,13 @@ export async function code(at) {
     await Promise.all(panes.map((pane) => pane.load(job, launch?.kernel)));
     const isChosen = (id) => chosen.includes(id);
     for (const pane of panes) {
-      const passes = { view: "passes", ...job, stage: pane.stage, kernel: pane.inKernel && pane.stage !== "partition" && launch.kernel, op: chosen.at(-1) };
-      pane.light(pane.inKernel ? (position) => launch.origins[position - 1]?.some(isChosen) : isChosen, passes, pane !== clicked);
+      const passes = { view: "passes", ...job, stage: pane.stage, kernel: pane.inKernel && pane.stage !== "partition" && launch.kernel, op: chosen.join(",") };
+      pane.light(pane.inKernel ? (position) => launch.origins[position - 1]?.some(isChosen) : isChosen, chosen[0], passes, pane !== clicked);
     }
     const named = (each) => ops[each.origins.flat().reduce((most, id) => Math.max(most, id), 1) - 1];
     const options = launches.map((each, index) => [index + 1, `${index + 1} · ${each.kernel} · ${named(each).module || named(each).name}${each.at_load ? " · at load" : ""}`]);
     bar.replaceChildren(launches.length ? choice("launch", options, number, (launch) => location.assign(address({ view: "code", ...job, launch }))) : "");
-    const described = chosen.slice(-MOST_NAMED).map((id) => ops[id - 1]).map((op) =>
-      element("div", {}, element("b", {}, `op ${op.id} ${op.kind}`), ` ${op.module} `, element("span.faint", {}, op.source),
-        op.kernels.length ? "" : element("span.compiled", {}, " is in no kernel: it was folded or removed")));
-    origin.replaceChildren(...(described.length ? described : [element("p.faint", {}, "Click a line to see where it came from and what it became.")]));
+    origin.replaceChildren(...(chosen.length ? described(chosen.map((id) => ops[id - 1])) : [element("p.faint", {}, "Click a line to see where it came from and what it became.")]));
   }
 
   await show();

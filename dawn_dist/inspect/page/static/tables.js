@@ -14,7 +14,7 @@ export async function zoo({ run, find = "" }, { signal }) {
 
   function row(job) {
     const at = { run, model: job.model, target: job.target };
-    const reached = STAGES.indexOf(job.stage);
+    const reached = STAGES.indexOf(job.stage === "tune" ? "codegen" : job.stage);
     const cells = STAGES.map((stage, index) => {
       const here = URGENCY.includes(job.status) ? job.status.replace("blocked", "failed") : "done";
       const state = index < reached ? "done" : index === reached ? here : "";
@@ -63,22 +63,32 @@ export async function zoo({ run, find = "" }, { signal }) {
   return [summary, element("div", {}, element("input", { type: "search", placeholder: "model, target or status", value: find, oninput })), grid];
 }
 
-const COLOURS = ["#e0913a", "#c9b43c", "#69b34c", "#35aaa0", "#3f8fdc", "#8a6fe0", "#cc62b5", "#dd5b5b"];
+const COLOURS = ["#e0913a", "#c9b43c", "#69b34c", "#35aaa0", "#3f8fdc", "#8a6fe0", "#cc62b5", "#a8785a"];
+const [TUNING_COLOUR, FAILED_COLOUR] = ["#8b94a3", "#e02430"];
+const colour = (stage) => COLOURS[STAGES.indexOf(stage)] ?? TUNING_COLOUR;
 const [LANE, AXIS, LABEL] = [20, 22, 70];
 
 export async function timeline({ run }, { signal }) {
   const spans = await ask("timeline", { run });
   if (!spans.length) return [element("p.faint", {}, "This run has executed no stage.")];
   const end = spans.reduce((most, span) => Math.max(most, span.start + span.seconds), 0);
-  const legend = STAGES.map((stage, index) => {
+  const key = (name, background, own) => {
     const swatch = element("span.swatch");
-    swatch.style.background = COLOURS[index];
-    const seconds = spans.reduce((sum, span) => sum + (span.stage === stage ? span.seconds : 0), 0);
-    return element("span", {}, swatch, stage, element("span.faint", {}, ` ${seconds.toFixed(1)} s`));
-  });
+    swatch.style.background = background;
+    const seconds = own.reduce((sum, span) => sum + span.seconds, 0);
+    return element("span", {}, swatch, name, element("span.faint", {}, ` ${seconds.toFixed(1)} s`));
+  };
+  const [byStage, failed] = [Map.groupBy(spans, (span) => span.stage), spans.filter((span) => span.failed)];
+  const legend = [...new Set([...STAGES, ...byStage.keys()])].map((stage) => key(stage, colour(stage), byStage.get(stage) ?? []));
+  if (failed.length) legend.push(key("failed", FAILED_COLOUR, failed));
   const charts = [...Map.groupBy(spans, (span) => span.node)].map(([node, own]) => [
     element("h2", {}, node, element("span.faint", {}, ` · ${counted(own.length, "stage")}`)), chart(own, end, run, signal)]);
-  return [element("div.bar", {}, legend), ...charts];
+  const rows = failed.slice(0, MOST_JOBS).map(({ model, target, stage, node, start, seconds }) =>
+    [link({ view: "code", run, model, target }, model), target, element("span.failed", {}, stage), node, `${start.toFixed(2)} s`, `${seconds.toFixed(2)} s`]);
+  const failures = rows.length ? [
+    element("p", {}, `${counted(failed.length, "stage")} failed${failed.length > rows.length ? `; these are the first ${rows.length}` : ""}.`),
+    table(["model", "target", "stage", "node", ">start", ">time"], rows)] : [];
+  return [element("div.bar", {}, legend), ...charts, failures];
 }
 
 function chart(spans, end, run, signal) {
@@ -94,8 +104,9 @@ function chart(spans, end, run, signal) {
     const [pen, scale] = [canvas.getContext("2d"), canvas.clientWidth / end];
     pen.scale(devicePixelRatio, devicePixelRatio);
     lanes.forEach((lane, index) => lane.forEach((span) => {
-      pen.fillStyle = COLOURS[STAGES.indexOf(span.stage)];
-      pen.fillRect(span.start * scale, index * LANE, Math.max(0.5, span.seconds * scale - 1), LANE - 3);
+      const width = Math.max(span.failed ? 3 : 0.5, span.seconds * scale - 1);
+      pen.fillStyle = span.failed ? FAILED_COLOUR : colour(span.stage);
+      pen.fillRect(Math.min(span.start * scale, canvas.clientWidth - width), index * LANE, width, LANE - 3);
     }));
     pen.fillStyle = "#888";
     pen.font = "12px system-ui, sans-serif";
@@ -109,7 +120,7 @@ function chart(spans, end, run, signal) {
   };
   canvas.onmousemove = (event) => {
     const span = under(event);
-    canvas.title = span ? `${span.model} · ${span.target} · ${span.stage} · ${span.seconds.toFixed(2)} s` : "";
+    canvas.title = span ? `${span.model} · ${span.target} · ${span.stage}${span.failed ? " failed" : ""} · ${span.seconds.toFixed(2)} s` : "";
   };
   canvas.onclick = (event) => {
     const span = under(event);
