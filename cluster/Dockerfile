@@ -30,4 +30,5 @@ USER 1000
 WORKDIR /home/dawn
 # `ray up` mounts its token in this folder, which Docker would otherwise make as root.
 RUN mkdir .ray
-ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# With its statistics off, Ray would still post one report, to say so.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" NVIDIA_DRIVER_CAPABILITIES=compute,utility

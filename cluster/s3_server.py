@@ -7,7 +7,9 @@ import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.request import getproxies_environment
 
+import mutual_tls
 from ports import HOST, reserved_port
 from supervisor import ProcessTree, Scratch, StartError
 
@@ -28,6 +30,8 @@ _OPTIONS = [
     "-s3.localSocket=s3.sock",
     "-s3.port.iceberg=0",
 ]
+# Its sockets in /tmp must be ours alone, and settings in the user's home folder may name other servers.
+_PRIVATELY = ["/bin/sh", "-c", 'umask 077; HOME=$PWD exec "$@"', "sh"]
 _NO_WEED = """\
 SeaweedFS's `weed` is not on PATH. Pass --no-s3, or install it from conda-forge:
     micromamba create --prefix ~/seaweedfs --channel conda-forge seaweedfs
@@ -42,13 +46,15 @@ class S3Server:
         if not importlib.util.find_spec("s3fs"):
             raise StartError("the S3 client is missing. Pass --no-s3, or in Dawn's checkout run: pip install '.[s3]'")
         ports = {name: stack.enter_context(reserved_port()) for name in _PORTS}
-        self._command = [weed, "server", *_OPTIONS, *(f"-{name}={port}" for name, port in ports.items())]
+        numbered = (f"-{name}={port}" for name, port in ports.items())
+        self._command = [*_PRIVATELY, weed, "server", *_OPTIONS, *numbered]
         # SeaweedFS has no option to put these elsewhere.
         self._sockets = [
             Path(f"/tmp/seaweedfs-{server}-grpc-{ports[f'{server}.port.grpc']}.sock") for server in _SERVERS
         ]
         self._scratch = scratch
         self._tree: ProcessTree | None = None
+        direct = getproxies_environment().get("no", HOST)
         self.variables = {
             "DAWN_STORE": f"s3://{_BUCKET}/dawn",
             "AWS_ENDPOINT_URL": f"http://{HOST}:{ports['s3.port']}",
@@ -56,13 +62,17 @@ class S3Server:
             "AWS_SECRET_ACCESS_KEY": secrets.token_hex(20),
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
+            # Or else botocore sends the store's traffic to the user's proxy, even for loopback.
+            "no_proxy": direct if direct in ("*", HOST) else f"{direct},{HOST}",
         }
         (scratch.path / "s3").mkdir()
+        mutual_tls.require(scratch.path)
         stack.callback(self.stop)
 
     def start(self) -> None:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("WEED_")}
         # SeaweedFS takes the keys in its environment as its only identity, and then refuses everyone else.
-        self._tree = self._tree or ProcessTree("s3", self._command, os.environ | self.variables, self._scratch)
+        self._tree = self._tree or ProcessTree("s3", self._command, inherited | self.variables, self._scratch)
 
     def wait(self) -> None:
         """Waits for a write and a read to succeed: after a restart, SeaweedFS holds writes back for some 20 s."""

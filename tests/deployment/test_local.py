@@ -6,7 +6,9 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import pytest
@@ -39,6 +41,44 @@ for options in ({"anon": True}, {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret
     with pytest.raises(PermissionError):
         fsspec.filesystem("s3", **options).cat_file("zoo/kept")
 """
+# The request with the key shows that the one without it failed for that reason.
+INNER_PORTS = """\
+import socket, ssl, sys, pytest
+
+folder, *ports = sys.argv[1:]
+
+def answer(port, has_key):
+    context = ssl.create_default_context(cafile=f"{folder}/s3.crt")
+    context.set_alpn_protocols(["h2"])
+    if has_key:
+        context.load_cert_chain(f"{folder}/s3.crt", f"{folder}/s3.key")
+    with context.wrap_socket(socket.create_connection(("127.0.0.1", port), 60), server_hostname="127.0.0.1") as link:
+        link.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n")
+        return link.recv(1)
+
+for port in ports:
+    assert answer(port, True), port
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        answer(port, False)
+"""
+PAST_A_PROXY = """\
+import os, select, socket, fsspec
+
+with socket.create_server(("127.0.0.1", 0)) as proxy:
+    os.environ["http_proxy"] = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+    once = {"retries": {"total_max_attempts": 1}}
+    fsspec.filesystem("s3", config_kwargs=once).pipe_file("zoo/direct", b"x")
+    assert not select.select([proxy], [], [], 0)[0]
+"""
+WRONG_TOKEN = """\
+import os, pytest
+
+os.environ["RAY_AUTH_TOKEN"] = "mistyped"
+import ray
+
+with pytest.raises(ray.exceptions.AuthenticationError):
+    ray._raylet.GcsClient(address=os.environ["RAY_ADDRESS"]).internal_kv_keys(b"", None, 30)
+"""
 LISTENERS = """\
 import json, psutil, sys
 
@@ -57,8 +97,14 @@ def descendants(cluster):
     return [process.pid for process in psutil.Process(cluster.process.pid).children(recursive=True)]
 
 
-def listeners(sandbox, cluster):
-    return {tuple(address) for address in json.loads(succeed(sandbox, LISTENERS, *descendants(cluster)))}
+def listeners(sandbox, cluster, program=None):
+    own = (pid for pid in descendants(cluster) if program is None or name_of(pid) == program)
+    return {tuple(address) for address in json.loads(succeed(sandbox, LISTENERS, *own))}
+
+
+def name_of(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).name()
 
 
 @pytest.mark.slow
@@ -93,6 +139,13 @@ def test_nodes_and_s3_serve_fail_and_end_on_command(sandbox):
         listening = listeners(sandbox, cluster)
         assert s3 in listening
         assert all(ip_address(host.removeprefix("::ffff:")).is_loopback for host, _ in listening)
+        inner = [port for _, port in listeners(sandbox, cluster, "weed") - {s3}]
+        sockets = [path for port in inner for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock")]
+        assert {stat.S_IMODE(path.stat().st_mode) for path in (cluster.exports.parent, *sockets)} == {0o700}
+        assert (len(inner), bool(sockets)) == (7, True)
+        succeed(sandbox, INNER_PORTS, cluster.exports.parent, *inner)
+        succeed(sandbox, PAST_A_PROXY)
+        succeed(sandbox, WRONG_TOKEN)
         cluster.tell("stop-s3")
         assert s3 not in listeners(sandbox, cluster)
         cluster.tell("start-s3")

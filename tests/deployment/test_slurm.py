@@ -16,17 +16,14 @@ from tests.deployment.commands import CLUSTER, check_dawn
 from tests.deployment.slurm import slurm
 
 SCRIPT = CLUSTER / "slurm.sbatch"
-# Ray's own command, less the API server, which would ask the clouds' metadata addresses.
+# Ray's own command, for the workers.
 RAY_ON_LOOPBACK = """\
 import types
-from unittest import mock
-from ray._private.node import Node
 from ray.scripts import scripts
 
 # The setting that keeps Ray on loopback also makes the command refuse to start a worker.
 scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
-with mock.patch.object(Node, "start_api_server"):
-    scripts.main()
+scripts.main()
 """
 SURVEYING_DAWN = """\
 import json, os, pathlib, sys, psutil, ray
@@ -58,7 +55,8 @@ def stand_in(sandbox, dawn, joins=True):
     """Nodes that only wait, and a `dawn` that notes its arguments and then runs these lines of shell."""
     wait = "exec sleep 100 >/dev/null 2>&1"
     joining = f"exit {0 if joins else 124}"
-    install(sandbox, "/bin/sh", ray=wait, srun=wait, timeout=joining, dawn=f'echo "$@" >>calls\n{dawn}')
+    python = f'[ "$3" != start ] || {wait}\nexec {shlex.quote(sys.executable)} "$@"'
+    install(sandbox, "/bin/sh", python=python, srun=wait, timeout=joining, dawn=f'echo "$@" >>calls\n{dawn}')
     sandbox.environment |= ALLOCATION
     return sandbox.folder / "calls"
 
@@ -94,6 +92,8 @@ def test_slurm_starts_each_group_with_its_share_and_labels(sandbox):
         ("AMD-Instinct-MI250X-MI250", 8, 1, 64 << 30),
         ("H100", 8, 1, 64 << 30),
     ]
+    own = " ".join(line for line in seen["lines"] if scratch in line)
+    assert ("gcs_server" in own, "dashboard/dashboard.py" in own) == (True, False)
     assert len(seen["token"]) == 64
     assert seen["token"] not in log + "".join(seen["lines"])
 
