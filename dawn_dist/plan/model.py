@@ -152,6 +152,18 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """Inputs on which both a program and the source framework are held against the exact answer."""
+
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+    """The exact answer."""
+    own_errors: tuple[float | None, ...]
+    """The framework's largest absolute error in each output, or how many of its integers differ. None where no number
+    says it."""
+
+
+@dataclass(frozen=True)
 class Example:
     """Inputs, and what the source framework answered."""
 
@@ -161,6 +173,13 @@ class Example:
     own_errors: tuple[float | None, ...] = ()
     """For such a model, how far the framework's own half-precision answer is from each output, as a share of its
     largest magnitude. None where no number says it, as after an overflow."""
+    trials: tuple[Trial, ...] = ()
+    """Where rounding alone may exceed the tolerance: these inputs, and then others near them. They decide for an output
+    that misses `outputs`."""
+
+
+OWN_LOWERING = "the unfused general path"
+"""The `framework` of a reference that Dawn computed itself. It can fail a program, and cannot verify one."""
 
 
 @dataclass(frozen=True)
@@ -171,3 +190,7 @@ class Reference:
     """What answered, such as `torch 2.13.0`."""
     dtype: DType = DType.F32
     """The narrowest floating type that the model computes in."""
+
+    def blobs(self) -> list[Digest]:
+        cases: list[Example | Trial] = [*self.examples, *(trial for each in self.examples for trial in each.trials)]
+        return [tensor.blob for case in cases for tensor in (*case.inputs, *case.outputs)]

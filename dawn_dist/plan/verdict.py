@@ -11,7 +11,7 @@ class Status(StrEnum):
     SIMULATED = "simulated"
     """Matched in the host simulator."""
     COMPILED = "compiled"
-    """Built, but not run."""
+    """Built, but not run or not checked."""
     FAILED = "failed"
 
 

@@ -120,13 +120,12 @@ def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, re
     """Writes the whole file or leaves `path` as it was. Equal programs give equal bytes."""
     records = codec.encode(linked), codec.encode(reference)
     manifest = Manifest(FORMAT, linked.version, *map(_digest, records))
-    examples = (tensor.blob for example in reference.examples for tensor in (*example.inputs, *example.outputs))
     with _replacing(expanded(path)) as file, zipfile.ZipFile(file, "w") as members:
         # A ZipInfo made from a name alone has a fixed date, where `writestr` would take today's.
         members.writestr(zipfile.ZipInfo(MANIFEST), codec.encode(manifest))
         for record in records:
             members.writestr(zipfile.ZipInfo(f"blobs/{_digest(record)}"), record)
-        for digest in dict.fromkeys((*linked.blobs(), *examples)):
+        for digest in dict.fromkeys((*linked.blobs(), *reference.blobs())):
             members.writestr(zipfile.ZipInfo(f"blobs/{digest}"), read(digest))
 
 

@@ -22,6 +22,8 @@ def key(stage: Stage, request: Request, code: Code, hardware: str | None = None)
     if target := request.target:
         own_tools += registry.tools(target.kind) if stage.name == "codegen" else ()
         own_tools += [added_target(target.entry_point)] if target.entry_point else []
+    if UNFUSED in reach(stage, request):
+        own_tools += ["jax", "jaxlib"]  # Where they are installed, XLA is the reference for a file of StableHLO.
     return Key(
         stage=stage.name,
         inputs=dict(request.inputs),

@@ -50,7 +50,9 @@ def test_a_converted_model_keeps_its_border_and_its_float32_answer(tmp_path, dty
     assert (stored.signature.inputs, stored.signature.outputs) == (plain.signature.inputs, plain.signature.outputs)
     reference, exact = stored.part("reference", Reference), plain.part("reference", Reference)
     assert (reference.dtype, exact.dtype) == (dtype, DType.F32)
-    assert [dataclasses.replace(example, own_errors=()) for example in reference.examples] == list(exact.examples)
+    assert [dataclasses.replace(example, own_errors=(), trials=()) for example in reference.examples] == list(
+        exact.examples
+    )
 
     scope = {}
     exec(path.read_text(), scope)
@@ -116,9 +118,9 @@ class Extremes(nn.Module):
         return x.masked_fill(x < 0, torch.finfo(x.dtype).min) * 1.0, x.masked_fill(x < 0, -65504), x * 60000
 
 
-def test_an_overflow_has_no_error_but_a_mask_has():
+def test_a_mask_and_an_overflow_of_the_models_own_are_no_error():
     (example,) = import_live(Extremes(), torch.tensor([-1.0, 0.5, 2.0]).half()).part("reference", Reference).examples
-    assert example.own_errors == (0, 0, None)
+    assert example.own_errors == (0, 0, 0)
 
 
 def test_a_model_that_mixes_types_once_converted_is_blamed_on_its_line(tmp_path):

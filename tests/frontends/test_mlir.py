@@ -97,7 +97,7 @@ def test_a_layer_is_verified_with_its_weight_outside_the_ir(tmp_path, dialect):
     model = from_file(path := saved(tmp_path, LAYERS[dialect]))
     assert [kind for kind, _ in check_layer(model).launched] == ["contraction"]
     assert [spec.shape[-2:] for spec in model.signature.weights] == [(4, 8)]
-    assert model.reference.framework == "the unfused general path"
+    assert ("XLA" if dialect == "stablehlo" else "the unfused general path") in model.reference.framework
     line = next(number for number, text in enumerate(LAYERS[dialect].splitlines(), 1) if ".tanh" in text)
     assert (model.ops[-1].kind.rpartition(".")[2], model.ops[-1].source) == ("tanh", f"{path}:{line}")
 

@@ -83,15 +83,7 @@ def test_all_match_on_a_gpu_with_no_warning(dawn, dtype, target):
         assert len(large) >= 5
         assert all(kernel["matrix_instruction"] for kernel in large)
     missed = [result for result in results if result["status"] not in ("simulated", "verified")]
-    assert all(map(is_the_documented_miss, missed)), [result["error"] or result["reason"] for result in missed]
-    if missed:
-        pytest.xfail(missed[0]["error"])
-
-
-def is_the_documented_miss(result):
-    """docs/zoo-files.md has it: rounding takes BERT's pooled output just past its bound on some CPUs."""
-    is_pooled = "output 'output1' differs" in (result["error"] or "")
-    return (result["model"], result["dtype"]) == ("bert", "f16") and is_pooled and (result["max_error"] or 1) < 5e-3
+    assert not missed, [result["error"] or result["reason"] for result in missed]
 
 
 @pytest.fixture

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import backend
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.jax import calls, polymorphism, tracing
+from dawn_dist.frontends.jax import calls, polymorphism, tracing, xla
 from dawn_dist.frontends.jax.polymorphism import Polymorphic
-from dawn_dist.frontends.mlir import entry, halves
+from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import Graph, example_of, import_graph, with_others
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir import modules
@@ -79,10 +78,22 @@ def _dynamic_graph(
 
 
 def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Reference:
-    if graph.dimensions and graph.dtype.is_half:
-        graph, _ = _graph(call, inputs)  # XLA compiles only static shapes.
-    inputs, outputs = _at_border(inputs), _at_border(calls.on_host(call(*inputs)))
-    return graph.reference(inputs, outputs, f"jax {jax.__version__}", partial(_in_float32, graph.ir), put)
+    # XLA compiles only static shapes.
+    static = cache(lambda: _graph(call, inputs)[0] if graph.dimensions else graph)
+
+    def own(arrays: Sequence[Array]) -> list[Array]:
+        if "is_stable = false" in graph.ir:
+            with suppress(StageError):
+                return xla.answer(static(), arrays)
+        typed = (array.astype(like.dtype, copy=False) for array, like in zip(arrays, inputs, strict=True))
+        return _at_border(calls.on_host(call(*typed)))
+
+    def exact(arrays: Sequence[Array]) -> list[Array]:
+        """A function sets its own types, so XLA is given its StableHLO with those widened."""
+        return xla.answer(static(), arrays, wide=True)
+
+    given = _at_border(inputs)
+    return graph.reference(given, own(given), f"jax {jax.__version__}", (own, exact), put)
 
 
 def _at_other_sizes(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Iterator[Reference]:
@@ -94,15 +105,3 @@ def _at_other_sizes(call: calls.Call, graph: Graph, inputs: Sequence[Array], put
 
 def _at_border(arrays: Sequence[Array]) -> list[Array]:
     return [array.astype(np.float32) if array.dtype.name == "bfloat16" else array for array in arrays]
-
-
-def _in_float32(text: str, arguments: list[Array]) -> list[Array] | None:
-    """A function sets its own types, so XLA is given its StableHLO with the halves widened."""
-    with modules.context():
-        module = modules.parse(text)
-        if not halves.widen(module):
-            return None
-        widened = str(module)
-    device = jax.devices("cpu")[0]
-    executable = device.client.compile_and_load(widened, [device], backend.get_compile_options(1, 1))
-    return list(map(np.asarray, executable.execute([jax.device_put(array, device) for array in arguments])))

@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,6 +11,7 @@ from torch_mlir import ir
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import rounding
 from dawn_dist.frontends.imported import Imported, Put, stored
 from dawn_dist.frontends.mlir import constants, entry, halves, identities, types
 from dawn_dist.ir import modules, retyping
@@ -19,7 +21,6 @@ from dawn_dist.plan.model import (
     Constraint,
     Dimension,
     DType,
-    Example,
     OpTable,
     Reference,
     Signature,
@@ -35,9 +36,8 @@ _DIALECT = "dawn.dialect"
 """Not imported from `lowerings.dialects`, which would put every lowering into the key of every import."""
 
 _LARGEST_BOUND = 1 << 40
-
-Widened = Callable[[list[Array]], Sequence[Array] | None]
-"""Runs a model in float32 on its weights and inputs. It gives None if the model has no such form."""
+_SUMS = re.compile(r"reduce|sum|mean|norm|var|softmax|pool|dot|mm$|matmul|linear|conv(?!ert)|linalg\.generic")
+"""In the name of an op of any dialect."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +82,40 @@ class Graph:
             text = modules.text(module)
         return replace(self, ir=text, inputs=specs, dimensions=dimensions, constraints=tuple(constraints))
 
+    def arguments(self, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
+        """The weights and the inputs. `wide` is for `halves.widen`."""
+        given = (*self.weights, *zip(self.inputs, inputs, strict=True))
+        return [halves.widened(array, spec.dtype, self.dtype) if wide else array for spec, array in given]
+
     def reference(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], framework: str, widened: Widened | None, put: Put
+        self,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        name: str,
+        own_and_exact: tuple[rounding.Run, rounding.Run] | None,
+        put: Put,
     ) -> Reference:
-        """A model in half precision is held to its answer in float32, within twice the error of `outputs`."""
-        dtype, errors = DType.F32, tuple[float, ...]()
-        if self.dtype.is_half and widened:
-            arguments = (*self.weights, *zip(self.inputs, inputs, strict=True))
-            singles = widened([halves.widened(array, spec.dtype) for spec, array in arguments])
-            if singles and (own := halves.own_errors(outputs, singles, self.dtype)):
-                outputs, dtype, errors = singles, self.dtype, own
-        given, answered = (tuple(stored(array, put) for array in side) for side in (inputs, outputs))
-        return Reference((Example(given, answered, errors),), framework, dtype)
+        """`outputs` are the framework's own. Where rounding may matter, it is asked for more."""
+        if not own_and_exact or not (self.dtype.is_half or self._has_long_sum(inputs)):
+            return Reference((rounding.plain(inputs, outputs, put),), name)
+        example = rounding.example(inputs, outputs, rounding.Framework(*own_and_exact, self.dtype), put)
+        return Reference((example,), name, self.dtype if example.trials else DType.F32)
+
+    def _has_long_sum(self, inputs: Sequence[Array]) -> bool:
+        """A size that a type leaves open is taken for the largest dynamic size of the inputs."""
+        axes = (
+            pair for spec, x in zip(self.inputs, inputs, strict=True) for pair in zip(spec.shape, x.shape, strict=False)
+        )
+        largest = max((found for size, found in axes if size != found), default=1)
+
+        def shapes_of(values: Iterable[ir.Value]) -> list[list[int]]:
+            tensors = filter(None, (types.read(value.type) for value in values))
+            return [[largest if size is None else size for size in tensor.shape] for tensor in tensors]
+
+        with modules.context():
+            module = modules.parse(self.ir)
+            sums = modules.find(module, lambda name: bool(_SUMS.search(name)))
+            return any(rounding.is_long_sum(shapes_of(op.operands), r) for op in sums for r in shapes_of(op.results))
 
     def imported(self, reference: Reference, shapes: Sequence[tuple[Size, ...]], put: Put) -> Imported:
         """`shapes` are those of the outputs."""

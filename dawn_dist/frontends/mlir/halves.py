@@ -1,17 +1,15 @@
-"""Half precision: float32 at the border in place of bfloat16, and a reference in float32."""
+"""Half precision: float32 at the border in place of bfloat16, and a reference in a wider type."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from torch_mlir import ir
 
 from dawn_dist.frontends.mlir import constants, entry, types
-from dawn_dist.ir import builder, elements, modules, retyping
+from dawn_dist.ir import builder, modules, retyping
 from dawn_dist.ir.builder import create
 from dawn_dist.plan.model import DType
-from dawn_dist.runtime import comparison
 from dawn_dist.runtime.tensors import Array
 
 _TORCH_CODES = {"f32": 6, "bf16": 15}
@@ -54,25 +52,27 @@ def _converted(value: ir.Value, element: str, dialect: str) -> ir.Value:
     return create(name, [value], [kind]).result
 
 
-def widen(module: ir.Module) -> bool:
-    """Makes StableHLO or Linalg compute in float32. False if it cannot, as where it reads the bits of a half."""
-    single = ir.F32Type.get()
+def widen(module: ir.Module, dtype: DType) -> bool:
+    """Makes StableHLO or Linalg that computes in half precision do so in float32, and any other in float64. False if
+    it cannot, as where it reads the bits of a float.
+    """
+    narrow, target = (("f16", "bf16"), ir.F32Type.get()) if dtype.is_half else (("f32",), ir.F64Type.get())
     for op in modules.find(module, ("arith.constant", "stablehlo.constant").__contains__):
         data, kind = op.attributes["value"], op.result.type
-        if (element := str(getattr(kind, "element_type", kind))) not in elements.HALVES:
+        if (element := str(getattr(kind, "element_type", kind))) not in narrow:
             continue
-        wide = retyping.changed(kind, lambda _: single)
+        wide = retyping.changed(kind, lambda _: target)
         if isinstance(data, ir.FloatAttr):
-            op.attributes["value"] = ir.FloatAttr.get(single, data.value)
+            op.attributes["value"] = ir.FloatAttr.get(target, data.value)
         elif data.is_splat:
             op.attributes["value"] = ir.DenseElementsAttr.get_splat(
-                wide, ir.FloatAttr.get(single, data.get_splat_value().value)
+                wide, ir.FloatAttr.get(target, data.get_splat_value().value)
             )
         else:
             op.attributes["value"] = ir.DenseElementsAttr.get(
-                widened(constants.read(data, DType(element)), DType(element))
+                widened(constants.read(data, DType(element)), DType(element), dtype)
             )
-    retyping.retype(module, lambda element: single if str(element) in elements.HALVES else element)
+    retyping.retype(module, lambda element: target if str(element) in narrow else element)
     for op in modules.find(module, ("arith.extf", "arith.truncf").__contains__):
         if op.operands[0].type == op.result.type:
             modules.replace(op, op.operands[0])
@@ -82,14 +82,15 @@ def widen(module: ir.Module) -> bool:
         return False
 
 
-def widened(array: Array, dtype: DType) -> Array:
+def wider(element: DType, dtype: DType) -> DType:
+    """What `widen` makes of a type in a model that computes in `dtype`."""
+    if dtype.is_half:
+        return DType.F32 if element.is_half else element
+    return DType.F64 if element is DType.F32 else element
+
+
+def widened(array: Array, element: DType, dtype: DType) -> Array:
     """bfloat16 may be given as its bits."""
-    if dtype is DType.BF16:
+    if element is DType.BF16:
         return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return array.astype(np.float32) if dtype is DType.F16 else array
-
-
-def own_errors(halves: Sequence[Array], singles: Sequence[Array], dtype: DType) -> tuple[float, ...] | None:
-    """None if the two are not comparable, as where a model relies on rounding or overflow."""
-    errors = tuple(comparison.compare_half(a, b, dtype).error for a, b in zip(halves, singles, strict=True))
-    return errors if all(map(math.isfinite, errors)) else None
+    return array.astype(wider(element, dtype).long_name, copy=False)

@@ -1,7 +1,7 @@
 """From a file of MLIR to all that `import` leaves: IR, signature, ops, weights and reference."""
 
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dawn_dist import extras
 from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends import examples, resizing
 from dawn_dist.frontends.imported import Imported, Put
@@ -18,10 +19,8 @@ from dawn_dist.frontends.mlir.graph import Graph, import_graph, with_others
 from dawn_dist.frontends.sources import UNFUSED, Input, Source
 from dawn_dist.ir import modules
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import DType, Reference, TensorSpec
+from dawn_dist.plan.model import OWN_LOWERING, DType, Reference, TensorSpec
 from dawn_dist.runtime.tensors import Array
-
-_NO_FRAMEWORK = "the unfused general path"
 
 
 def preload() -> None:
@@ -48,31 +47,42 @@ def import_source(source: Source, put: Put) -> Imported:
     if not all(kind.is_static for kind in kinds.values()):
         graph, sizes = _unfused().settle(graph, kinds, source.dynamic, {n: array.shape for n, array in inputs.items()})
     arrays = [inputs[spec.name] if spec.name in inputs else _made_up(spec, graph) for spec in graph.inputs]
+    uses_xla = dialect == "stablehlo" and not extras.missing("jax")
     if outputs := _expected(graph, {name: array for name, array in given.items() if name.startswith("output")}):
-        framework = f"the outputs in {Path(str(source.examples)).name}"
-        framework += f", or at other sizes {_NO_FRAMEWORK}" * bool(graph.dimensions)
-        reference = graph.reference(arrays, outputs, framework, None, put)
-    elif (answered := _reference(graph, arrays, put)) is not None:
+        reference = graph.reference(arrays, outputs, f"the outputs in {Path(str(source.examples)).name}", None, put)
+    elif (answered := _reference(graph, arrays, uses_xla, put)) is not None:
         reference = answered
     else:
         known = sizes or [kind.known_sizes for _, kind in graph.outputs]
-        return graph.imported(Reference((), _NO_FRAMEWORK), known, put)
+        return graph.imported(Reference((), OWN_LOWERING), known, put)
     sizes = sizes or [output.shape for output in reference.examples[0].outputs]
-    return graph.imported(with_others(reference, _at_other_sizes(graph, arrays, put)), sizes, put)
+    others = list(_at_other_sizes(graph, arrays, uses_xla, put))
+    if reference.framework != OWN_LOWERING and (rest := {other.framework for other in others} - {reference.framework}):
+        reference = replace(
+            reference, framework=f"{reference.framework}, or at other sizes {' or '.join(sorted(rest))}"
+        )
+    return graph.imported(with_others(reference, others), sizes, put)
 
 
-def _reference(graph: Graph, arrays: Sequence[Array], put: Put) -> Reference | None:
-    if not (outputs := _unfused().answer(graph, [*(array for _, array in graph.weights), *arrays])):
-        return None
-    return graph.reference(arrays, outputs, _NO_FRAMEWORK, partial(_unfused().answer, graph, wide=True), put)
+def _reference(graph: Graph, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Reference | None:
+    def by(answer: Callable[..., list[Array]], name: str) -> Reference | None:
+        runs = partial(answer, graph), partial(answer, graph, wide=True)
+        return graph.reference(arrays, outputs, name, runs, put) if (outputs := answer(graph, arrays)) else None
+
+    if uses_xla:
+        from dawn_dist.frontends.jax import xla
+
+        with suppress(StageError):
+            return by(xla.answer, xla.NAME)
+    return by(_unfused().answer, OWN_LOWERING)
 
 
-def _at_other_sizes(graph: Graph, arrays: Sequence[Array], put: Put) -> Iterator[Reference]:
+def _at_other_sizes(graph: Graph, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Iterator[Reference]:
     for resized in resizing.other_inputs(graph.signature, arrays):
         # The values were made up, and may mean nothing at this size. Where a window is wider than its axis, upstream's
         # unsigned arithmetic gives the result a size that cannot be allocated.
         with suppress(StageError, ValueError, OverflowError, MemoryError):
-            yield from filter(None, [_reference(graph, resized, put)])
+            yield from filter(None, [_reference(graph, resized, uses_xla, put)])
 
 
 def _inputs(

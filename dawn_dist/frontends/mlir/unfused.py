@@ -21,7 +21,6 @@ from dawn_dist.ir.reader import read_graph
 from dawn_dist.lowerings import dialects
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY, FAULTS, Fault
-from dawn_dist.plan.model import DType
 from dawn_dist.runtime import host
 from dawn_dist.runtime.cpu.code import Code
 from dawn_dist.runtime.cpu.memory import Block
@@ -37,19 +36,20 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, cty
 _ADVICE = "give its inputs and expected outputs in an examples file"
 
 
-def answer(graph: Graph, arguments: Sequence[Array], *, wide: bool = False) -> list[Array] | None:
-    """None if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
+def answer(graph: Graph, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
+    """Empty if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
+    arguments = graph.arguments(inputs, wide=wide)
     with modules.context():
         module = modules.parse(graph.ir)
         try:
             _lower(module, [argument.shape for argument in arguments])
         except StageError:
             if all(kind.is_static for _, kind in graph.outputs):
-                return None
+                return []
             raise
-        if wide and not halves.widen(module):
-            return None
-        dtypes = [DType.F32 if wide and dtype.is_half else dtype for dtype, _ in graph.outputs]
+        if wide and not halves.widen(module, graph.dtype):
+            return []
+        dtypes = [halves.wider(dtype, graph.dtype) if wide else dtype for dtype, _ in graph.outputs]
         outputs = [np.zeros(shape, dtype.long_name) for shape, dtype in zip(_fix_shapes(module), dtypes, strict=True)]
         try:
             code = _compile(module)

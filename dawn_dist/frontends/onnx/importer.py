@@ -45,7 +45,7 @@ def import_source(source: Source, put: Put) -> Imported:
     narrowest = next((dtype for dtype in DType if dtype.is_float and dtype in used), DType.F32)
     arrays = inputs.at_shapes(model.graph, arrays, translated.inputs.example_shapes)
     with storing(map(constants.array, weights.values()), put) as (blobs, shared_put):
-        answers = reference.make(model, path, signature, arrays, given, narrowest, shared_put)
+        answers = reference.make(model, path, graph, signature, arrays, given, narrowest, shared_put)
         activity.begin("weights")
     return Imported(text, signature, OpTable(tuple(_describe(*each) for each in ids.items())), blobs.result(), answers)
 

@@ -3,10 +3,9 @@ dynamic, also ONNX Runtime's at other sizes.
 """
 
 import copy
-import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -18,12 +17,13 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends import resizing
+from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.imported import Put, stored
+from dawn_dist.frontends.imported import Put
 from dawn_dist.frontends.onnx import files
+from dawn_dist.frontends.onnx.graphs import Graph, Value
+from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType, Example, Reference, Signature
-from dawn_dist.runtime import comparison
 from dawn_dist.runtime.tensors import Array
 
 _Run: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
@@ -31,6 +31,11 @@ _Run: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision")
 _FATAL_ONLY = 4
+_SUMS = frozenset({
+    "ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "CumSum",
+    "MatMul", "Gemm", "Einsum", "Conv", "GlobalAveragePool", "Softmax", "LogSoftmax", "LpNormalization",
+    "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization",
+})  # fmt: skip
 
 
 def runtime() -> Any:
@@ -43,6 +48,7 @@ def runtime() -> Any:
 def make(
     model: ModelProto,
     path: Path,
+    graph: Graph,
     signature: Signature,
     inputs: Mapping[str, Array],
     given: Mapping[str, Array],
@@ -50,36 +56,37 @@ def make(
     put: Put,
 ) -> Reference:
     """`dtype` is the narrowest floating type that the model computes in."""
-    file = None if _declare_dynamic(model, signature) and not _is_huge(model) else path
+    is_changed = _declare_dynamic(model, signature) | _sort_top_k(model)
+    file = None if is_changed and not _is_huge(model) else path
+    long_sums = _long_sums(graph, signature)
     own = cache(lambda: _load(_rounding(model)) if dtype.is_half else _load(model, file))
-    wide = cache(lambda: _load(_widened(model)))
+    wide = cache(lambda: _load(_widened(model) if dtype.is_half else _summing_exactly(model, long_sums)))
 
-    def answer(feeds: Mapping[str, Array]) -> list[Array]:
-        return own()[0](_wide_inputs(feeds) if dtype.is_half else feeds)
+    def answer(arrays: Sequence[Array], engine: Callable[[], tuple[_Run, str]] = own) -> list[Array]:
+        feeds = dict(zip(inputs, arrays, strict=True))
+        return engine()[0](_wide_inputs(feeds) if dtype.is_half else feeds)
 
-    def example(feeds: Mapping[str, Array], outputs: list[Array]) -> Example:
-        errors: Sequence[float | None] = ()
-        if dtype.is_half:
-            outputs, errors = _in_float32(lambda: wide()[0](_wide_inputs(feeds)), outputs, dtype)
-        taken, answered = (tuple(stored(array, put) for array in side) for side in (feeds.values(), outputs))
-        return Example(taken, answered, tuple(errors))
+    def example(arrays: Sequence[Array], outputs: list[Array]) -> Example:
+        if not dtype.is_half and not long_sums:
+            return rounding.plain(arrays, outputs, put)
+        return rounding.example(arrays, outputs, rounding.Framework(answer, partial(answer, engine=wide), dtype), put)
 
+    first = list(inputs.values())
     names = [output.name for output in model.graph.output]
     if lacking := [name for name in names if name not in given]:
         if any(name in given and name not in inputs for name in names):
             raise StageError(f"the examples file has some outputs, but not {', '.join(lacking)}", step="inputs")
         with blamed("running the model in ONNX Runtime", "reference"):
-            outputs, framework = answer(inputs), own()[1]
+            outputs, framework = answer(first), own()[1]
     else:
         outputs, framework = [given[name] for name in names], "the examples file"
-    found = [example(inputs, outputs)]
-    for arrays in resizing.other_inputs(signature, list(inputs.values())):
-        feeds = dict(zip(inputs, arrays, strict=True))
+    found = [example(first, outputs)]
+    for arrays in resizing.other_inputs(signature, first):
         try:
-            outputs = answer(feeds)
+            outputs = answer(arrays)
         except Exception:
             continue  # The values were made up, and may mean nothing at this size.
-        found.append(example(feeds, outputs))
+        found.append(example(arrays, outputs))
     if not lacking and found[1:]:
         framework += f", and {own()[1]} at other sizes"
     return Reference(tuple(found), framework, dtype)
@@ -95,6 +102,25 @@ def _declare_dynamic(model: ModelProto, signature: Signature) -> bool:
         for value in (*graph.output, *graph.value_info):
             value.type.tensor_type.ClearField("shape")
     return bool(freed)
+
+
+def _sort_top_k(model: ModelProto) -> bool:
+    """Where ONNX leaves the order of the top k open, a program sorts them. Whether any was left so."""
+    attributes = (a for node in files.all_nodes(model) if node.op_type == "TopK" for a in node.attribute)
+    for attribute in (unsorted := [a for a in attributes if a.name == "sorted" and not a.i]):
+        attribute.i = 1
+    return bool(unsorted)
+
+
+def _long_sums(graph: Graph, signature: Signature) -> set[str]:
+    """The kinds of op that have one at the example's sizes."""
+
+    def shapes_of(values: Iterable[Value | None]) -> list[list[int]]:
+        sizes = ((shapes.substitute(n, signature.example_sizes) for n in v.shape) for v in filter(None, values))
+        return [[size if isinstance(size, int) else 1 for size in shape] for shape in sizes]
+
+    sums = (each for each in graph.walk() if each.op in _SUMS and each.results)
+    return {each.op for each in sums if rounding.is_long_sum(shapes_of(each.operands), shapes_of(each.results)[0])}
 
 
 def _load(model: ModelProto, path: Path | None = None) -> tuple[_Run, str]:
@@ -158,18 +184,27 @@ def _wide_inputs(inputs: Mapping[str, Array]) -> dict[str, Array]:
     return {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in inputs.items()}
 
 
-def _in_float32(
-    answer: Callable[[], list[Array]], halves: Sequence[Array], dtype: DType
-) -> tuple[list[Array], list[float | None]]:
-    """The answer without half precision, and how far `halves` is from it. Where it has no such answer, as after an
-    overflow or a cast of bits, a program is held to `halves` itself.
-    """
-    outputs, errors = list(halves), list[float | None]([0.0] * len(halves))
-    with suppress(Exception):
-        for slot, exact in enumerate(answer()):
-            if math.isfinite(error := comparison.compare_half(halves[slot], exact, dtype).error):
-                outputs[slot], errors[slot] = exact, error
-    return outputs, errors
+def _summing_exactly(original: ModelProto, kinds: set[str]) -> ModelProto:
+    """Each float32 node of these kinds computes in float64, and rounds once."""
+    model, nodes = _whole(original), []
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    values = (*typed.input, *typed.value_info, *typed.output)
+    singles = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
+    singles |= {tensor.name for tensor in typed.initializer if tensor.data_type == TensorProto.FLOAT}
+    for node in map(copy.deepcopy, model.graph.node):
+        if node.op_type not in kinds or not singles.issuperset((node.input[0], node.output[0])):
+            nodes.append(node)
+            continue
+        result = node.output[0]
+        for place, name in enumerate(node.input):
+            if name in singles:
+                node.input[place] = f"{result} operand {place}"
+                nodes.append(helper.make_node("Cast", [name], [node.input[place]], to=TensorProto.DOUBLE))
+        node.output[0] = f"{result} unrounded"
+        nodes += [node, helper.make_node("Cast", [node.output[0]], [result], to=TensorProto.FLOAT)]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
 
 
 def _widened(original: ModelProto) -> ModelProto:

@@ -23,7 +23,7 @@ from dawn_dist.frontends.pytorch.exporting import Exported, export_live, export_
 from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
 from dawn_dist.frontends.pytorch.loading import Loaded
 from dawn_dist.frontends.sources import Source
-from dawn_dist.plan.model import Example, Reference, Signature, StoredTensor, Weights
+from dawn_dist.plan.model import Signature, StoredTensor, Weights
 
 
 def import_loaded(loaded: Loaded, source: Source, put: Put) -> Imported:
@@ -69,15 +69,7 @@ def _import(call: Call, exported: Exported, put: Put, original: Call | None = No
     signature = _as_called(graph.signature, call)
     activity.begin("weights")
     weights = Weights(tuple(_store(tensor, put).blob for tensor in graph.weights))
-    examples = tuple(
-        Example(
-            tuple(_store(tensor.to(precision.at_border(tensor.dtype)), put) for tensor in answer.inputs),
-            tuple(_store(tensor, put) for tensor in answer.outputs),
-            answer.own_errors,
-        )
-        for answer in reference.answers(call, original or call, signature, graph.dtype)
-    )
-    answered = Reference(examples, f"torch {torch.__version__}", graph.dtype)
+    answered = reference.make(call, original or call, exported.program, program, signature, graph.dtype, put)
     return Imported(graph.ir, signature, graph.ops, weights, answered)
 
 

@@ -1,68 +1,106 @@
 """What eager PyTorch answers: on the example inputs, and on the same at other sizes of the dynamic dimensions."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.export import ExportedProgram
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends import resizing
+from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.pytorch import precision, values
+from dawn_dist.frontends.imported import Put
+from dawn_dist.frontends.pytorch import eager, precision, values
 from dawn_dist.frontends.pytorch.calls import Call
 from dawn_dist.plan import measured, shapes
-from dawn_dist.plan.model import DType, Signature
+from dawn_dist.plan.model import DType, Example, Reference, Signature
 from dawn_dist.plan.shapes import Size
-from dawn_dist.runtime import comparison
+from dawn_dist.runtime.tensors import Array
+
+
+def make(
+    call: Call,
+    original: Call,
+    exported: ExportedProgram,
+    decomposed: ExportedProgram,
+    signature: Signature,
+    dtype: DType,
+    put: Put,
+) -> Reference:
+    """`call` computes in `dtype`. `original` is the same model before any conversion, and has the inputs."""
+    model = _Eager(call, original, dtype, eager.has_ties(exported))
+    framework = rounding.Framework(model.own, model.exact, dtype, call is not original, state=len(original.first_state))
+    may_round = dtype.is_half or eager.needs_exact_sums(decomposed)
+
+    def example(inputs: list[Array], outputs: list[Array]) -> Example:
+        return rounding.example(inputs, outputs, framework, put) if may_round else rounding.plain(inputs, outputs, put)
+
+    examples = tuple(example(*answer) for answer in _answers(model, signature))
+    return Reference(examples, f"torch {torch.__version__}", dtype)
 
 
 @dataclass(frozen=True)
-class Answer:
-    inputs: tuple[torch.Tensor, ...]
-    outputs: tuple[torch.Tensor, ...]
-    own_errors: tuple[float | None, ...] = ()
+class _Eager:
+    """Takes and gives arrays as a program does. The state is always the module's first."""
+
+    call: Call
+    original: Call
+    dtype: DType
+    has_ties: bool
+
+    def own(self, inputs: Sequence[Array]) -> list[Array]:
+        given = self._taking(inputs).tensors
+        call = self.call.with_tensors(x.to(like.dtype) for x, like in zip(given, self.call.tensors, strict=True))
+        with eager.stable_ties(self.has_ties):
+            outputs = precision.as_it_is(call) if self.dtype.is_half else call.outputs()
+        return _arrays(outputs)
+
+    def exact(self, inputs: Sequence[Array]) -> list[Array]:
+        call = self._taking(inputs)
+        with eager.stable_ties(self.has_ties):
+            if self.dtype.is_half:
+                outputs = precision.in_float32(call)
+            else:
+                with eager.ExactSums():  # type: ignore[no-untyped-call]
+                    outputs = call.outputs()
+        return _arrays(outputs)
+
+    def _taking(self, inputs: Sequence[Array]) -> Call:
+        pairs = zip(inputs, self.original.tensors, strict=False)
+        return self.original.with_tensors(torch.from_numpy(array).to(like.device, like.dtype) for array, like in pairs)
 
 
-def answers(call: Call, original: Call, signature: Signature, dtype: DType) -> Iterator[Answer]:
-    """`call` computes in `dtype`. `original` is the same model before any conversion, and has the inputs."""
+def _arrays(tensors: Sequence[torch.Tensor]) -> list[Array]:
+    """Copies, since PyTorch can never again resize a tensor whose memory numpy has seen."""
+    return [x.to(precision.at_border(x.dtype), copy=True).contiguous().numpy(force=True) for x in tensors]
+
+
+def _answers(model: _Eager, signature: Signature) -> Iterator[tuple[list[Array], list[Array]]]:
+    """Inputs and outputs."""
+    original = model.original
     with blamed("forward()", "reference"):
-        first = _answer(call, original, dtype)
+        inputs = _arrays((*original.tensors, *original.first_state))
+        outputs = model.own(inputs)
     given = signature.example_sizes
-    found, traced = [tuple(tensor.shape) for tensor in first.outputs], _output_shapes(signature, given)
+    found, traced = [array.shape for array in outputs], _output_shapes(signature, given)
     if len(found) != len(traced) or not all(map(_fits, found, traced)):
         raise StageError(
             f"forward() returns the shapes {found}, but {traced} when it is exported; it must not depend on how it "
             "is run, or treat a dynamic size of 1 apart as squeeze() does",
             step="reference",
         )
-    yield first
+    yield inputs, outputs
     for sizes in resizing.other_sizes(signature):
         try:
-            resized = original.with_tensors(
+            resized = [
                 values.resize(tensor, [shapes.evaluate(size, sizes) for size in spec.shape])
                 for tensor, spec in zip(original.tensors, signature.inputs, strict=False)
-            )
-            answer = _answer(call, resized, dtype)
+            ]
+            inputs = _arrays((*resized, *original.first_state))
+            outputs = model.own(inputs)
         except Exception:
             continue  # The values were made up, and may mean nothing at this size.
-        yield answer
-
-
-def _answer(call: Call, original: Call, dtype: DType) -> Answer:
-    taken = (*original.tensors, *original.first_state)
-    if not dtype.is_half:
-        return Answer(taken, original.outputs())
-    inputs = (given.to(own.dtype) for given, own in zip(original.tensors, call.tensors, strict=True))
-    halves, outputs = precision.as_it_is(call.with_tensors(inputs)), precision.in_float32(original)
-    errors = (_own_error(half, output, dtype) for half, output in zip(halves, outputs, strict=True))
-    return Answer(taken, outputs, tuple(errors))
-
-
-def _own_error(half: torch.Tensor, output: torch.Tensor, dtype: DType) -> float | None:
-    got, expected = (precision.widened(tensor).numpy(force=True) for tensor in (half, output))
-    error = comparison.compare_half(got, expected, dtype).error
-    return error if math.isfinite(error) else None
+        yield inputs, outputs
 
 
 def example_sizes(call: Call, signature: Signature) -> dict[str, int]:

@@ -23,7 +23,7 @@ class Report:
     path: str
     target: str
     status: Status
-    """`verified`, `failed`, or `compiled` if nothing here can run it."""
+    """`verified`, `failed`, or `compiled` if nothing here can run it or its reference shows nothing."""
     reason: str | None = None
     hardware: str | None = None
     error: float | None = None
@@ -63,4 +63,4 @@ def examine(
                 report = replace(report, library=blas.LIBRARIES[target.kind].name, products=tuple(timed))
         except ProgramError as failure:
             return replace(report, reason=str(failure))
-        return replace(report, status=Status.VERIFIED)
+        return replace(report, status=Status.COMPILED if found.unchecked else Status.VERIFIED, reason=found.unchecked)

@@ -67,7 +67,8 @@ def _judge(
             kernel_ms = timing.by_kernel(program, inputs)
     except ProgramError as failure:
         return Verdict(Status.FAILED, str(failure), hardware=hardware), False
-    return Verdict(Status.VERIFIED, None, error, latency, hardware, kernel_ms=kernel_ms), False
+    status = Status.COMPILED if found.unchecked else Status.VERIFIED
+    return Verdict(status, found.unchecked, error, latency, hardware, kernel_ms=kernel_ms), False
 
 
 def _extent(text: str) -> Simulation:

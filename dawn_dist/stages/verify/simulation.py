@@ -51,6 +51,8 @@ def judge(
         return replace(failed, kernel=failure.kernel, ops=blame.at(failed, launch, ops).ops)
     except ProgramError as failure:
         return verdict(Status.FAILED, str(failure))
+    if found.unchecked:
+        return verdict(Status.COMPILED, f"in the simulator, {found.unchecked}", found.error)
     if not isinstance(driver, Sampler):
         if found.mismatch:
             failed = verdict(Status.FAILED, f"in the simulator, {found.mismatch}", found.error)
