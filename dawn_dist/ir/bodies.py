@@ -8,7 +8,7 @@ from functools import reduce
 from torch_mlir import ir
 from torch_mlir.dialects import linalg
 
-from dawn_dist.ir import elements, modules, scalars, tensors
+from dawn_dist.ir import elements, halves, modules, scalars, tensors
 from dawn_dist.ir.folding import Folder
 from dawn_dist.ir.scalars import CHECK, COMBINERS, Apply, Number, Reduce, Scalar
 from dawn_dist.ir.tensors import Computed, Tensor
@@ -88,6 +88,8 @@ class Scope:
             raise IndescribableError
         names = {"arith.cmpi": elements.INTEGER_PREDICATES, "arith.cmpf": elements.FLOAT_PREDICATES}.get(name)
         predicate = names[op.attributes["predicate"].value] if names else None
+        if name == "arith.truncf" and halves.is_optional(op):
+            predicate = halves.OPTIONAL
         return self.folder.apply(name, arguments, element_of(op.result.type), origins, predicate)
 
     def read_block(self, block: ir.Block, origins: tuple[int, ...]) -> tuple[list[Scalar], list[Scalar]]:

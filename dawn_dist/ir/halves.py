@@ -3,16 +3,26 @@
 from dataclasses import replace
 from functools import cache
 
+from torch_mlir import ir
+
 from dawn_dist.ir import indexing, scalars, tensors
 from dawn_dist.ir.elements import HALVES
 from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, unwidened
 from dawn_dist.ir.tensors import Computed
 
 _SEE_THE_FORMAT = ("arith.bitcast", "math.isnormal")
+OPTIONAL = "optional"
+"""As the predicate of an `arith.truncf`: it only ends an op that computes in float32, and is no cast of the model."""
+
+
+def is_optional(truncation: ir.Operation) -> bool:
+    """MLIR's `contract` flag allows a conversion to a half and back to be dropped."""
+    is_to_a_half = str(truncation.result.type) in HALVES and str(truncation.operands[0].type) == "f32"
+    return is_to_a_half and "contract" in str(truncation.attributes.get("fastmath"))
 
 
 def computed_in_single(root: Scalar) -> Scalar:
-    """Rounds only the result, and where the model converts something that the kernel has not summed."""
+    """Rounds the result, each cast that the model writes, and other conversions of what the kernel has not summed."""
     if not any(node.element in HALVES for node in scalars.walk(root)):
         return root
 
@@ -21,7 +31,7 @@ def computed_in_single(root: Scalar) -> Scalar:
         """The node, in float32 if it is a half."""
         if isinstance(node, Apply) and node.op in ("arith.extf", "arith.truncf", "arith.convertf", *_SEE_THE_FORMAT):
             (source,) = node.arguments
-            if source.reduces and node.op not in _SEE_THE_FORMAT and "f64" not in (source.element, node.element):
+            if source.reduces and (node.predicate == OPTIONAL or (node.op, node.element) == ("arith.extf", "f32")):
                 # A sum passes through its epilogue whole. These conversions are only the borders between fused ops.
                 return wide(source)
             rounded = _converted(wide(source), source.element, node)
@@ -31,6 +41,8 @@ def computed_in_single(root: Scalar) -> Scalar:
         changed = node.map(wide, lambda size: size)
         if node.element not in HALVES or isinstance(node, Load):
             return _widened(changed)
+        if isinstance(node, Apply) and node.op in ("arith.sitofp", "arith.uitofp") and node.operands[0].element != "i1":
+            return _widened(_converted(replace(changed, element="f32"), node.element, node))
         if isinstance(changed, Reduce):
             return replace(changed, element="f32", start=Number("f32", changed.start.value))
         return replace(changed, element="f32")

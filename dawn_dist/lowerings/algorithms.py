@@ -50,19 +50,22 @@ def argsort(operands: Sequence[ir.Value], axis: int, less: Less) -> ir.Value:
     return _by_rows(operands[0], axis, "i64", sort_row)
 
 
-def scan(tensor: ir.Value, axis: int, combine: Combine, *, reverse: bool = False) -> ir.Value:
-    """Each element combined with all that come before it in its row, in order, as `combine(so_far, element)`."""
+def scan(tensor: ir.Value, axis: int, combine: Combine, *, reverse: bool = False, total: str | None = None) -> ir.Value:
+    """Each element combined with all that come before it in its row, in order, as `combine(so_far, element)`.
+
+    `total` is a wider float type for what is carried along.
+    """
     axis %= tensor.type.rank
     length, element = sizes_of(tensor)[axis], str(tensor.type.element_type)
 
     def scan_row(row: Value, read: _Reader, write: _Writer) -> Value:
         def step(k: Value, now: list[Value]) -> list[Value]:
             position = (length - 1) - k if reverse else k
-            value = read(tensor, position)
-            (total,) = builder.choose(k > 0, lambda: [combine(now[1], value)], [value])
-            return [write(now[0], position, total), total]
+            value = read(tensor, position).to_float(total or element)
+            (so_far,) = builder.choose(k > 0, lambda: [combine(now[1], value)], [value])
+            return [write(now[0], position, so_far.to_float(element)), so_far]
 
-        return fold(0, length, 1, [row, builder.constant(0, element)], step)[0]
+        return fold(0, length, 1, [row, builder.constant(0, total or element)], step)[0]
 
     return _by_rows(tensor, axis, element, scan_row)
 

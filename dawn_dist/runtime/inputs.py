@@ -106,6 +106,9 @@ def _array(spec: TensorSpec, value: Any, borrow: Borrow) -> Input:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
     elif hasattr(value, "__dlpack__"):
+        # PyTorch negates some views lazily, and DLPack would give their elements without that sign.
+        if hasattr(value, "is_neg") and value.is_neg():
+            raise InputTypeError(f"input {spec.name!r} is a view that PyTorch negates lazily; call resolve_neg() on it")
         try:
             kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (dlpack.CPU, 0)
             array = np.from_dlpack(value) if kind in dlpack.ON_HOST else None

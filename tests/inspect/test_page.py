@@ -98,7 +98,7 @@ def test_a_click_lights_up_an_ops_lines_in_every_pane_and_has_an_address(page, t
     expect(page.locator(".origin")).to_contain_text(EXP)
     expect(page.locator("#import .lit")).to_contain_text(["aten.exp"])
     page.locator("#linalg").get_by_role("link", name="passes").click()
-    expect(page.locator("summary", has_text="ConvertElementwiseOp")).to_contain_text("convert-torch-to-linalg")
+    expect(page.locator("summary", has_text="lower-elementwise")).to_be_visible()
     assert sorted((tmp_path / "store").rglob("*")) == before
 
 

@@ -20,14 +20,16 @@ def test_one_ops_conversion_to_llvm_is_shown_alone(dawn, target):
 
 
 def test_a_rewrite_is_named_by_its_pattern(dawn):
+    (replay,) = dawn("passes net linalg --op mm --target cpu --json")
+    step = next(step for step in replay["steps"] if "linalg.matmul" in rows(step, "+"))
+    assert "torch.aten.mm" in rows(step, "-")
+    assert (step["name"], [r["pattern"] for r in step["rewrites"]]) == ("convert-torch-to-linalg", ["ConvertAtenMmOp"])
+
+
+def test_one_of_dawns_own_steps_shows_what_an_op_became(dawn):
     (replay,) = dawn(f"passes net linalg --op {EXP} --target cpu --json")
-    step = next(
-        step for step in replay["steps"] if "torch.aten.exp" in rows(step, "-") and "math.exp" in rows(step, "+")
-    )
-    assert (step["name"], [r["pattern"] for r in step["rewrites"]]) == (
-        "convert-torch-to-linalg",
-        ["ConvertElementwiseOp"],
-    )
+    step = next(step for step in replay["steps"] if "torch.aten.exp" in rows(step, "-"))
+    assert (step["name"], "math.exp" in rows(step, "+")) == ("lower-elementwise", True)
 
 
 @pytest.mark.parametrize("stage", ["linalg", "partition", "schedule", "llvm", "codegen"])

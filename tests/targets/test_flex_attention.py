@@ -10,6 +10,7 @@ from torch.export import Dim
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from dawn_dist.errors import StageError
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Space
 from dawn_dist.runtime import comparison
@@ -116,10 +117,19 @@ def test_a_block_mask_as_an_input():
         def forward(self, query, key, value, mask):
             return flex_attention(query, key, value, block_mask=mask)
 
-    inputs = (*heads(), blocks(MASKS["sliding-window"]))
-    compiled = compiling.finish(*compiling.imported(Model(), inputs))
-    (got,) = compiled(*(x for x in torch.utils._pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)))
-    assert comparison.compare(got, Model()(*inputs).numpy()).mismatch is None
+    window, causal = blocks(MASKS["sliding-window"]), blocks(MASKS["causal"])
+    with pytest.raises(StageError, match="BlockMask with a mask_mod"):
+        compiling.imported(Model(), (*heads(), window))
+    first, second = (
+        BlockMask.from_kv_blocks(m.kv_num_blocks, m.kv_indices, BLOCK_SIZE=m.BLOCK_SIZE, seq_lengths=m.seq_lengths)
+        for m in (window, causal)
+    )
+    compiled = compiling.finish(*compiling.imported(Model(), (*heads(), first)))
+    (got,) = compiled(*(x for x in torch.utils._pytree.tree_leaves((*heads(), second)) if isinstance(x, torch.Tensor)))
+    seen = (
+        second.to_dense().bool().repeat_interleave(second.BLOCK_SIZE[0], 2).repeat_interleave(second.BLOCK_SIZE[1], 3)
+    )
+    assert comparison.compare(got, attend(*heads(), seen[..., :QUERIES, :KEYS]).numpy()).mismatch is None
 
 
 def test_any_length_from_one_compilation():

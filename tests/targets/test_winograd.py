@@ -100,6 +100,18 @@ def test_infinities_and_nans_are_where_a_direct_sum_has_them(cpu):
     np.testing.assert_allclose(got, exact, rtol=1e-4, atol=1e-5)
 
 
+def test_a_huge_input_leaves_no_trace_where_its_weight_is_zero():
+    torch.manual_seed(0)
+    weight, x = torch.randn(48, 32, 3, 3) / 16, torch.randn(1, 12, 12, 32)
+    weight[:, :, 2], weight[::3, :, 1, 1:] = 0, 0
+    compiled, clean = check(channels_last, x, weights=[weight]), channels_last(weight.double(), x.double())
+    assert takes_winograd(compiled)
+    for value in (-1e2, -1e4, -1e6, -1e9, -1e30):
+        x[0, 7, 7], x[0, 2, 4] = value, value
+        is_blind = (channels_last(weight.double(), x.double()) == clean).numpy()
+        np.testing.assert_allclose(compiled(x)[0][is_blind], clean.numpy()[is_blind], atol=1e-4)
+
+
 def test_halves_are_summed_in_float32():
     torch.manual_seed(0)
     weight, x = torch.randn(32, 64, 3, 3).half(), torch.randn(1, 8, 9, 64).half()

@@ -12,6 +12,8 @@ from torch_mlir.extras.fx_importer import GraphNodeImporter
 from dawn_dist.errors import StageError
 from dawn_dist.ir.builder import create, integer_attribute
 
+_BOXED = {"!torch.int": torch.int64, "!torch.float": torch.float64}
+
 
 def bodies(graph: Graph) -> Iterator[Graph]:
     """Of its branches and loops, at any depth."""
@@ -31,6 +33,19 @@ def _attribute(node: Any) -> Any:
 
 class Importer(GraphNodeImporter):  # type: ignore[misc]
     """Upstream's has no `cond`, and makes a loop's body a function."""
+
+    def _import_argument(self, loc: ir.Location, arg: Any, expected_jit_type: Any = None) -> ir.Value:
+        """Upstream's boxes only a constant where an op takes a tensor, and not a size, as in `x.shape[0] - x`."""
+        value = super()._import_argument(loc, arg, expected_jit_type)
+        if isinstance(expected_jit_type, torch.TensorType) and (element := _BOXED.get(str(value.type))):
+            with loc:
+                kind = self._cc.get_vtensor_type(torch.Size(), element)
+                return create("torch.prim.NumToTensor.Scalar", [value], [kind]).result
+        return value
+
+    def _import_scalar_as_tensor(self, loc: ir.Location, arg: Any) -> ir.Value:
+        """The torch dialect cannot box a bool. The op's result type is already known, so an integer does as well."""
+        return super()._import_scalar_as_tensor(loc, int(arg) if isinstance(arg, bool) else arg)
 
     def _import_hop_cond(self, loc: ir.Location, node: Any, _hop: object) -> None:
         condition, *branches, operands = node.args

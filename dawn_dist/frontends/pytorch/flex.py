@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.fx import Graph
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, noop_mask
 from torch.utils import _pytree as pytree
 
+from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import control, primitives
 
 # By its full name, since the package has an op of the same name.
@@ -39,7 +40,15 @@ class _BlockMask:
 
 def allow_as_inputs(arguments: object) -> None:
     """Lets export see the tensors in a `BlockMask`, if there is one among a model's arguments."""
-    if any(isinstance(leaf, BlockMask) for leaf in pytree.tree_leaves(arguments)):
+    leaves = pytree.tree_leaves(arguments, is_leaf=lambda leaf: isinstance(leaf, BlockMask))
+    masks = [leaf for leaf in leaves if isinstance(leaf, BlockMask)]
+    if any(mask.mask_mod is not noop_mask for mask in masks):
+        raise StageError(
+            "an input is a BlockMask with a mask_mod, and a program takes only tensors, so it could not follow that "
+            "function; keep the mask as an attribute of the model, or make it in forward() from tensors",
+            step="inputs",
+        )
+    if masks and BlockMask not in pytree.SUPPORTED_NODES:
         pytree.register_pytree_node(
             BlockMask,
             BlockMask._flatten,  # type: ignore[arg-type]

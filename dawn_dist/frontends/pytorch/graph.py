@@ -215,6 +215,11 @@ class _Locations(ContextCache):  # type: ignore[misc]
         self.ops = ops
         self.current: Op | None = None
 
+    def format_asm_shape(self, shape: torch.Size) -> str:
+        """A size that export has fixed, as it may one that is `Dim.AUTO`, is static."""
+        sizes = (slices.expression(size) for size in shape)
+        return ",".join(str(size) if size.is_Integer else "?" for size in sizes)
+
     def get_node_location(self, node: Node) -> ir.Location:
         # Unpacking a list of results, such as a split's, is part of the op that made the list.
         self.current = self.ops.get(node.all_input_nodes[0] if node.target is operator.getitem else node)

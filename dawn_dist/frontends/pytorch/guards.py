@@ -4,7 +4,7 @@ Export follows one branch of `if x.shape[0] > x.shape[1]`, and notes the conditi
 each such condition when it is called, or it would give that branch's answer for every size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -40,10 +40,9 @@ def constraints(program: ExportedProgram, convert: Callable[[sympy.Expr], Size])
             holds, text = truth(condition, convert)
         except StageError as error:
             raise StageError(f"the exported model holds only where {condition}, and {error}", step="export") from None
-        if _is_pytorchs_own(guard):
-            # PyTorch also notes that sizes are not 1, which only ever chooses between equal layouts.
-            involved = (convert(size) for size in sizes if size.free_symbols <= condition.free_symbols)
-            holds = reduce(shapes.maximum, (shapes.truth("le", size, 1) for size in sorted(involved, key=str)), holds)
+        if _is_pytorchs_own(guard) and _only_excludes_one(condition, sizes):
+            involved = sorted((convert(size) for size in sizes if size.free_symbols <= condition.free_symbols), key=str)
+            holds = shapes.maximum(holds, reduce(shapes.minimum, (shapes.truth("ge", size, 1) for size in involved), 1))
         if holds != 1:
             found[holds] = Constraint(holds, f"it was exported for sizes with {text}")
     return tuple(found.values())
@@ -52,6 +51,21 @@ def constraints(program: ExportedProgram, convert: Callable[[sympy.Expr], Size])
 def _is_pytorchs_own(guard: Any) -> bool:
     place = guard.sloc.framework_loc
     return place is None or Path(getattr(place, "filename", place)).is_relative_to(_TORCH_FOLDER)
+
+
+def _only_excludes_one(condition: sympy.Basic, sizes: Iterable[sympy.Expr]) -> bool:
+    """Whether it follows from every size being 2 or more.
+
+    Tracing asks that to choose between layouts, which are all the same at a size of 1. It assumes it of each dimension
+    with no guard at all, and `slices` has the ops whose meaning depends on it.
+    """
+    stand_ins: dict[sympy.Expr, int] = {}
+    for size in sizes:
+        offset, rest = size.as_coeff_Add()
+        if not rest.is_Add and not rest.is_Mul:
+            stand_ins[rest] = max(stand_ins.get(rest, 2 - offset), 2 - offset)
+    shifted = {rest: sympy.Dummy(integer=True, nonnegative=True) + least for rest, least in stand_ins.items()}
+    return bool(condition.xreplace(shifted).expand() == sympy.true)
 
 
 def truth(condition: sympy.Basic, convert: Callable[[sympy.Expr], Size]) -> tuple[Size, str]:

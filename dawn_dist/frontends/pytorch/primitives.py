@@ -67,6 +67,11 @@ def scatter(target: Tensor, updates: Tensor, indices: Sequence[Tensor], axes: Se
     return torch.empty_like(target)
 
 
+@_primitive("(Tensor condition) -> ()")
+def require(condition: Tensor) -> None:
+    """The call fails if its one element is zero. Rules write `shared.require`, which tracing keeps."""
+
+
 @_primitive("(Tensor count, str dimension, str size) -> SymInt")
 def measure(count: Tensor, dimension: str, size: str) -> Any:
     """`count.item()`, as that dimension. `size` is its name too, or else an earlier size that it must equal."""

@@ -1,6 +1,6 @@
-"""Upstream takes unsigned bytes as signed, crashes on arithmetic on bytes, and knows no wider unsigned type.
+"""Upstream knows no unsigned type wider than a byte.
 
-So arithmetic on all these is done in a wider signed type, and the wider unsigned ones are held as signed bits.
+So those are held as signed bits, and arithmetic on them is done in a wider signed type.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import primitives
 
-_WIDER = {torch.int8: torch.int32, torch.uint8: torch.int32, torch.uint16: torch.int64, torch.uint32: torch.int64}
+_WIDER = {torch.uint16: torch.int64, torch.uint32: torch.int64}
 _BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 _BLIND_TO_SIGN = ("add", "sub", "mul", "eq", "ne", "where", "clone", "bitwise_and", "bitwise_or", "bitwise_xor")
@@ -73,7 +73,7 @@ def _convert_exactly(graph: Graph, node: Node) -> None:
         op, between = "arith.uitofp", torch.promote_types(wanted, torch.float32)
     elif kind in (torch.uint16, torch.uint32):
         op, between = "arith.extui", torch.int64
-    elif kind.is_floating_point and not wanted.is_signed and wanted is not torch.bool:
+    elif kind.is_floating_point and wanted in _BITS:
         op, between = "arith.fptoui" if wanted is torch.uint64 else "arith.fptosi", torch.int64
     else:
         return

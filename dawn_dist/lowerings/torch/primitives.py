@@ -13,7 +13,7 @@ from dawn_dist.ir.builder import Value, select
 from dawn_dist.ir.elements import is_float
 from dawn_dist.lowerings import algorithms, measuring
 from dawn_dist.lowerings.linalg import generics, tensors
-from dawn_dist.lowerings.torch import factoring, flex
+from dawn_dist.lowerings.torch import arithmetic, factoring, flex
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
 
@@ -90,7 +90,15 @@ def _affine(x: ir.Value, shape: list[Any], steps: list[int]) -> ir.Value:
 
 
 def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
-    return algorithms.scan(x, axis, _combiner(kind))
+    """PyTorch keeps a running float32 total in float64, so that its error does not grow with the length."""
+    is_inexact = str(x.type.element_type) == "f32" and kind not in ("amax", "amin")
+    return algorithms.scan(x, axis, _combiner(kind), total="f64" if is_inexact else None)
+
+
+def _require(condition: ir.Value) -> list[ir.Value]:
+    value = generics.element(condition, [0] * condition.type.rank)
+    tensors.require(arithmetic.convert(value, value.element, "i1"), "a check failed")
+    return []
 
 
 def _argsort(x: ir.Value, axis: int, descending: bool) -> ir.Value:
@@ -156,6 +164,7 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "reduce": _reduce,
     "affine": _affine,
     "scan": _scan,
+    "require": _require,
     "argsort": _argsort,
     "scatter": _scatter,
     "true_places": _true_places,

@@ -13,7 +13,7 @@ from dawn_dist.ir.elements import FLOAT_PREDICATES
 from dawn_dist.ir.reader import SHAPE_CHECK, read_graph
 from dawn_dist.ir.steps import Step, function_passes, module_passes
 from dawn_dist.lowerings.linalg import generics
-from dawn_dist.lowerings.torch import primitives
+from dawn_dist.lowerings.torch import arithmetic, elementwise, primitives
 from dawn_dist.lowerings.torch.missing import persisting, refuse, set_aside
 
 _RESHAPE, _FILL, _VALUE = "reshape", "fill", "dawn.value"
@@ -53,15 +53,6 @@ def _constant(value: ir.Value) -> float | None:
     return float(producer.attributes["value"].value) if "value" in producer.attributes else None
 
 
-def negate_inequalities(module: ir.Module) -> None:
-    """Upstream folds `x == x` to true, which it is not for NaN."""
-    for op in modules.find(module, "torch.aten.eq.Tensor".__eq__):
-        if str(op.operands[0].type).endswith(("f16>", "f32>", "f64>")):
-            with ir.InsertionPoint(op), op.location:
-                unequal = create("torch.aten.ne.Tensor", list(op.operands), [op.result.type]).result
-                modules.replace(op, create("torch.aten.logical_not", [unequal], [op.result.type]).result)
-
-
 def hide_fills(module: ir.Module) -> None:
     """Upstream folds arithmetic on filled tensors, and where types mix it gets that wrong, or crashes."""
     declarations = calls.Declarations(module)
@@ -80,8 +71,7 @@ def lower_fills(module: ir.Module) -> None:
     for call in calls.find(module, _FILL):
         number, kind = calls.declaration(call, module).attributes[_VALUE].value, call.result.type
         with ir.InsertionPoint(call), call.location:
-            element = str(kind.element_type)
-            constant = builder.constant(bool(number) if element == "i1" else number, element)
+            constant = arithmetic.constant(number, str(kind.element_type))
             scalar = constant.raw.owner.attributes["value"]
             filled = create("arith.constant", [], [kind], value=ir.DenseElementsAttr.get_splat(kind, scalar))
             modules.replace(call, filled.result)
@@ -150,13 +140,14 @@ STEPS = (
     Step("mark-shapes", mark_shapes),
     Step("keep-handwritten", handwritten.keep),
     Step("keep-primitives", primitives.keep),
+    Step("hide-fills", hide_fills),
+    Step("lower-elementwise", elementwise.lower),
     Step("set-unknown-ops-aside", partial(set_aside, prefixes=("torch.operator",))),
     Step("keep-attention", keep_attention),
-    Step("negate-inequalities", negate_inequalities),
-    Step("hide-fills", hide_fills),
     *function_passes("torch-reduce-op-variants", "canonicalize"),
-    *function_passes("torch-decompose-complex-ops", "torch-recompose-complex-ops", "canonicalize"),
-    *function_passes("torch-restructure-non-constant-axes"),
+    *function_passes("torch-decompose-complex-ops", "torch-recompose-complex-ops"),
+    Step("lower-decomposed-elementwise", elementwise.lower),
+    *function_passes("canonicalize", "torch-restructure-non-constant-axes"),
     Step("hide-dynamic-views", hide_dynamic_views),
     *map(persisting, function_passes("convert-torch-to-tmtensor", "convert-torch-to-linalg", "canonicalize")),
     *map(persisting, function_passes("convert-torch-to-scf", "convert-torch-to-arith", "convert-torch-to-tensor")),
@@ -165,6 +156,7 @@ STEPS = (
     Step("convert-arguments", convert_arguments),
     *module_passes("torch-func-backend-type-conversion"),
     *function_passes("canonicalize", "torch-finalizing-backend-type-conversion"),
+    Step("mark-roundings", elementwise.mark_roundings),
     Step("inline-handwritten", handwritten.inline),
     Step("lower-primitives", primitives.lower),
     Step("lower-fills", lower_fills),

@@ -7,14 +7,18 @@ matrix product. The transforms only add, subtract and halve, so the sums are abo
 A tile is a block of squares and a strip of columns. It transforms the weights itself, a chunk of channels at a time, so
 they take no more memory or bandwidth than in any other product.
 
-The transforms subtract an infinity from itself. So a square whose sums are not all finite is summed again, directly.
+The transforms add an input in and subtract it out again, even where its weight is zero. That fails for an infinity, and
+for a value far larger than its neighbours. So a square whose outputs are far smaller than its points, or not finite, is
+summed again, directly.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 
-from dawn_dist.ir import builder, elements, modules
+from dawn_dist.ir import builder, elements, maths, modules
 from dawn_dist.ir.builder import Operand, Pointer, Value
 from dawn_dist.ir.evaluation import Scope
 from dawn_dist.ir.nests import Nest
@@ -31,6 +35,11 @@ _PATCH = SQUARE + WINDOW - 1
 _POINTS, _TAPS = _PATCH**2, WINDOW**2
 _TOO_FEW_SQUARES = 3
 """A dynamic image may be so small that direct sums are quicker than transforming the weights."""
+_LOST, _WORN = 2.0**-18, 2.0**-10
+"""An output this small beside its points has lost most, or many, of its digits. Ordinary data has a worn output in
+about one column of 60, and a lost one in one of 15,000."""
+_MOST_WORN = 1 / 4
+"""The share of a square's columns."""
 
 
 def emit(frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
@@ -183,18 +192,23 @@ class _Emitter:
             tile.store(builder.choose(adds, lambda: tile.plus(sums, corner, self.columns), sums), corner, self.columns)
 
     def _transform_sums(self, row: Value, columns: Value) -> Value:
-        """Leaves a square's outputs, and says whether all are finite."""
+        """Leaves a square's outputs, and says whether they can be trusted."""
 
         def vector(column: Value, current: list[Value]) -> list[Value]:
             points = [self._load(self.sums.at(point, row * self.columns + column)) for point in range(_POINTS)]
             outputs = _both_ways(_gather, points, _PATCH)
             for number, output in enumerate(outputs):
                 (self.outputs + number * self.columns + column).store(output)
-            # Times zero, only an infinity or a NaN gives anything but zero.
-            return [builder.multiply_add(sum(outputs[1:], outputs[0]), 0.0, current[0])]
+            energy = reduce(lambda total, m: builder.multiply_add(m, m, total), points[1:], points[0] * points[0])
+            least = reduce(maths.at_most, (output * output for output in outputs))
+            # Neither holds if a point is an infinity or a NaN.
+            is_kept, is_fresh = (builder.multiply_add(energy, -(limit**2), least) >= 0.0 for limit in (_LOST, _WORN))
+            worn = builder.select(is_fresh, current[0], current[0] + 1.0)
+            return [builder.select(is_kept, worn, math.inf)]
 
-        (residue,) = builder.fold(0, columns, self.tile.lanes, self.tile.zeros()[:1], vector)
-        return residue.equals(0.0).reduce("and")
+        (worn,) = builder.fold(0, columns, self.tile.lanes, self.tile.zeros()[:1], vector)
+        width = builder.minimum(columns, self.frame.size(self.operands.width))
+        return worn.reduce("add") < width.cast("index_cast", "i32").cast("sitofp", worn.element) * _MOST_WORN
 
     def _sum_directly(self, corner: Scope, first: Value, group: Value) -> None:
         tile = replace(self.tile, rows=SQUARE**2)

@@ -4,6 +4,7 @@ from dawn_dist.frontends.pytorch.rules import (  # noqa: F401
     convolutions,
     elementwise,
     indexing,
+    losses,
     matrices,
     ordering,
     pooling,

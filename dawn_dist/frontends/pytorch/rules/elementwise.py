@@ -139,8 +139,12 @@ def _divide(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
 
 @rule(aten.pow.Tensor_Scalar)
 def _power(x: Tensor, exponent: Any) -> Any:
+    if x.dtype is torch.float32 and isinstance(exponent, int) and abs(exponent) > 1 << 24 and exponent % 2:
+        # As a float32, the exponent is even.
+        return (x ** float(exponent)).copysign(x)
     if x.is_floating_point() or not isinstance(exponent, int) or exponent < 0:
         return NotImplemented
+    x = x.to(torch.result_type(x, exponent))
     if exponent < 2:
         return x.clone() if exponent else torch.ones_like(x)
     root = _power(x, exponent // 2)

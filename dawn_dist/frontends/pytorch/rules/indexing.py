@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import primitives
 from dawn_dist.frontends.pytorch.rules.selecting import is_mask, without_masks
-from dawn_dist.frontends.pytorch.rules.shared import along, on_axis, signed, widened
+from dawn_dist.frontends.pytorch.rules.shared import along, on_axis, require, signed, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 
@@ -114,6 +114,14 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return _masked_put(x, 0, mask, source.flatten(), False)
 
 
+@rule(aten.one_hot.default)
+def _one_hot(labels: Tensor, classes: int = -1) -> Any:
+    if statically_known_true(classes == -1):
+        raise StageError("one_hot() needs num_classes, or else the size of its result depends on data")
+    require((labels >= 0) & (labels < classes))
+    return (labels.unsqueeze(-1) == torch.arange(classes)).long()
+
+
 rule(aten.take.default)(lambda x, index: x.flatten()[index.flatten()].reshape(index.shape))
 
 
@@ -189,6 +197,11 @@ def _embedding_bag(
     rows = widened(torch.embedding(table, indices))
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     blank, kind = rows.new_zeros(count + 1, table.shape[1]), ("sum", "mean", "amax")[mode]
+    if kind == "amax":
+        # PyTorch passes over a NaN, unless it is the first of its bag.
+        places = torch.arange(indices.shape[0])
+        firsts = _scattered(places.new_full((count + 1,), indices.shape[0]), 0, bags, places, "amin")
+        rows = torch.where((rows != rows) & (places != firsts[bags]).unsqueeze(1), -math.inf, rows)
     pooled = _scattered(blank, 0, bags.unsqueeze(1), rows, kind, include_self=kind == "sum")
     return pooled[:count].to(table.dtype), bags, offsets, offsets
 

@@ -14,7 +14,17 @@ from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.pytorch.rules.shared import require
 from dawn_dist.frontends.pytorch.rules.table import aten, borrow, rule
+
+
+def _product(op: Callable[..., Tensor], x: Tensor, y: Tensor) -> Any:
+    """Upstream's crashes on bytes. A sum wraps around in int32 to the same low bits."""
+    return NotImplemented if x.is_floating_point() or x.itemsize >= 4 else op(x.int(), y.int()).to(x.dtype)
+
+
+rule(aten.mm.default)(functools.partial(_product, torch.mm))
+rule(aten.bmm.default)(functools.partial(_product, torch.bmm))
 
 
 @rule(aten.addbmm.default)
@@ -26,7 +36,7 @@ def _add_products(x: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tens
 def _trilinear(*arguments: Any) -> Tensor:
     tensors, missing, summed = arguments[:3], arguments[3:6], arguments[6]
     x, y, z = (functools.reduce(torch.unsqueeze, sorted(a), t) for t, a in zip(tensors, missing, strict=True))
-    result: Tensor = (x * y * z).sum(summed)
+    result: Tensor = (x * y * z).sum(summed, dtype=x.dtype)
     return result
 
 
@@ -58,6 +68,13 @@ def _first_failure(is_fine: Tensor) -> Tensor:
     return torch.where(first > count, 0, first).int()
 
 
+def _checked(results: Sequence[Tensor], raises: bool = True) -> Any:
+    """The last result is LAPACK's `info`."""
+    if raises:
+        require(results[-1] == 0)
+    return results
+
+
 def _diagonal(a: Tensor) -> Tensor:
     return a.diagonal(0, -2, -1)
 
@@ -84,7 +101,7 @@ def _triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool 
 @rule(aten.linalg_cholesky_ex.default)
 def _cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
     lower = _stacked(primitives.cholesky, [a.mT if upper else a]).tril()
-    return _like(a, lower.mT if upper else lower, _first_failure(_diagonal(lower) > 0))
+    return _checked(_like(a, lower.mT if upper else lower, _first_failure(_diagonal(lower) > 0)), check_errors)
 
 
 @rule(aten.cholesky_solve.default)
@@ -93,8 +110,13 @@ def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
     return _like(factor, _substitute(lower.mT, _substitute(lower, b, False), True))
 
 
-rule(aten.cholesky.default)(lambda a, upper=False: _cholesky(a, upper=upper)[0])
-rule(aten.cholesky_inverse.default)(lambda a, upper=False: _cholesky_solve(_eye(a.shape[-1]), a, upper))
+rule(aten.cholesky.default)(lambda a, upper=False: _cholesky(a, upper=upper, check_errors=True)[0])
+
+
+@rule(aten.cholesky_inverse.default)
+def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
+    require(_diagonal(factor) != 0)
+    return _cholesky_solve(_eye(factor.shape[-1]), factor, upper)
 
 
 def _factor(a: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -130,13 +152,13 @@ def _solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = Fals
     packed, pivots, info = _factor(a)
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
     x = _solve_factored(packed, pivots, b.unsqueeze(-1) if is_vector else b, left)
-    return _like(a, x.squeeze(-1) if is_vector else x, packed, pivots, info)
+    return _checked(_like(a, x.squeeze(-1) if is_vector else x, packed, pivots, info), check_errors)
 
 
 @rule(aten.linalg_inv_ex.default)
 def _inverse(a: Tensor, *, check_errors: bool = False) -> Any:
     packed, pivots, info = _factor(a)
-    return _like(a, _solve_factored(packed, pivots, _eye(a.shape[-1])), info)
+    return _checked(_like(a, _solve_factored(packed, pivots, _eye(a.shape[-1])), info), check_errors)
 
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,14 +179,18 @@ def _log_determinant(a: Tensor) -> Any:
     return _like(a, diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), *factors)
 
 
-rule(aten.linalg_lu_factor_ex.default)(lambda a, pivot=True, **_: _like(a, *_factor(a, pivot)))
+@rule(aten.linalg_lu_factor_ex.default)
+def _lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    return _checked(_like(a, *_factor(a, pivot)), check_errors)
+
+
 rule(aten.linalg_lu.default)(lambda a, pivot=True: _like(a, *_unpack(*_factor(a, pivot)[:2])))
 rule(aten.linalg_lu_solve.default)(lambda a, pivots, b, **how: _like(a, _solve_factored(a, pivots, b, **how)))
-# PyTorch's own raise on a singular matrix.
-rule(aten.linalg_cholesky.default)(lambda a, **how: _cholesky(a, **how)[0])
-rule(aten.linalg_inv.default)(lambda a: _inverse(a)[0])
-rule(aten.linalg_solve.default)(lambda a, b, **how: _solve(a, b, **how)[0])
-rule(aten.linalg_lu_factor.default)(lambda a, pivot=True: _like(a, *_factor(a, pivot)[:2]))
+rule(aten.linalg_cholesky.default)(lambda a, **how: _cholesky(a, **how, check_errors=True)[0])
+rule(aten.linalg_inv.default)(lambda a: _inverse(a, check_errors=True)[0])
+rule(aten.linalg_solve.default)(lambda a, b, **how: _solve(a, b, **how, check_errors=True)[0])
+rule(aten.linalg_lu_factor.default)(lambda a, **how: _lu_factor(a, **how, check_errors=True)[:2])
+rule(aten._linalg_check_errors.default)(lambda info, *_, **__: require(info == 0))
 borrow(aten.addmv.default, aten.linalg_slogdet.default)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dawn_dist.frontends.pytorch.rules.reductions import reduce
-from dawn_dist.frontends.pytorch.rules.shared import along, widened
+from dawn_dist.frontends.pytorch.rules.shared import along, require, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 from dawn_dist.frontends.pytorch.rules.views import affine
 
@@ -97,6 +98,10 @@ def _average_pool(
     divisor: Any = None,
 ) -> Tensor:
     axes = slidings(rank, size, stride, padding, 1, ceil_mode)
+    for axis, length in zip(axes, x.shape[-rank:], strict=True):
+        if rank == 3 and axis.size > 1 and not isinstance(length, int):
+            # Export takes it for granted that a length is at least 2.
+            require(torch.full((), length) >= axis.size)
     totals = windows(axes, widened(x), 0).sum(list(range(-rank, 0)))
     if divisor is None:
         divisor = math.prod(_covered(axes[a], x.shape[a], counts_padding, a, rank) for a in range(-rank, 0))
@@ -118,7 +123,7 @@ def _adaptive_max(rank: int, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, 
 
 def _adaptive_average(rank: int, x: Tensor, counts: Sequence[int]) -> Tensor:
     own, counts = list(range(-rank, 0)), per_axis(counts, rank)
-    if set(counts) == {1}:
+    if all(statically_known_true(count == 1) for count in counts):
         return x.mean(own, keepdim=True)
     if 0 in counts:
         return x.new_zeros(*x.shape[:-rank], *counts)
@@ -142,3 +147,11 @@ for _rank in (2, 3):
 def _unpool_sums(values: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     places = arguments[-1].flatten(-2)
     return torch.zeros_like(x).flatten(-2).scatter_add(-1, places, values.flatten(-2)).reshape(x.shape)
+
+
+@rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(x: Tensor, places: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    """PyTorch's decomposition lets a place run into another channel."""
+    first = x.ndim - len(size)
+    blank = x.new_zeros(*x.shape[:first], math.prod(size))
+    return blank.scatter(first, places.flatten(first), x.flatten(first)).reshape(*x.shape[:first], *size)

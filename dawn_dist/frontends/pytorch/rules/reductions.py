@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.pytorch.precision import HALVES
 from dawn_dist.frontends.pytorch.rules.shared import axes_of, signed, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, borrow, rule
 
@@ -51,13 +52,32 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     return reduce("prod", accumulated(x, dtype), dim, keepdim)
 
 
-@rule(aten.sum.dim_IntList, aten.mean.dim)
-def _of_scalar(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> Any:
-    """Upstream's know no axis of a scalar."""
-    return NotImplemented if x.ndim else accumulated(x, dtype).clone()
+@rule(aten.sum.dim_IntList)
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return reduce("sum", accumulated(x, dtype), dim, keepdim)
 
 
-rule(aten._softmax.default)(lambda x, *_: NotImplemented if x.ndim else x - x + 1)
+@rule(aten.mean.dim)
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    kind, count = dtype or x.dtype, math.prod(x.shape[axis] for axis in axes_of(x, dim))
+    return (reduce("sum", x.to(torch.promote_types(kind, torch.float32)), dim, keepdim) / count).to(kind)
+
+
+@rule(aten._softmax.default)
+def _softmax(x: Tensor, dim: int, _to_float: bool) -> Any:
+    if x.dtype in HALVES:
+        return x.float().softmax(dim).to(x.dtype)
+    return NotImplemented if x.ndim else x - x + 1
+
+
+@rule(aten.rms_norm.default)
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    wide = widened(x)
+    squares = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    result = wide * (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(x.dtype)
+
+
 borrow(aten.linalg_vector_norm.default, aten.linalg_norm.default, aten.linalg_norm.ord_str, aten.dist.default)
 borrow(aten._batch_norm_with_update_functional.default, aten._batch_norm_no_update.default)
 
@@ -71,12 +91,14 @@ def _norm(x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtyp
 def _distances(x: Tensor, y: Tensor, p: float, _mode: int | None = None) -> Any:
     if 0 in (*x.shape, *y.shape):
         return x.sum(-1, keepdim=True) + y.sum(-1).unsqueeze(-2)
-    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+    gaps = x.unsqueeze(-2) - y.unsqueeze(-3)
+    return torch.linalg.vector_norm(gaps, p, -1) if p else gaps.abs().ceil().clamp(max=1).sum(-1)
 
 
 @rule(aten._pdist_forward.default)
 def _distances_among(x: Tensor, p: float = 2) -> Any:
-    rows, columns = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    count = int(x.shape[0])
+    rows, columns = torch.triu_indices(count, count, 1)
     return _distances(x, x, p)[rows, columns]
 
 

@@ -47,6 +47,11 @@ def signed(x: Tensor) -> Tensor:
     return x if x.dtype.is_signed else x.long()
 
 
+def require(condition: Tensor) -> None:
+    """Where PyTorch raises an error for some values, the call fails unless all of this is true."""
+    torch.ops.aten._assert_async.msg(condition.all(), "")
+
+
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     """No axis stands for all of them."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)

@@ -79,23 +79,64 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
         return x.clone()
     if not dims:
         return x.flatten().roll(shifts, [0]).reshape(x.shape)
-    if not all(isinstance(x.shape[axis], int) for axis in dims):
-        return NotImplemented
     for shift, axis in zip(shifts, dims, strict=True):
-        cut = -shift % x.shape[axis]
-        x = torch.cat([x.narrow(axis, cut, x.shape[axis] - cut), x.narrow(axis, 0, cut)], axis)
+        length = x.shape[axis]
+        if isinstance(length, int) and isinstance(shift, int):
+            cut = -shift % length
+            x = torch.cat([x.narrow(axis, cut, length - cut), x.narrow(axis, 0, cut)], axis)
+        else:
+            x = x.index_select(axis, (torch.arange(length) - shift) % length)
     return x
 
 
 @rule(aten.constant_pad_nd.default)
 def _pad(x: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
-    """A negative amount is a slice."""
+    """A negative amount is a slice. Upstream's takes the value for a signed one, and a float for no integer."""
+    if x.dtype in (torch.uint8, torch.bool):
+        wide: Tensor = aten.constant_pad_nd(x.to(torch.int16), pad, bool(value) if x.dtype is torch.bool else value)
+        return wide.to(x.dtype)
+    if not x.is_floating_point() and isinstance(value, float):
+        return aten.constant_pad_nd(x, pad, int(value))
     if not any(statically_known_true(amount < 0) for amount in pad):
         return NotImplemented if pad else x.clone()
     x = aten.constant_pad_nd(x, [max(amount, 0) for amount in pad], value)
     for axis, (low, high) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
         x = x.narrow(-axis, max(-low, 0), x.shape[-axis] + min(low, 0) + min(high, 0))
     return x.contiguous()
+
+
+def _pad_from_within(reflects: bool, x: Tensor, pad: Sequence[int]) -> Tensor:
+    """With no comparison of sizes, which would be a guard. A reflection that is too wide is an index out of range."""
+    for axis, (low, high) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        last = x.shape[-axis] - 1
+        at = torch.arange(last + 1 + low + high) - low
+        mirrored = torch.where(at < 0, -at, torch.where(at > last, 2 * last - at, at))
+        x = x.index_select(x.ndim - axis, mirrored if reflects else at.clamp(0, last))
+    return x
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"reflection_pad{_rank}d").default)(functools.partial(_pad_from_within, True))
+    rule(getattr(aten, f"replication_pad{_rank}d").default)(functools.partial(_pad_from_within, False))
+
+
+@rule(aten.arange.start_step)
+def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """Upstream's is left only to count from 0. It computes in the result's type, and cannot size a countdown."""
+    with disable_proxy_modes_tracing():
+        like = torch.arange(start, end, step, dtype=dtype)
+    is_whole = all(isinstance(each, int | torch.SymInt) for each in (start, end, step))
+    if (
+        is_whole
+        and like.dtype is torch.int64
+        and statically_known_true(start == 0)
+        and statically_known_true(step == 1)
+    ):
+        return NotImplemented
+    counts = torch.arange(like.shape[0])
+    if not like.is_floating_point():
+        return (counts * torch.sym_int(step) + torch.sym_int(start)).to(like.dtype)
+    return ((counts if is_whole else counts.double()) * step + start).to(like.dtype)
 
 
 @rule(aten.flip.default, aten.permute.default)
