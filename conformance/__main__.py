@@ -32,7 +32,7 @@ def judge(suite: str, report: Report, total: int, *, update: bool) -> bool:
     """Only a refusal may be a known failure."""
     file = KNOWN / f"{suite}.toml"
     if update:
-        file.write_text(triage.updated(triage.read_known(file), report))
+        triage.update_known(file, report)
     found = triage.triage(report, triage.read_known(file))
     kinds = Counter(group.kind for group in found.groups for _ in group.jobs)
     right, rest = found.jobs - found.failed, "".join(f", {count} {kind}" for kind, count in kinds.items())

@@ -49,8 +49,8 @@ class BlobStore:
     A cache hit cannot afford to read the blobs that it names, so the marks are how a later run learns that it
     has to write one again.
 
-    An empty mark is news, and where one blob is lost others may be, so the next run is wary and checks what it
-    otherwise would not. That run notes the mark, since some blobs are never written again.
+    An empty mark is news, and where one blob is lost others may be, so the next run is wary and writes even the
+    large blobs that seem to be there. That run notes the mark, since some blobs are never written again.
     """
 
     def __init__(self, files: Files) -> None:
@@ -58,6 +58,12 @@ class BlobStore:
         self.damaged: set[Digest] = set()
         self._wary = False
         self._marks: dict[Digest, Listed] | None = None
+        self._found: set[Digest] | None = None
+        """The blobs that a run has seen on a remote store, where each look costs a request."""
+
+    def begin_run(self) -> None:
+        self._found = None if self._files.local else set()
+        self.distrust(self.marks())
 
     def get(self, digest: Digest) -> bytes:
         data = self._files.read(sharded("blobs", digest))
@@ -95,15 +101,23 @@ class BlobStore:
         return digest
 
     def intact(self, sizes: Mapping[Digest, int]) -> bool:
-        """Whether these blobs can be counted on, as far as can be told without reading them.
-
-        On a remote store each size costs a request, which is spent only once some damage has been seen.
-        """
+        """Whether these blobs can be counted on, as far as can be told without reading them."""
         if not self.damaged.isdisjoint(sizes):
             return False
-        if not (self._files.local or self._wary):
-            return True
-        return all(self._files.size(sharded("blobs", digest)) == size for digest, size in sizes.items())
+        found = set() if self._found is None else self._found
+        if self.lost({digest: size for digest, size in sizes.items() if digest not in found}):
+            return False
+        found.update(sizes)
+        return True
+
+    def lost(self, sizes: Mapping[Digest, int | None]) -> list[Digest]:
+        """Those that are now missing, marked, or not of the size that is given."""
+        stored = self._files.sizes([sharded("blobs", digest) for digest in sizes])
+        return [
+            digest
+            for digest, size in zip(sizes, stored, strict=True)
+            if size is None or sizes[digest] not in (None, size) or digest in self.damaged
+        ]
 
     def marked(self) -> dict[Digest, Listed]:
         named = ((file.name.removeprefix("damaged/"), file) for file in self._files.listing("damaged"))
@@ -123,6 +137,8 @@ class BlobStore:
         self.damaged |= fresh
         if not fresh:
             return
+        if self._found:
+            self._found.clear()
         marks = self._marks
         if marks is None:  # A worker, which is told by its driver.
             marks = {}

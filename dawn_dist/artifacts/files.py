@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _USER = re.compile(r"(?<=://)([^/@:]*(?::.*)?)@")
 _QUERY = re.compile(r"\?(.*)")
+_THREADS = 32
 
 
 class StoreError(DawnError):
@@ -41,10 +43,14 @@ class Files:
 
         from dawn_dist.artifacts import s3
 
+        if url.strip() in ("", "file://", "local://"):  # fsspec would take the working folder.
+            raise StoreError("the store's name is empty, as from a variable that is not set; give a folder or a URL")
         self._given = url
         self.shown = redact(url)
         self.requests = 0
         """Operations so far, however many tries each took."""
+        self._fences: list[Callable[[], None]] = []
+        self._threads = ThreadPoolExecutor(_THREADS)
         self._own_folders: set[str] = set()
         self._counting = threading.Lock()
         self._patience = Patience(reached=patient)
@@ -79,6 +85,9 @@ class Files:
     def size(self, name: str) -> int | None:
         return self._do("read", partial(_if_there, self._backend.size, self._path(name)))
 
+    def sizes(self, names: Sequence[str]) -> list[int | None]:
+        return list((map if self.local or len(names) < 2 else self._threads.map)(self.size, names))
+
     def names(self, folder: str) -> list[str]:
         found = self._do("list", partial(_if_there, self._backend.names, self._path(folder)))
         return sorted(name for name in found or () if not name.startswith("."))
@@ -92,17 +101,32 @@ class Files:
 
         return self._do("list", walk, retry=retry)
 
-    def write(self, name: str, data: bytes | memoryview, *, retry: bool = True) -> None:
-        self._do("write", partial(self._backend.write, self._own_path(name), data), retry=retry)
+    def write(self, name: str, data: bytes | memoryview, *, retry: bool = True, fenced: bool = True) -> None:
+        attempt = partial(self._backend.write, self._own_path(name), data)
+        self._do("write", attempt, retry=retry, check=self.check_fences if fenced else None)
 
-    def delete(self, name: str, *, retry: bool = True) -> None:
-        self._do("delete from", partial(self._backend.delete, [self._own_path(name)]), retry=retry)
+    def delete(self, name: str, *, retry: bool = True, fenced: bool = True) -> None:
+        attempt = partial(self._backend.delete, [self._own_path(name)])
+        self._do("delete from", attempt, retry=retry, check=self.check_fences if fenced else None)
 
-    def delete_all(self, names: Sequence[str], check: Callable[[], None] | None = None) -> None:
-        """In batches, in no order within one. `check` is called before every try at each, and stops it by raising."""
+    def delete_all(self, names: Sequence[str]) -> None:
+        """In batches, in no order within one."""
         for start in range(0, len(names), self._backend.batch):
             paths = [self._own_path(name) for name in names[start : start + self._backend.batch]]
-            self._do("delete from", partial(self._backend.delete, paths), check=check)
+            self._do("delete from", partial(self._backend.delete, paths), check=self.check_fences)
+
+    def check_fences(self) -> None:
+        for fence in tuple(self._fences):
+            fence()
+
+    @contextmanager
+    def fenced(self, fence: Callable[[], None]) -> Iterator[None]:
+        """While this lasts, `fence` is called before every try at a write or a deletion, and stops it by raising."""
+        self._fences.append(fence)
+        try:
+            yield
+        finally:
+            self._fences.remove(fence)
 
     def prune(self, folder: str) -> None:
         """Removes `folder` if it is empty. An object store has none."""

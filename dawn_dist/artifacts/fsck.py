@@ -76,6 +76,7 @@ class _Users:
 
 def check(store: Store, *, quick: bool = False, on_wait: Callable[[], None] | None = None) -> Checked:
     """`quick` goes by sizes, and hashes only the blobs that are marked or look wrong."""
+    store.ownership.check_links()
     with ExitStack() as stack:
         unwritable = None
         try:
@@ -86,6 +87,7 @@ def check(store: Store, *, quick: bool = False, on_wait: Callable[[], None] | No
         survey = _Survey(store, quick)
         if unwritable is None:
             try:
+                store.ownership.check()
                 survey.remedy()
             except StoreError as error:
                 unwritable = str(error)
@@ -226,7 +228,8 @@ class _Survey:
         """Whether a job that has no source has ended since the blob was marked, without writing it."""
         if job.has_source or not run.finished or digest not in self._marks:
             return False
-        return job.status is Status.BLOCKED or self._marks[digest].modified < run.files[SNAPSHOT].modified
+        snapshot = run.files.get(SNAPSHOT)
+        return job.status is Status.BLOCKED or bool(snapshot and self._marks[digest].modified < snapshot.modified)
 
     def _entry_findings(self) -> Iterator[tuple[Finding, bool]]:
         entries: list[Entry[Any]] = [*self._stages, *self._summaries, *self._hub]

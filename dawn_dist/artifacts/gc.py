@@ -1,5 +1,6 @@
 """Removes the runs that are not kept, and all that only they need."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -15,13 +16,16 @@ from dawn_dist.artifacts.inventory import Pinned, StoredRun, blobs_of
 from dawn_dist.artifacts.leases import TERM_SECONDS, Holder
 from dawn_dist.artifacts.records import Record
 from dawn_dist.artifacts.retention import Keep
-from dawn_dist.artifacts.runs import REQUEST
+from dawn_dist.artifacts.runs import INCOMPLETE, REQUEST, RUN_FILE, RUN_ID
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
 # Readers and waiting writers write here even while gc runs.
 _NEVER_IDLE = ("damaged", "live")
 _FOLDERS = ("runs", "jobs", "stages", "hub", "blobs", *_NEVER_IDLE)
+_PARTIAL_FILE = re.compile(
+    rf"((jobs|stages|hub|blobs)/[0-9a-f]{{2}}|runs/{RUN_ID.pattern}|damaged|live)/{re.escape(PARTIAL)}[0-9a-f]{{16}}"
+)
 
 
 class UnknownNeedsError(StoreError):
@@ -59,14 +63,16 @@ class _Plan(NamedTuple):
     blobs: list[Listed]
     leftovers: list[Listed]
 
-    def steps(self) -> list[list[Listed]]:
-        """What names a file goes before it, so that nothing is left naming what is gone.
-
-        A run without a snapshot is one that got nowhere, whereas one without a request would be damaged.
-        """
-        others = [file for run in self.runs for name, file in run.files.items() if name != REQUEST]
+    def steps(self) -> list[list[str]]:
+        """What names a file goes before it, so that nothing is left naming what is gone."""
+        others = [file for run in self.runs for name, file in run.files.items() if name not in (REQUEST, INCOMPLETE)]
         requests = [run.files[REQUEST] for run in self.runs if REQUEST in run.files]
-        return [others, requests, self.summaries, self.records, self.blobs, self.leftovers]
+        steps = (others, requests, self.summaries, self.records, self.blobs, self.leftovers)
+        return [*([file.name for file in step] for step in steps), self.flags()]
+
+    def flags(self) -> list[str]:
+        """With these, a run that is half removed is not taken for a damaged one."""
+        return [f"runs/{run.id}/{INCOMPLETE}" for run in self.runs]
 
     def report(self, *, dry_run: bool, live: Iterable[Holder] = ()) -> Collected:
         removed = {
@@ -82,13 +88,15 @@ class _Plan(NamedTuple):
 
 
 def collect(store: Store, keep: Keep) -> Collected:
-    """Raises `BusyError` beside a live run."""
+    """Raises `BusyError` beside a live run, and `OwnershipError` if some runs may be out of sight."""
     with store.leases.alone() as sole:
         plan = _plan(store, keep, sole.now, sole.stale)
+        for name in plan.flags():
+            store.files.write(name, b"")
         for step in plan.steps():
-            store.files.delete_all([file.name for file in step], sole.check)
-        for run in plan.runs:
-            store.files.prune(f"runs/{run.id}")
+            store.files.delete_all(step)
+        for name in (*plan.flags(), *(file.name for file in plan.leftovers if file.name.startswith("runs/"))):
+            store.files.prune(name.rpartition("/")[0])
     return plan.report(dry_run=False)
 
 
@@ -102,9 +110,10 @@ def preview(store: Store, keep: Keep) -> Collected:
 
 def _plan(store: Store, keep: Keep, now: float, stale: Sequence[Holder]) -> _Plan:
     files = store.files
+    store.ownership.check()
     listed = {folder: files.listing(folder) for folder in _FOLDERS}
     runs = inventory.read_runs(files, listed["runs"])
-    chosen = keep.choose(runs, store.runs)
+    chosen = keep.choose(runs, store.runs) | {run.id for run in runs if run.is_linked}
     kept = [run for run in runs if run.id in chosen]
     entries = inventory.read_entries(files, store.stages, listed["stages"])
     indexed = {records.identity(entry.record): entry.record for entry in entries if entry.record}
@@ -122,7 +131,11 @@ def _plan(store: Store, keep: Keep, now: float, stale: Sequence[Holder]) -> _Pla
     leftovers = [file for digest, file in store.blobs.marked().items() if digest not in needed]
     leftovers += [Listed(holder.name, 0, holder.modified) for holder in stale]
     leftovers += [file for folder in _FOLDERS for file in listed[folder] if _is_abandoned(file, folder, now)]
+    ids = {run.id for run in runs}
+    leftovers += [file for file in listed["runs"] if (found := RUN_FILE.fullmatch(file.name)) and found[1] not in ids]
     summaries = inventory.read_entries(files, store.summaries, listed["jobs"])
+    # A disk may have gone away, or another store have come, while all this was read.
+    store.ownership.check()
     return _Plan(
         kept_runs=kept,
         kept_blobs=[file for digest, file in blobs.items() if digest in needed],
@@ -179,5 +192,5 @@ def _work(record: Record) -> Digest:
 
 
 def _is_abandoned(file: Listed, folder: str, now: float) -> bool:
-    is_partial = file.name.rpartition("/")[2].startswith(PARTIAL)
+    is_partial = _PARTIAL_FILE.fullmatch(file.name) is not None
     return is_partial and (folder not in _NEVER_IDLE or now - file.modified > TERM_SECONDS)

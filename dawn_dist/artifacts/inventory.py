@@ -1,9 +1,8 @@
 """Reads a whole store's runs, index entries and records, for `gc` and `fsck`. It writes nothing."""
 
-import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
@@ -14,7 +13,17 @@ from dawn_dist.artifacts.blobs import shards
 from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.records import KernelPins, Products, Record, Status
-from dawn_dist.artifacts.runs import REQUEST, SNAPSHOT, ModelRequest, RunRequest, State, read_snapshot
+from dawn_dist.artifacts.runs import (
+    INCOMPLETE,
+    REQUEST,
+    RUN_FILE,
+    RUN_ID,
+    SNAPSHOT,
+    ModelRequest,
+    State,
+    read_request,
+    read_snapshot,
+)
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
@@ -25,7 +34,6 @@ KERNELS = "kernels"
 """Takes the place of a stage's name, for the blob that pins a job's kernels."""
 USER_FILE = "plugins"
 """And this does for a plugin or a script."""
-_RUN_FILE = re.compile(r"runs/(\d{8}-\d{6}-\w+)/([^./][^/]*)")
 _THREADS = 8
 _QUEUED = 1024
 
@@ -56,7 +64,9 @@ class StoredRun(NamedTuple):
     jobs: tuple[StoredJob, ...]
     files: dict[str, Listed]
     unreadable: tuple[str, ...]
-    """Those of its files. A run that died early has no snapshot, and that is no fault."""
+    """Those of its files that are damaged, or are missing and should not be."""
+    is_linked: bool
+    """Its folder is a link, through which nothing is deleted."""
 
 
 class Entry(NamedTuple, Generic[T]):
@@ -78,13 +88,16 @@ def in_threads(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iter
             raise
 
 
-def read_runs(files: Files, listing: Iterable[Listed]) -> list[StoredRun]:
+def read_runs(files: Files, listing: Sequence[Listed]) -> list[StoredRun]:
     """The oldest first."""
     found: dict[str, dict[str, Listed]] = defaultdict(dict)
-    for file in listing:
-        if match := _RUN_FILE.fullmatch(file.name):
+    # A listing has a link to a folder as one file, but readers follow it.
+    links = {name for file in listing if RUN_ID.fullmatch(name := file.name.removeprefix("runs/"))}
+    for file in (*listing, *(file for name in links for file in files.listing(f"runs/{name}"))):
+        if match := RUN_FILE.fullmatch(file.name):
             found[match[1]][match[2]] = file
-    return list(_each(files, lambda run_id: _read_run(files, run_id, found[run_id]), sorted(found)))
+    ids = sorted(links.union(name for name, listed in found.items() if listed.keys() != {INCOMPLETE}))
+    return list(_each(files, lambda name: _read_run(files, name, found[name], is_linked=name in links), ids))
 
 
 def read_entries(files: Files, index: Index[T], listing: Iterable[Listed]) -> list[Entry[T]]:
@@ -149,11 +162,9 @@ def _each(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iterator[
     return map(work, items) if files.local else in_threads(files, work, items)
 
 
-def _read_run(files: Files, run_id: str, listed: dict[str, Listed]) -> StoredRun:
-    request = records.decode_or_none(files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
-    request = request if request and request.id == run_id else None
-    snapshot = read_snapshot(files, run_id) if SNAPSHOT in listed else None
-    faults = {REQUEST: request is None, SNAPSHOT: snapshot is None and SNAPSHOT in listed}
+def _read_run(files: Files, run_id: str, listed: dict[str, Listed], *, is_linked: bool) -> StoredRun:
+    request, snapshot = read_request(files, run_id), read_snapshot(files, run_id)
+    faults = {REQUEST: request is None, SNAPSHOT: snapshot is None and (SNAPSHOT in listed or INCOMPLETE not in listed)}
     asked = {(model.name, target): model for model in (request.models if request else ()) for target in model.targets}
     made = {(job.model, job.target): job for job in (snapshot.jobs if snapshot else ())}
     jobs = []
@@ -173,6 +184,7 @@ def _read_run(files: Files, run_id: str, listed: dict[str, Listed]) -> StoredRun
         jobs=tuple(jobs),
         files=listed,
         unreadable=tuple(name for name, faulty in faults.items() if faulty),
+        is_linked=is_linked,
     )
 
 

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from dawn_dist.artifacts.files import Files, StoreError
@@ -29,6 +29,10 @@ class BusyError(StoreError):
     """`gc` cannot have the store to itself."""
 
 
+class LapsedError(StoreError):
+    """A writer's lease went unrefreshed, so `gc` may have taken what it had written or found."""
+
+
 class Holder(NamedTuple):
     name: str
     is_gc: bool
@@ -40,7 +44,7 @@ class Holder(NamedTuple):
         return f"process {self.process.pid} on {self.host}"
 
     def is_live(self, now: float) -> bool:
-        """`now` is by the store's clock. A suspended writer will go on writing, but a suspended `gc` will stop."""
+        """`now` is by the store's clock. A writer that is suspended here may be in the middle of a write."""
         if self.process.has_ended:
             return False
         return now - self.modified <= TERM_SECONDS or (not self.is_gc and self.process.is_suspended)
@@ -63,10 +67,17 @@ class Lease:
             self._lapsed = True
         return self._lapsed
 
+    def check(self) -> None:
+        if self.lapsed:
+            raise LapsedError(
+                f"stopped: the lease on {self._files.shown} could not be kept up for {TERM_SECONDS / 2:.0f} s, as "
+                "when a process is suspended or cut off, and gc may have run meanwhile; `dawn resume` goes on"
+            )
+
     def refresh(self, *, retry: bool = True) -> None:
         # The store may stamp the file at any time from now on, and the gap is known only once the write has ended.
         began = _clocks()
-        self._files.write(self.name, b"", retry=retry)
+        self._files.write(self.name, b"", retry=retry, fenced=False)
         self._lapsed, self._refreshed = self.lapsed, began
 
     @contextmanager
@@ -82,11 +93,11 @@ class Lease:
 
     def _keep(self) -> None:
         """The removal is here too, so that no refresh can come after it."""
-        while not self._over.wait(REFRESH_SECONDS):
+        while not self._over.wait(REFRESH_SECONDS) and not self.lapsed:
             with suppress(StoreError):
                 self.refresh(retry=False)
         with suppress(StoreError):
-            self._files.delete(self.name, retry=False)
+            self._files.delete(self.name, retry=False, fenced=False)
 
 
 class Sole:
@@ -100,7 +111,7 @@ class Sole:
         self._looked = time.monotonic()
 
     def check(self) -> None:
-        """Raises if the right is gone. Call it before each deletion."""
+        """Raises if the right is gone."""
         if self.stale and time.monotonic() - self._looked > REFRESH_SECONDS:
             self._looked, silent = time.monotonic(), {holder.name: holder.modified for holder in self.stale}
             for holder in _holders(self._files):
@@ -111,14 +122,16 @@ class Sole:
 
 
 class Leases:
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self, files: Files, *, is_private: bool = False) -> None:
+        """No `gc` can know of a private store, so there a lapse does no harm."""
+        self._files, self._is_private = files, is_private
 
     @contextmanager
     def held(self, on_wait: Callable[[], None] | None = None) -> Iterator[Lease]:
         """Announces a writer, and waits for a `gc` that was there first, calling `on_wait` once if there is one.
 
         Whatever was read from the store before may have been deleted since. Each use has its own file, so they nest.
+        Once the lease has lapsed, every write raises `LapsedError`.
         """
         lease = Lease(self._files, "writer")
         with lease.announced():
@@ -130,7 +143,8 @@ class Leases:
                     on_wait()
                     on_wait = None
                 time.sleep(_POLL_SECONDS)
-            yield lease
+            with nullcontext() if self._is_private else self._files.fenced(lease.check):
+                yield lease
 
     @contextmanager
     def alone(self) -> Iterator[Sole]:
@@ -142,7 +156,9 @@ class Leases:
                 # If the store has just come back from a long outage, live writers look stale until their next refresh.
                 time.sleep(2 * REFRESH_SECONDS)
                 now, stale = self._only_stale(lease, unsure)
-            yield Sole(self._files, lease, now, stale)
+            sole = Sole(self._files, lease, now, stale)
+            with self._files.fenced(sole.check):
+                yield sole
 
     def holders(self) -> list[Holder]:
         """Live or not."""

@@ -16,10 +16,39 @@ T = TypeVar("T")
 
 EDIT = "edit"
 """The input that is the user's text, in the key of an edited record."""
+_SEAL = b',"$sha256":"'
 
 
 def encode(record: object) -> bytes:
-    return msgspec.json.encode(record, order="deterministic")
+    try:
+        return msgspec.json.encode(record, order="deterministic")
+    except UnicodeEncodeError:
+        return encode(as_utf8(record))
+
+
+def as_utf8(record: object) -> object:
+    """Python keeps each byte of a file's name that it cannot decode as a surrogate, which JSON cannot hold."""
+    if isinstance(record, str):
+        return record.encode(errors="backslashreplace").decode()
+    if isinstance(record, dict):
+        return {as_utf8(key): as_utf8(value) for key, value in record.items()}
+    if isinstance(record, tuple | list):
+        return [as_utf8(item) for item in record]
+    return as_utf8(plain) if isinstance(plain := msgspec.to_builtins(record), dict | list | tuple) else plain
+
+
+def seal(record: Struct) -> bytes:
+    """For a file whose name is not its digest. The last field is the digest of the record without that field."""
+    body = encode(record)
+    return b'%s%s%s"}' % (body[:-1], _SEAL, digest_of(body).encode())
+
+
+def unseal(data: bytes | None, kind: type[T]) -> T | None:
+    """None for a file that is missing or damaged. Earlier releases wrote no digest."""
+    start, field, digest = (data or b"").rpartition(_SEAL)
+    if field and digest.rstrip() != b'%s"}' % digest_of(start + b"}").encode():
+        return None
+    return decode_or_none(data, kind)
 
 
 def decode(data: bytes, kind: type[T]) -> T:

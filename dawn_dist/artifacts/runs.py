@@ -23,11 +23,14 @@ from dawn_dist.plan.overrides import Override, UserFile
 
 REQUEST, SNAPSHOT, LAST = "request.json", "snapshot.json", "last.json"
 """The files in a run's folder."""
+INCOMPLETE = "incomplete"
+"""An empty file that is there while the folder is being made or removed, when the others may rightly be missing."""
 
 HEARTBEAT_SECONDS = 2.0
 # Many beats, to allow for a slow store and for clocks that differ a little.
 _SILENCE_SECONDS = 30.0
-_ID = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
+RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9]{3}[0-9a-f]{4}")
+RUN_FILE = re.compile(rf"runs/({RUN_ID.pattern})/({'|'.join(map(re.escape, (REQUEST, SNAPSHOT, LAST, INCOMPLETE)))})")
 _NAME = re.compile(r"[^~\x00-\x1f\x7f\ud800-\udfff]{1,100}")
 
 
@@ -68,6 +71,8 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True):
     """Seconds, by stage."""
     memory_limits: dict[str, int] = {}
     rerun: Rerun | None = None
+    refusal: str | None = None
+    """Why something that a folder holds cannot be imported at all."""
 
     @property
     def files(self) -> list[UserFile]:
@@ -194,10 +199,15 @@ class Run(Struct, frozen=True):
         return next(model for model in self.request.models if model.name == job.model and job.target in model.targets)
 
 
+def read_request(files: Files, run_id: str) -> RunRequest | None:
+    request = records.unseal(files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
+    return request if request and request.id == run_id else None
+
+
 def read_snapshot(files: Files, run_id: str) -> Snapshot | None:
-    snapshot = records.decode_or_none(files.read(f"runs/{run_id}/{SNAPSHOT}"), Snapshot)
+    snapshot = records.unseal(files.read(f"runs/{run_id}/{SNAPSHOT}"), Snapshot)
     if snapshot and snapshot.state is State.LIVE:
-        return records.decode_or_none(files.read(f"runs/{run_id}/{LAST}"), Snapshot) or snapshot
+        return records.unseal(files.read(f"runs/{run_id}/{LAST}"), Snapshot) or snapshot
     return snapshot
 
 
@@ -206,21 +216,24 @@ class Runs:
         self._files = files
 
     def start(self, order: Order, models: tuple[ModelRequest, ...], parent: str | None = None) -> RunRequest:
-        if order.name is not None and (not _NAME.fullmatch(order.name) or _ID.fullmatch(order.name)):
+        if order.name is not None and (not _NAME.fullmatch(order.name) or RUN_ID.fullmatch(order.name)):
             raise UsageError(f"{order.name!r} cannot name a run: use 1 to 100 characters, without '~', and no run's id")
         now = datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03}{secrets.token_hex(2)}"
         request = RunRequest(
             run_id, order, models, parent, _user(), socket.gethostname(), Process.current(), now.timestamp()
         )
-        self._files.write(f"runs/{run_id}/{REQUEST}", records.encode(request))
+        self._files.write(f"runs/{run_id}/{INCOMPLETE}", b"")
+        self._files.write(f"runs/{run_id}/{REQUEST}", records.seal(request))
+        self.save(run_id, Snapshot.first(request))
+        self._files.delete(f"runs/{run_id}/{INCOMPLETE}")
         return request
 
     def save(self, run_id: str, snapshot: Snapshot) -> None:
         """A server can carry out a write that was given up on, so a heartbeat may land after the last snapshot."""
         is_final = snapshot.state is not State.LIVE and not self._files.local
         for name in (SNAPSHOT, LAST) if is_final else (SNAPSHOT,):
-            self._files.write(f"runs/{run_id}/{name}", records.encode(snapshot))
+            self._files.write(f"runs/{run_id}/{name}", records.seal(snapshot))
 
     def load(self, request: RunRequest) -> Run:
         """A run whose snapshot is missing, damaged or of other jobs is one of which nothing is known to be done."""
@@ -263,10 +276,7 @@ class Runs:
         raise UsageError(unknown("run", base, {name for r in self.requests() for name in (r.id, r.order.name) if name}))
 
     def _request(self, run_id: str) -> RunRequest | None:
-        if not _ID.fullmatch(run_id):
-            return None
-        request = records.decode_or_none(self._files.read(f"runs/{run_id}/{REQUEST}"), RunRequest)
-        return request if request and request.id == run_id else None
+        return read_request(self._files, run_id) if RUN_ID.fullmatch(run_id) else None
 
 
 def _user() -> str:

@@ -9,6 +9,7 @@ from dawn_dist.artifacts.blobs import BlobStore, digest_of
 from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.leases import Leases
+from dawn_dist.artifacts.ownership import Ownership
 from dawn_dist.artifacts.records import HubPin, KernelPins, Key, Products, Record, Summary
 from dawn_dist.artifacts.runs import Runs
 from dawn_dist.plan import codec
@@ -25,13 +26,14 @@ class _Marker(msgspec.Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, url: str, *, patient: bool = False) -> None:
+    def __init__(self, url: str, *, patient: bool = False, is_private: bool = False) -> None:
         """Touches nothing. Use `open` or `create`, unless one of them has already accepted this store.
 
         In that case it can be `patient`, and wait for a remote store that fails from the very first request.
         """
         self.files = Files(url, patient=patient)
-        self.leases = Leases(self.files)
+        self.leases = Leases(self.files, is_private=is_private)
+        self.ownership = Ownership(self.files)
         self.blobs = BlobStore(self.files)
         self.stages = Index(self.files, "stages", Record)
         self.summaries = Index(self.files, "jobs", Summary)
@@ -46,10 +48,12 @@ class Store:
         return store
 
     @staticmethod
-    def create(url: str) -> "Store":
-        """Opens the store at `url`, making it first if there is none."""
-        store = Store(url)
-        if not store.exists():
+    def create(url: str, *, is_private: bool = False) -> "Store":
+        """Opens the store at `url` for writing, making it first if there is none. A private one is a temporary one."""
+        store = Store(url, is_private=is_private)
+        is_new = not store.exists()
+        store.ownership.claim(is_new=is_new)
+        if is_new:
             store.files.write(_MARKER, records.encode(_Marker(FORMAT)))
         return store
 

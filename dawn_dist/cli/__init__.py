@@ -48,11 +48,12 @@ def _usage_message(error: typer.TyperException) -> str:
 
 
 def _status(error: DawnError) -> int:
-    """Damage and a program that fails are findings. All else that is raised on purpose is bad usage or input."""
+    """Damage, a lapsed lease and a program that fails are findings. All else is bad usage or input."""
     from dawn_dist.artifacts.blobs import LostBlobError
+    from dawn_dist.artifacts.leases import LapsedError
     from dawn_dist.runtime.errors import ProgramError
 
-    return 1 if isinstance(error, LostBlobError | ProgramError) else 2
+    return 1 if isinstance(error, LostBlobError | LapsedError | ProgramError) else 2
 
 
 def _refuse(message: str, status: int = 2) -> int:

@@ -143,6 +143,7 @@ def bench(
 def export(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    force: Annotated[bool, Option("--force", help="Even if the job failed, so that its answers may be wrong.")] = False,
     target: Target = None,
     run: InRun = None,
     store: StoreUrl = STORE,
@@ -156,7 +157,9 @@ def export(
     from dawn_dist.inspect import programs
 
     stored = find_job(store, model, target, run)
-    results.exported(stored, programs.export(stored, output), json)
+    if not run:
+        programs.check_not_renamed(stored)
+    results.exported(stored, programs.export(stored, output, force=force), json)
 
 
 def serve(

@@ -11,7 +11,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from dawn_dist.artifacts.records import Status
+from dawn_dist.artifacts.records import Status, as_utf8
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GAP = 2
@@ -34,7 +34,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(words: str) -> str:
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", words)
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", str(as_utf8(words)))
 
 
 def text(value: object, style: str = "") -> Text:
@@ -102,7 +102,11 @@ def say_all(lines: Iterable[tuple[str, str]], *, stderr: bool = False) -> None:
 
 
 def print_json(record: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    try:
+        data = msgspec.json.encode(record)
+    except UnicodeEncodeError:
+        data = msgspec.json.encode(as_utf8(record))
+    sys.stdout.buffer.write(msgspec.json.format(data) + b"\n")
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -35,7 +35,7 @@ def triage(
         raise typer.BadParameter("--update needs --expect FILE")
     report = runs.report(Store.open(store).runs.find(one_run(run, named)))
     if update and expect:
-        _write(expect, triage.updated(triage.read_known(expect) if expect.exists() else {}, report))
+        triage.update_known(expect, report)
     found = triage.triage(report, read_known(expect))
     for path, render in ((junit, summaries.junit), (markdown, summaries.markdown)):
         if path:

@@ -33,6 +33,7 @@ def gc(
     """
     from dawn_dist.artifacts.gc import UnknownNeedsError, collect, preview
     from dawn_dist.artifacts.leases import BusyError
+    from dawn_dist.artifacts.ownership import OwnershipError
     from dawn_dist.artifacts.retention import Keep
     from dawn_dist.artifacts.store import Store
     from dawn_dist.cli.terminal import print_json, say
@@ -43,11 +44,18 @@ def gc(
     except (BusyError, UnknownNeedsError) as error:
         say(f"dawn: {error}", stderr=True)
         raise typer.Exit(1) from None
+    except OwnershipError as error:
+        say(f"dawn: nothing was deleted: {error}", stderr=True)
+        raise typer.Exit(1) from None
     (print_json if json else _print_collected)(collected)
 
 
 def fsck(
     quick: Annotated[bool, Option("--quick", help="Go by the blobs' sizes, without reading them.")] = False,
+    adopt: Annotated[
+        bool,
+        Option("--adopt", help="Vouch that no run is on a disk that is away, and no other store uses its folders."),
+    ] = False,
     store: StoreUrl = STORE,
     json: Json = False,
 ) -> None:
@@ -59,7 +67,10 @@ def fsck(
     from dawn_dist.artifacts.store import Store
     from dawn_dist.cli.terminal import print_json, say
 
-    checked = check(Store.open(store), quick=quick, on_wait=lambda: say("Waiting for gc to end.", "dim", stderr=True))
+    opened = Store.open(store)
+    if adopt:
+        opened.ownership.adopt()
+    checked = check(opened, quick=quick, on_wait=lambda: say("Waiting for gc to end.", "dim", stderr=True))
     (print_json if json else _print_checked)(checked)
     raise typer.Exit(int(not checked.clean))
 

@@ -27,12 +27,13 @@ _ADVICE = (
 
 
 class TomlFile:
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, limit: int = limits.ZOO_BYTES) -> None:
         """`name` is what messages call it."""
         self.name = name if name.isprintable() else repr(name)
-        data = user_files.read_file(path, limits.ZOO_BYTES)
+        data = user_files.read_file(path, limit)
         with at(self.name):
             text = user_files.decode(data, "save the file as UTF-8")
+        self.text = text
         self._lines = text.split("\n")
         if long_key := _LONG_KEY.search(text):
             raise self._error(text.count("\n", 0, long_key.start()) + 1, _TOO_DEEP)

@@ -53,6 +53,8 @@ class Model:
     memory_limits: Mapping[str, int] = dataclasses.field(default_factory=dict)
     plugins: tuple[UserFile, ...] = ()
     custom: tuple[Override, ...] = ()
+    refusal: str | None = None
+    """Why something that a folder holds cannot be imported. It fails alone, since the user did not name it."""
 
     def imports(self) -> dict[Source, tuple[str, ...]]:
         """Its source in each type that a target asks for, with those targets."""
@@ -87,6 +89,7 @@ def read_models(
     only: Sequence[str] = (),
     base: Path | None = None,
     trust: bool = False,
+    holder: folders.Holder | None = None,
 ) -> tuple[Model, ...]:
     """Each argument is a zoo file, one source, a folder or a glob, and starts at `base`.
 
@@ -100,7 +103,7 @@ def read_models(
             chosen["halves"] = settings.halves(dtype)
     found: dict[str, tuple[Model, _Origin]] = {}
     for argument in arguments:
-        for model, origin in _read_argument(argument, base or Path.cwd(), trust):
+        for model, origin in _read_argument(argument, base or Path.cwd(), trust, holder):
             earlier, where = found.setdefault(model.name, (model, origin))
             if earlier != model:
                 raise UsageError(
@@ -110,8 +113,9 @@ def read_models(
     models = []
     for name in _select(found, only):
         model, origin = found[name]
-        with origin.blamed(name):
-            preflight.check_files(model.source)
+        if not model.refusal:
+            with origin.blamed(name):
+                preflight.check_files(model.source)
         models.append(dataclasses.replace(model, **chosen))
     return tuple(models)
 
@@ -144,10 +148,14 @@ def _check_count(models: int) -> None:
         raise UsageError(f"there are {models:,} models, and the limit for one run is {limits.MODELS:,}; split them up")
 
 
-def _read_argument(argument: str, base: Path, trust: bool) -> list[tuple[Model, _Origin]]:
+def _read_argument(
+    argument: str, base: Path, trust: bool, holder: folders.Holder | None
+) -> list[tuple[Model, _Origin]]:
     if folders.is_collection(argument, base):
-        found = folders.find(argument, base, trust=trust).items()
-        return [(Model(name, source, DEFAULT_TARGETS), _Origin(source.location)) for name, source in found]
+        return [
+            (Model(name, source, DEFAULT_TARGETS, refusal=refusal), _Origin(source.location))
+            for name, source, refusal in folders.find(argument, base, trust=trust, holder=holder)
+        ]
     path = user_files.locate(argument, base)
     is_repository = not path.parent.exists() and not path.suffix and argument.count("/") == 1
     if notation.is_source(argument) or is_repository:

@@ -1,19 +1,22 @@
 """A run's failures by cause, and how they differ from those that are known."""
 
 import re
-import tomllib
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from msgspec import Struct
 
+from dawn_dist.artifacts.backends import Folder
 from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends import user_files
+from dawn_dist.frontends.toml_file import TomlFile
 from dawn_dist.inspect.runs import Report, Result
+from dawn_dist.plan import limits
 
 _LONGEST_CAUSE = 160
 _PARTICULARS = (
@@ -117,22 +120,38 @@ def cause(result: Result) -> str | None:
 
 
 def read_known(path: Path) -> Known:
+    return _known_file(path).tables
+
+
+def update_known(path: Path, report: Report) -> None:
+    """Makes the file expect what this run found. Only the lines that are wrong change, and all at once."""
+    import tomlkit
+
+    file = _known_file(path) if path.exists() else None
+    tables: Any = tomlkit.parse(file.text if file else "")
+    changes = filter(None, (_surprise(result, file.tables if file else {}) for result in report.results))
+    for change in sorted(changes, key=lambda change: (change.target, change.model)):
+        if change.found is None:
+            del tables[change.target][change.model]
+            continue
+        # tomlkit would spell an escape character as TOML 1.1 does, which tomllib cannot read.
+        ((key, value),) = tomlkit.parse(tomli_w.dumps({change.model: change.found})).body
+        tables.setdefault(change.target, tomlkit.table())[key] = value
+    real = path.resolve()
     try:
-        known = tomllib.loads(user_files.decode(user_files.read_file(path), "save it as UTF-8"))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{user_files.shown(path)} is not valid TOML: {error}") from None
-    if not all(isinstance(t, dict) and all(isinstance(text, str) for text in t.values()) for t in known.values()):
-        raise UsageError(f'{user_files.shown(path)} must have a table for each target, with lines like model = "cause"')
-    return known
+        mode = real.stat().st_mode if file else None
+        Folder().write(str(real), tables.as_string().encode())
+        if mode:
+            real.chmod(mode)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def updated(known: Known, report: Report) -> str:
-    """The text of a file that expects what this run found, and says of other jobs what `known` does."""
-    tables = {target: dict(table) for target, table in known.items()}
-    for result in (result for result in report.results if result.status.is_final):
-        tables.setdefault(result.target, {}).pop(result.model, None)
-        tables[result.target] |= {result.model: found} if (found := cause(result)) else {}
-    return tomli_w.dumps({target: dict(sorted(table.items())) for target, table in sorted(tables.items()) if table})
+def _known_file(path: Path) -> TomlFile:
+    file = TomlFile(path, user_files.shown(path), limits.IR_BYTES)
+    if not all(isinstance(t, dict) and all(isinstance(v, str) for v in t.values()) for t in file.tables.values()):
+        raise UsageError(f'{file.name} must have a table for each target, with lines like model = "cause"')
+    return file
 
 
 def _detail(failure: Failure) -> str:

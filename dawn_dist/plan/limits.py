@@ -14,6 +14,9 @@ IR_BYTES = 256 << 20
 IR_NESTING = 1_000
 """Of brackets of any kind. MLIR's parser recurses on each, and has no limit but its stack."""
 
+ONNX_NODES = 1_000_000
+"""With each call of a function replaced by its nodes."""
+
 RANK = 32
 ELEMENTS = 1 << 40
 

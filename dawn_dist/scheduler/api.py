@@ -53,7 +53,7 @@ def compile_one(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dawn-")))
         if is_path and example_inputs is not None:
             models = (_with_examples(models[0], example_inputs, folder / "examples.npz"),)
-        opened = Store.create(os.fspath(folder / "store" if store is None else store))
+        opened = Store.create(os.fspath(folder / "store" if store is None else store), is_private=store is None)
         stack.enter_context(opened.leases.held())
         return _program(opened, order, models or (_live(opened, model, example_inputs, dynamic_shapes, target),))
 
@@ -73,7 +73,7 @@ def _with_examples(model: ModelRequest, example_inputs: object, file: Path) -> M
 
 def _live(store: Store, model: Any, example_inputs: Any, dynamic_shapes: Any, target: str) -> ModelRequest:
     """The record is pinned but never indexed: nothing could tell whether a live module has changed."""
-    store.blobs.distrust(store.blobs.marks())
+    store.blobs.begin_run()
     ledger = Ledger(store.blobs)
     try:
         parts = import_.import_live(model, example_inputs, dynamic_shapes, ledger)

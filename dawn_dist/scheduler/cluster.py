@@ -12,6 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -32,6 +33,8 @@ _OBJECT_STORE_BYTES = 80 << 20
 _CONNECT_SECONDS = 10
 _JOIN_SECONDS, _LEAVE_SECONDS = 90, 15
 _BEAT_SECONDS = 1.0
+# A socket's path has at most 107 bytes.
+_LONGEST_TEMPORARY = 107 - len("/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
 _NODE_ID = "ray.io/node-id"
 _reapers: list[subprocess.Popen[bytes]] = []
 
@@ -115,9 +118,14 @@ def start_private() -> None:
     try:
         with _muted():
             _start_private()
-    except BaseException:
+    except BaseException as error:
         disconnect()
-        raise
+        if not isinstance(error, Exception):
+            raise
+        cause = " ".join(str(error).split())
+        raise UsageError(
+            f"cannot start Ray in {_temporary_folder()}, which RAY_TMPDIR or TMPDIR can move: {cause}"
+        ) from None
 
 
 async def join(address: str) -> None:
@@ -211,9 +219,17 @@ def _start_private() -> None:
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
+            _temp_dir=_temporary_folder(),
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
+
+
+def _temporary_folder() -> str:
+    """Ray keeps its sockets there, and a batch system's TMPDIR often leaves no room for their paths."""
+    general = Path(os.environ.get("TMPDIR") or "/tmp").absolute()
+    fits = len(os.fsencode(general)) <= _LONGEST_TEMPORARY
+    return str(Path(os.environ.get("RAY_TMPDIR") or (general if fits else "/tmp"), "ray").absolute())
 
 
 def _join(address: str) -> None:

@@ -1,10 +1,21 @@
 """Puts a failure in the user's terms: which op of the model, and which line of their code."""
 
+import traceback
+
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.records import Failure
+from dawn_dist.errors import DawnError
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import OpTable
+
+
+def of_error(stage: str, error: Exception) -> Failure:
+    """For what the driver or a worker raised in its own part of a stage."""
+    if isinstance(error, DawnError):
+        return Failure(stage, str(error))
+    output = "".join(traceback.format_exception(error))
+    return Failure(stage, f"{type(error).__name__}: {error}", unexpected=True, output=output)
 
 
 def in_kernel(failure: Failure, kernel: str, plan: Plan) -> Failure:

@@ -2,14 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dawn_dist.artifacts.leases import Lease
+from dawn_dist.artifacts.leases import LapsedError, Lease
 from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Run, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
@@ -23,6 +23,7 @@ from dawn_dist.scheduler.progress import Observer, Progress
 
 # Lookups wait on the store, not on a CPU.
 _THREADS = 32
+_LEASE_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Venue:
 
 
 def compile_zoo(store_url: str, order: Order, venue: Venue) -> Run:
-    models = orders.read(order)
-    check_shared(Store(store_url))
+    store = Store(store_url)
+    check_shared(store)
+    models = orders.read(order, store.runs)
     return _drive_at(Store.create(store_url), order, models, None, venue)
 
 
@@ -53,7 +55,7 @@ def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
         # A refresh that the parent finished need not be made twice.
         refreshed = all("import" in job.products.pins for job in parent.snapshot.jobs)
         order = replace(parent.request.order, refresh=parent.request.order.refresh and not refreshed)
-        models = orders.read_again(parent, venue.observer)
+        models = orders.read_again(parent, venue.observer, store.runs)
         return _drive_at(store, orders.with_limits_of(order, limits), models, parent.request.id, venue)
 
 
@@ -90,9 +92,9 @@ def drive(
             graph = Graph(store, executor, progress, surroundings or Surroundings())
             with progress.recorded():
                 try:
-                    store.blobs.distrust(await asyncio.to_thread(store.blobs.marks))
-                    await build_all(graph, order, models, targets)
-                except asyncio.CancelledError:
+                    await asyncio.to_thread(store.blobs.begin_run)
+                    await _while_leased(store, build_all(graph, order, models, targets))
+                except (asyncio.CancelledError, LapsedError):
                     store.files.give_up()
                     raise
             return Run(request, progress.snapshot(State.FINISHED))
@@ -101,9 +103,25 @@ def drive(
         return _wait_for(main(held))
 
 
-def _announced(store: Store, observer: Observer) -> AbstractContextManager[Lease]:
+@contextmanager
+def _announced(store: Store, observer: Observer) -> Iterator[Lease]:
     """No `gc` deletes anything while this lasts."""
-    return store.leases.held(on_wait=lambda: observer.note("waiting for gc to end"))
+    store.ownership.claim()
+    with store.leases.held(on_wait=lambda: observer.note("waiting for gc to end")) as lease:
+        yield lease
+
+
+async def _while_leased(store: Store, work: Coroutine[None, None, None]) -> None:
+    """Workers write under their driver's lease, so once that has lapsed they must get no more tasks."""
+    task = asyncio.create_task(work)
+    try:
+        while not task.done():
+            await asyncio.wait([task], timeout=_LEASE_POLL_SECONDS)
+            store.files.check_fences()
+        task.result()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 def _drive_at(store: Store, order: Order, models: tuple[ModelRequest, ...], parent: str | None, venue: Venue) -> Run:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.records import Failure, Key, Record
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
-from dawn_dist.scheduler import code, keys
+from dawn_dist.scheduler import code, diagnosis, keys
 from dawn_dist.scheduler.executors import Executor
 from dawn_dist.scheduler.isolation import Surroundings
 from dawn_dist.scheduler.limits import Limits
@@ -78,7 +77,14 @@ class Graph:
         mine = {name: chain for name, chain in zip(names, chains, strict=True) if name not in self._flights}
         self._flights.update({name: _Flight(asyncio.Future(), chain.limits) for name, chain in mine.items()})
         flights = [self._flights[name] for name in names]
-        await self._fly(mine, manner, ())
+        try:
+            await self._fly(mine, manner, ())
+        except Exception as error:
+            # Other jobs may be waiting for these.
+            for name, flight in zip(names, flights, strict=True):
+                if name in mine and not flight.trail.done():
+                    flight.trail.set_result((diagnosis.of_error(mine[name].stages[0].name, error),))
+            raise
         trails = []
         for chain, flight in zip(chains, flights, strict=True):
             trail = await flight.trail
@@ -114,8 +120,8 @@ class Graph:
             rest, needs = replace(chain, kept={}), manner.site.needs if manner.site else Needs()
             if manner.prepare:
                 rest, needs = manner.prepare(rest)
-        except StoreError as error:
-            return (*hits, Failure(chain.stages[0].name, str(error)))
+        except Exception as error:
+            return (*hits, diagnosis.of_error(chain.stages[0].name, error))
         return _Miss(name, whole, hits, rest, needs)
 
     def _hit(self, chain: Chain, manner: Manner) -> Record | None:
@@ -171,7 +177,7 @@ class Graph:
             elif isinstance(outcome, Done) and outcome.record.run == self.progress.run:
                 self.progress.executed(outcome.record.key.stage, outcome.pin)
                 self.store.blobs.damaged.difference_update(outcome.record.blobs if outcome.executed else ())
-        if not (flight := self._flights[name]).trail.cancelled():
+        if not (flight := self._flights[name]).trail.done():
             flight.trail.set_result(trail)
         # From here on the store answers for a success. A failure stays, so that it is not repeated in this run.
         if not isinstance(trail[-1], Failure):

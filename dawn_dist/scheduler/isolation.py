@@ -29,6 +29,8 @@ _POLL_SECONDS = 0.1
 _LOADING_SECONDS = 600
 """For a child to load its libraries, which may be on a slow shared disk."""
 _OUTPUT_BYTES = 8000
+_MESSAGE_CHARACTERS = 20_000
+"""An error may quote a whole file, and every snapshot of the run holds it."""
 _MOST_OUTPUT = 16 << 20
 _SECRET = re.compile("SECRET|TOKEN|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
@@ -128,7 +130,7 @@ class Child:
             self.close()
             raise
         if isinstance(answer, Raised):
-            message, step = self._scrubbed(answer.message), answer.step or self._last_step()
+            message, step = self._scrubbed(answer.message)[:_MESSAGE_CHARACTERS], answer.step or self._last_step()
             return Failure(
                 stage.name,
                 message,

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Status, Summary, Tuned
+from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Record, Status, Summary, Tuned
 from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, Order
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Kernel, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
+from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Verdict
 from dawn_dist.runtime.host import SIMULATOR
 from dawn_dist.scheduler import attempts, custom, diagnosis, keys, limits, tuning
@@ -71,6 +72,9 @@ class Walk:
         try:
             # A summary stands for what the zoo and today's Dawn would make, which a rerun need not be.
             await (self._walk(stages) if self._earlier else self._walk_or_recall(stages))
+            # The lookups of an import and of a summary have only just seen all their blobs.
+            if "link" in self._job.products.pins and (self._done or not self._model.readable):
+                await asyncio.to_thread(self._check_program)
             self._job = self._finished(stages[-1].name if stages else "import", reason)
         except _FailedError as error:
             failure = error.failure
@@ -241,6 +245,17 @@ class Walk:
         """Makes a stage's parts the inputs of the stages after it."""
         stage = done.record.key.stage
         self._artifacts |= {f"{stage}.{part}{suffix}": digest for part, digest in done.record.parts.items()}
+
+    def _check_program(self) -> None:
+        """A hit on `verify` reads no weights, and a blob may have gone since a stage read or wrote it."""
+        store, imported = self._store, self._imported.record
+        link = store.pinned(self._job.products.pins["link"], Record)
+        sizes: dict[Digest, int] = {}
+        for record in (imported, *(done.record for done in self._done)):
+            sizes |= record.blobs
+        needed = (*store.part(link, "program", Linked).blobs(), *store.part(imported, "reference", Reference).blobs())
+        if lost := store.blobs.lost({digest: sizes.get(digest) for digest in needed}):
+            raise LostBlobError(lost[0])
 
     def _finished(self, stage: str, reason: str | None) -> Job:
         products, required = self._job.products, self._order.require

@@ -9,12 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.records import Failure, Products, Record, Status
 from dawn_dist.artifacts.runs import Job, ModelRequest, Order
+from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
-from dawn_dist.scheduler import custom
+from dawn_dist.scheduler import custom, diagnosis
 from dawn_dist.scheduler.graph import Graph
 from dawn_dist.scheduler.imports import Import, Imported
 from dawn_dist.scheduler.jobs import UnplacedError, Walk, chain_for
@@ -67,16 +67,20 @@ class _Build:
             imported = await self._import(refresh)
         except LostBlobError as error:
             return [error]
-        except StoreError as error:
+        except UsageError:  # The run is set up wrongly, as when Ray cannot start, and no model would fare better.
+            raise
+        except Exception as error:
             for job in self._unfinished():
-                self._fail(job, Failure("import", str(error)))
+                self._fail(job, diagnosis.of_error("import", error))
             return []
         walks = [self._walk(job, imported) for job in self._unfinished()] if imported else []
         return list(filter(None, await asyncio.gather(*walks)))
 
     async def _import(self, refresh: bool) -> Done | None:
         graph, model = self._graph, self._model
-        if model.readable:
+        if model.refusal and not model.rerun:
+            imported = Imported(Failure("import", model.refusal))
+        elif model.readable:
             request = custom.plugins(model).added_to(Request({}, None, model.options))
             chain = chain_for(graph, self._order, model, (STAGES["import"],), request)
             imported = await Import(graph, self._shipper, model, refresh=refresh).run(chain)
@@ -110,9 +114,11 @@ class _Build:
             self._fail(reached, Failure("verify", f"the nodes chosen for it were lost {_PLACINGS} times"))
         except LostBlobError as error:
             return error
-        except StoreError as error:
+        except UsageError:
+            raise
+        except Exception as error:
             reached = self._graph.progress.jobs[job.model, job.target]
-            self._fail(reached, Failure(reached.stage or "import", str(error)))
+            self._fail(reached, diagnosis.of_error(reached.stage or "import", error))
         return None
 
     def _give_up(self, digest: Digest) -> None:

@@ -1,14 +1,15 @@
 """From what the user asked for to the models of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.records import ASSURANCE, Status
-from dawn_dist.artifacts.runs import ModelRequest, Order, Run
+from dawn_dist.artifacts.runs import ModelRequest, Order, Run, Runs
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends import notation, user_files, zoo
 from dawn_dist.frontends.sources import Kind, Source
@@ -52,8 +53,9 @@ def with_limits_of(order: Order, other: Order) -> Order:
     return replace(order, time_limits=seconds, memory_limits=memory)
 
 
-def read(order: Order) -> tuple[ModelRequest, ...]:
-    base = Path(order.folder)
+def read(order: Order, runs: Runs | None = None) -> tuple[ModelRequest, ...]:
+    """`runs` say which of a folder's files had a name first, where several could have it."""
+    base, holder = Path(order.folder), partial(_holder, runs) if runs else None
     return tuple(
         ModelRequest(
             model.name,
@@ -65,21 +67,44 @@ def read(order: Order) -> tuple[ModelRequest, ...]:
             custom=model.custom,
             time_limits=dict(model.time_limits),
             memory_limits=dict(model.memory_limits),
+            refusal=model.refusal,
         )
         for model in zoo.read_models(
-            order.sources, targets=order.targets, dtype=order.dtype, only=order.only, base=base, trust=order.trust
+            order.sources,
+            targets=order.targets,
+            dtype=order.dtype,
+            only=order.only,
+            base=base,
+            trust=order.trust,
+            holder=holder,
         )
         for source, targets in model.imports().items()
     )
 
 
-def read_again(parent: Run, observer: Observer) -> tuple[ModelRequest, ...]:
+def _holder(runs: Runs, name: str, locations: Collection[str]) -> str | None:
+    """The one of `locations` that was last compiled as `name`."""
+    unseen = set(locations)
+    for request in runs.requests():
+        for model in request.models:
+            location = model.options.get("location", "")
+            if location in unseen and model.name == name:
+                return location
+            # A file has the name of its path in a folder's run, but a zoo file may have called it anything.
+            if location.endswith(f"/{model.name}"):
+                unseen.discard(location)
+        if not unseen:
+            break
+    return None
+
+
+def read_again(parent: Run, observer: Observer, runs: Runs | None = None) -> tuple[ModelRequest, ...]:
     """A file that is gone is made up for from the parent run. One that is there, but wrong, is an error."""
     order, before = parent.request.order, parent.request.models
     if rerun := before[0].rerun:
         return (replace(before[0], rerun=replace(rerun, begun_in=(*rerun.begun_in, parent.request.id))),)
     try:
-        return read(order)
+        return read(order, runs)
     except UsageError as error:
         reachable = tuple(model.name for model in before if is_reachable(model))
         zoos = [user_files.locate(name, Path(order.folder)) for name in order.sources if not notation.is_source(name)]
@@ -89,7 +114,7 @@ def read_again(parent: Run, observer: Observer) -> tuple[ModelRequest, ...]:
             observer.note("going on from the store", cause=str(error))
     edited: tuple[ModelRequest, ...] = ()
     with suppress(UsageError):
-        edited = read(replace(order, only=reachable))
+        edited = read(replace(order, only=reachable), runs)
     imported = {(job.model, job.target): job.products.pins.get("import") for job in parent.snapshot.jobs}
     models: list[ModelRequest] = []
     for name, its_imports in groupby(before, lambda model: model.name):

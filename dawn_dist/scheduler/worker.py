@@ -20,7 +20,7 @@ from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.verdict import Status, Verdict
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import code, keys, spares
+from dawn_dist.scheduler import code, diagnosis, keys, spares
 from dawn_dist.scheduler.child import Unshipped
 from dawn_dist.scheduler.code import Code
 from dawn_dist.scheduler.isolation import Child, Surroundings, Usage
@@ -75,6 +75,8 @@ class _Worker:
                 outcome = Lost(error.digest)
             except (StoreError, OSError) as error:
                 outcome = Setback(str(error))
+            except Exception as error:
+                outcome = diagnosis.of_error(chain.stages[0].name, error)
             if isinstance(outcome, Failure):
                 outcome = structs.replace(outcome, node=self._node, started=started, seconds=time.time() - started)
             yield outcome

@@ -42,7 +42,9 @@ def blob_path(digest):
 
 
 def contents(store):
-    return {file.name: store.files.read(file.name) for folder in FOLDERS for file in store.files.listing(folder)}
+    """Without the marks of ownership, which differ from store to store."""
+    names = (file.name for folder in FOLDERS for file in store.files.listing(folder))
+    return {name: store.files.read(name) for name in names if "/.dawn-" not in name}
 
 
 def copy(files, url):

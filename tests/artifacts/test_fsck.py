@@ -8,6 +8,7 @@ from dawn_dist.artifacts import blobs
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.fsck import check
 from dawn_dist.artifacts.records import HubPin, Record, Status
+from dawn_dist.artifacts.runs import ModelRequest, Order
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Weights
 from tests.artifacts.stores import (
@@ -181,7 +182,10 @@ def test_damaged_index_entries_are_named_and_removed(store, run):
     assert fsck(store).clean
 
 
-@pytest.mark.parametrize(("name", "how"), [("snapshot", "truncated"), ("request", "flipped"), ("request", "deleted")])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("snapshot", "truncated"), ("snapshot", "deleted"), ("request", "flipped"), ("request", "deleted")],
+)
 def test_a_runs_own_file_is_damage_until_there_is_a_later_run(store, run, name, how):
     path = f"runs/{run.request.id}/{name}.json"
     harm(store, path, how)
@@ -189,6 +193,25 @@ def test_a_runs_own_file_is_damage_until_there_is_a_later_run(store, run, name, 
     compile_net(store.files.url)
     checked = fsck(store)
     assert (checked.clean, paths(checked.lost)) == (True, {path})
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("snapshot", b"verified", b"compiled"), ("request", b'"host":"', b'"host":"x')]
+)
+def test_so_is_one_that_is_still_valid_json(store, run, name, old, new):
+    path = f"runs/{run.request.id}/{name}.json"
+    store.files.write(path, store.files.read(path).replace(old, new))
+    assert [(f.path, f.problem) for f in fsck(store).damage] == [(path, "damaged")]
+
+
+def test_a_run_that_is_killed_as_it_starts_leaves_no_damage(store, tmp_path, monkeypatch):
+    write, states = store.files.write, []
+    monkeypatch.setattr(store.files, "write", lambda *file: write(*file) or states.append(contents(store)))
+    store.runs.start(Order(), (ModelRequest("net", {}, ("cpu",)),))
+    assert len(states) == 3
+    for number, files in enumerate((*states, contents(store))):
+        checked = fsck(copy(files, str(tmp_path / str(number))), quick=True)
+        assert (checked.damage, checked.lost) == ((), ())
 
 
 def test_a_large_blob_is_hashed_in_chunks(anywhere, monkeypatch):

@@ -96,12 +96,45 @@ def test_runs_are_kept_by_name_count_or_age(store, runs, keep, kept):
 
 def test_by_default_only_what_no_run_needs_goes(store, history):
     store.blobs.mark(store.blobs.put(b"a source file that was shipped"))
-    store.files.write("blobs/ab/.partial-0123", b"half")
+    store.files.write("blobs/ab/.partial-0123456789abcdef", b"half")
     store.files.write(f"stages/ab/{'ab' * 32}", b"{")
-    store.files.write("blobs/notes.txt", b"not Dawn's")
-    store.files.write("damaged/.partial-4567", b"")
+    store.files.write("runs/20200101-000000-000abcd/incomplete", b"")
+    store.files.write(young := "damaged/.partial-0123456789abcdef", b"")
     collect(store, Keep())
-    assert contents(store) == history[1] | {"blobs/notes.txt": b"not Dawn's", "damaged/.partial-4567": b""}
+    assert contents(store) == history[1] | {young: b""}
+    assert len(store.files.names("runs")) == 3
+
+
+def test_no_file_goes_that_dawn_would_not_have_named_so(store, runs):
+    theirs = {
+        "blobs/notes.txt", "blobs/ab/.partial-download", "jobs/mine/.partial-0123456789abcdef", "live/feed",
+        "runs/20200101-120000-bert/model.ckpt", "runs/20990101-120000-bert/request.json",
+        f"runs/{runs[0].request.id}/notes.txt", f"stages/cd/{'ab' * 32}",
+    }  # fmt: skip
+    for name in theirs:
+        store.files.write(name, b"not Dawn's")
+    assert collect(store, Keep(last=1)).kept_runs == ids(runs[2])
+    assert check(store).clean
+    collect(store, Keep(last=0))
+    assert contents(store).keys() == theirs
+
+
+def test_a_run_that_was_moved_and_linked_is_kept_whole(store, runs, tmp_path):
+    shown, folder = open_whole(store, runs[2], tmp_path), tmp_path / "store/runs" / runs[2].request.id
+    folder.symlink_to(folder.rename(tmp_path / "archive"))
+    assert collect(store, Keep(last=0)).kept_runs == ids(runs[2])
+    assert open_whole(store, runs[2], tmp_path) == shown
+    (tmp_path / "archive").rename(tmp_path / "away")
+    with pytest.raises(UnknownNeedsError):
+        collect(store, Keep())
+
+
+def test_nothing_is_deleted_while_a_kept_run_lacks_its_snapshot(store, runs):
+    store.files.delete(f"runs/{runs[1].request.id}/snapshot.json")
+    before = contents(store)
+    with pytest.raises(UnknownNeedsError, match=r"snapshot\.json"):
+        collect(store, Keep())
+    assert contents(store) == before
 
 
 @pytest.mark.parametrize("spelling", ["relaese", "nightly~2", "", "20200101-000000-000abcd"])
@@ -151,7 +184,9 @@ def test_a_rerun_keeps_what_it_goes_on_from(store, runs, history):
     store.runs.start(Order(edited=True), (model,))
     collect(store, Keep(last=1))
     earlier = mentioned(history[1], [f"runs/{runs[2].request.id}/snapshot.json"])
-    assert {file.name for file in store.files.listing("blobs")} == earlier | set(map(blob_path, (text, listing, edit)))
+    assert {name for name in contents(store) if name.startswith("blobs/")} == earlier | set(
+        map(blob_path, (text, listing, edit))
+    )
 
 
 def test_a_kill_at_any_deletion_leaves_a_usable_store(store, runs, tmp_path, monkeypatch):
@@ -188,7 +223,7 @@ def test_a_gc_that_was_paused_past_its_lease_deletes_no_more(store, history, mon
     monkeypatch.setattr(Folder, "delete", then_pause)
     with pytest.raises(BusyError, match="stopped early"):
         collect(store, Keep(last=0))
-    assert len(contents(store)) == len(history[1]) - 1
+    assert len(history[1].keys() - contents(store).keys()) == 1
 
 
 def test_gc_started_again_and_again_beside_a_compile_loses_nothing(anywhere, tmp_path):

@@ -12,9 +12,10 @@ import pytest
 from dawn_dist.artifacts import leases
 from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.gc import collect
-from dawn_dist.artifacts.leases import BusyError
+from dawn_dist.artifacts.leases import BusyError, LapsedError
 from dawn_dist.artifacts.retention import Keep
 from dawn_dist.artifacts.store import Store
+from tests.artifacts.stores import blob_path, contents
 from tests.cli.sandbox import eventually
 
 HOLDER = """\
@@ -182,3 +183,30 @@ def test_gc_stops_when_a_silent_writer_comes_back(store, monkeypatch):
         store.files.write(name, b"")
         with pytest.raises(BusyError, match="live again"):
             eventually(sole.check, seconds=10)
+
+
+def suspend(monkeypatch):
+    """As if this process had stood still for a lease's whole term."""
+    clocks = leases._clocks
+    monkeypatch.setattr(leases, "_clocks", lambda: tuple(now + leases.TERM_SECONDS for now in clocks()))
+
+
+def test_a_writer_whose_lease_has_lapsed_changes_nothing_more(anywhere, monkeypatch):
+    store = Store.create(anywhere)
+    with store.leases.held():
+        name = blob_path(store.blobs.put(b"in time"))
+        suspend(monkeypatch)
+        for change in (lambda: store.blobs.put(b"too late"), lambda: store.files.delete(name)):
+            with pytest.raises(LapsedError, match="dawn resume"):
+                change()
+        eventually(lambda: not store.leases.holders())
+    assert contents(store) == {name: b"in time"}
+    with store.leases.held():
+        assert store.blobs.get(store.blobs.put(b"under a new lease"))
+
+
+def test_a_temporary_store_has_no_gc_to_fear(tmp_path, monkeypatch):
+    store = Store.create(str(tmp_path), is_private=True)
+    with store.leases.held():
+        suspend(monkeypatch)
+        assert store.blobs.get(store.blobs.put(b"late"))

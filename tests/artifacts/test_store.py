@@ -34,7 +34,7 @@ def save(store, data):
 
 def next_run(url):
     store = Store.open(url)
-    store.blobs.distrust(store.blobs.marks())
+    store.blobs.begin_run()
     return store
 
 
@@ -65,10 +65,32 @@ def test_a_lost_blob_is_a_miss_until_it_is_written_again(url, data, damage):
     assert next_run(url).blobs.get(digest) == data
 
 
-def test_a_folder_store_sees_a_missing_blob_without_reading_it(tmp_path):
-    store = Store.create(str(tmp_path))
-    (tmp_path / blob_name(save(store, b"text").parts["ir"])).unlink()
+@pytest.mark.parametrize("left", [None, b"tex"], ids=["deleted", "truncated"])
+def test_a_lost_blob_is_a_miss_though_nobody_has_read_it(anywhere, left):
+    store = Store.create(anywhere)
+    name = blob_name(save(store, b"text").parts["ir"])
+    store.blobs.begin_run()
+    assert store.lookup(KEY)
+    store.files.write(name, left) if left else store.files.delete(name)
+    store.blobs.begin_run()
     assert store.lookup(KEY) is None
+
+
+def test_a_run_asks_a_remote_store_about_each_blob_once(tmp_path):
+    store = Store.create(f"memory://{tmp_path}")
+    sizes = {store.blobs.put(bytes(size)): size for size in range(50)}
+    store.blobs.begin_run()
+    before = store.files.requests
+    assert [store.blobs.intact(sizes) for _ in range(3)] == [True] * 3
+    assert store.files.requests - before == 50
+
+
+@pytest.mark.parametrize("name", ["", " ", "file://"])
+def test_an_empty_name_is_not_the_working_folder(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="name is empty"):
+        Store.create(name)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_lost_pin_is_restored_from_the_index(tmp_path):

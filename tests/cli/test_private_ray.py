@@ -251,3 +251,15 @@ def test_only_one_module_imports_ray():
         path.name for path in PACKAGE.rglob("*.py") if re.search(r"^\s*(import|from) ray\b", path.read_text(), re.M)
     ]
     assert importers == ["cluster.py"]
+
+
+@pytest.mark.slow
+def test_a_long_temporary_folder_is_passed_over_unless_ray_was_told_to_use_it(sandbox):
+    (long := sandbox.folder / ("scratch" * 10)).mkdir()
+    for name in ("a", "b"):
+        onnx.save(parser.parse_model(RELU), sandbox.folder / f"{name}.onnx")
+    sandbox.environment |= {"TMPDIR": str(long), "RAY_TMPDIR": str(long)}
+    refused = sandbox.dawn("compile", "a.onnx", "b.onnx", "--to", "import")
+    assert (refused.returncode, "RAY_TMPDIR" in refused.stderr, "Traceback" in refused.stderr) == (2, True, False)
+    del sandbox.environment["RAY_TMPDIR"]
+    assert sandbox.json("resume")["stages"]["executed"] == 2

@@ -1,6 +1,7 @@
 """`gc` and `fsck` as a user sees them."""
 
 import json
+import shutil
 
 import pytest
 
@@ -92,3 +93,13 @@ def test_a_newer_format_is_refused_untouched(dawn, store, tmp_path, command):
     before = tree(tmp_path)
     assert "upgrade Dawn" in dawn(command, 2)
     assert tree(tmp_path) == before
+
+
+def test_gc_leaves_a_store_whose_runs_are_gone_until_it_is_adopted(dawn, store, tmp_path):
+    _, blob = add_run(store, "nightly", b"one")
+    shutil.rmtree(tmp_path / "runs")
+    assert dawn("gc", 1).startswith("dawn: nothing was deleted: runs/")
+    assert store.files.read(blob) == b"one"
+    dawn("fsck --adopt")
+    dawn("gc")
+    assert store.files.read(blob) is None

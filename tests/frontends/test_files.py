@@ -1,7 +1,5 @@
 """Model files: finding them, their example inputs, and files that are not what their names say."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -35,13 +33,6 @@ def test_a_named_file_is_the_same_model_as_in_its_folder_even_if_it_is_a_link(tm
     (named,) = zoo.read_models(["zoo/net.onnx"], base=tmp_path)
     assert (named.name, named.source.examples) == ("net", str(tmp_path / "zoo/net.npz"))
     assert (named,) == zoo.read_models(["zoo"], base=tmp_path)
-
-
-@pytest.mark.parametrize("argument", [".", "*.onnx"])
-def test_a_model_whose_name_is_in_another_encoding_is_refused(tmp_path, argument):
-    write(tmp_path / os.fsdecode("modèle.onnx".encode("latin-1")), "")
-    with pytest.raises(UsageError, match=r"le\.onnx', whose name is not UTF-8; rename it"):
-        zoo.read_models([argument], base=tmp_path)
 
 
 @pytest.mark.parametrize("argument", [".", "*.pt2"])

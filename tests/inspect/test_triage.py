@@ -51,9 +51,15 @@ def test_failures_are_grouped_known_and_written_out(dawn, tmp_path):
     }
     assert r"| \<b\>\|\*  | cpu | failed |" in (tmp_path / "run.md").read_text()
 
-    dawn("triage --expect known.toml --update")
+    comments = "# Ask Ann before you edit this.", 'absent = "refused"  # until Monday'
+    known.write_text(f"{comments[0]}\n" + known.read_text().replace('absent = "refused"', comments[1]))
+    known.chmod(0o640)
+    assert "0 changes" in dawn("triage --expect known.toml --update")
+    assert (set(comments) <= set(known.read_text().splitlines()), known.stat().st_mode & 0o777) == (True, 0o640)
     known.write_text(re.sub(r", [\w.]*rare[\w.]*", "", known.read_text()))
     assert [each["model"] for each in dawn("triage --expect known.toml --json", status=1)["surprises"]] == ["both"]
 
+    known.write_text("one = " + "[" * 5000 + "]" * 5000)
+    assert "more than 32 deep" in dawn("triage --expect known.toml", status=2)
     known.write_text("one = 3")
     assert "a table for each target" in dawn("triage --expect known.toml", status=2)

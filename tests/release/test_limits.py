@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 
 import dawn_dist
@@ -72,6 +73,17 @@ def test_a_file_of_mlir_is_refused_by_its_size(tmp_path):
         file.truncate(limits.MLIR_FILE_BYTES + 1)
     with pytest.raises(dawn_dist.CompileError, match="limit of 8,192 MiB"):
         dawn_dist.compile(tmp_path / "vast.mlir")
+
+
+def test_functions_that_expand_past_the_limit_are_refused_unexpanded(tmp_path):
+    opsets = 'opset_import: ["": 20, "own": 1]'
+    text = f"<ir_version: 9, {opsets}> g (float[3] x) => (float[3] y) {{ y = own.f12(x) }}"
+    for level in range(13):
+        op = f"own.f{level - 1}" if level else "Sin"
+        text += f'<domain: "own", {opsets}> f{level} (x) => (y) {{ a = {op}(x) b = {op}(a) y = {op}(b) }}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "nested.onnx")
+    with pytest.raises(dawn_dist.CompileError, match=f"{sum(3**n for n in range(14)):,} nodes, and the limit is"):
+        dawn_dist.compile(tmp_path / "nested.onnx")
 
 
 @pytest.mark.parametrize(("size", "message"), [(2**41, "the limit is"), (2**39, "too large for this machine")])

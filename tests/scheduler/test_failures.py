@@ -1,20 +1,23 @@
 """What a crash, a limit or a setback costs, through the real graph and stages."""
 
+import asyncio
 from collections import Counter
 
 import pytest
 import torch
 
-from dawn_dist.artifacts.records import Status
-from dawn_dist.artifacts.runs import Order
+from dawn_dist.artifacts.leases import LapsedError
+from dawn_dist.artifacts.records import Record, Status
+from dawn_dist.artifacts.runs import Order, State
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends import settings
 from dawn_dist.inspect import jobs as stored_jobs
-from dawn_dist.scheduler import driver, graph, limits, orders
+from dawn_dist.scheduler import driver, graph, limits, orders, worker
 from dawn_dist.scheduler.executors import Executor, InProcess
 from dawn_dist.scheduler.limits import Limits
 from dawn_dist.scheduler.tasks import Setback
 from dawn_dist.stages.pipeline import STAGES
+from tests.artifacts.test_leases import suspend
 from tests.scheduler.test_graph import Waves, drive, mlp, model, statuses
 
 WAYWARD = """\
@@ -38,6 +41,9 @@ def leaves():
 
 def is_killed():
     os.kill(os.getpid(), 9)
+
+def quotes_latin1():
+    raise ValueError(os.fsdecode(b"caf\\xe9") + "!" * 10**7)
 
 def spoils():
     torch.nn.ReLU = None
@@ -140,6 +146,53 @@ def test_setbacks_are_tried_a_bounded_number_of_times_and_a_compiler_error_once(
     executor = Unlucky("schedule", 0)
     snapshot = driver.drive(store, Order(), (model(store, Waves(torch.sin)),), executor).snapshot
     assert (snapshot.jobs[0].failure.message, len(executor.sizes), snapshot.counts.retries) == ("planted fault", 1, 0)
+
+
+def test_an_error_that_json_cannot_hold_is_stored_and_printed(store, dawn, tmp_path):
+    (tmp_path / "wayward.py").write_text(WAYWARD)
+    for line in (f"compile {tmp_path}/wayward.py:quotes_latin1", "status"):
+        (result,) = dawn(f"{line} --json", status=1)["results"]
+        assert r"caf\udce9!" in result["error"]
+        assert len(result["error"]) < 100_000
+    assert r"caf\udce9!" in dawn("resume", status=1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(graph.Graph, "_hit"), (InProcess, "_start_compilers"), (worker._Worker, "_step")],
+    ids=["lookup", "executor", "worker"],
+)
+def test_a_fault_around_a_stage_fails_only_the_jobs_that_wait_for_it(store, monkeypatch, owner, name):
+    models = [model(store, Waves(torch.sin), name) for name in ("first", "twin")] + [model(store, mlp(), "other")]
+    real, ir = getattr(owner, name), store.pinned(models[0].imported, Record).parts["ir"]
+
+    def faulty(self, chain, *rest):
+        if ir in chain.request.inputs.values():
+            raise KeyError("surprise")
+        return real(self, chain, *rest)
+
+    monkeypatch.setattr(owner, name, faulty)
+    *hit, other = drive(store, *models, to="linalg")[0].jobs
+    assert other.status is Status.COMPILED
+    assert {(job.failure.stage, job.failure.message, job.failure.unexpected) for job in hit} == {
+        ("linalg", "KeyError: 'surprise'", True)
+    }
+
+
+def test_a_run_whose_lease_lapses_stops_and_leaves_no_verdict(store, monkeypatch):
+    class Suspended(Unlucky):
+        async def run(self, task, needs):
+            if task.chains[0].stages[0].name == "partition":
+                suspend(monkeypatch)
+                await asyncio.Event().wait()
+            return await super().run(task, needs)
+
+    with pytest.raises(LapsedError):
+        driver.drive(store, Order(), (model(store, mlp()),), Suspended("", 0))
+    run = store.runs.find(None)
+    assert (run.snapshot.state, run.snapshot.jobs[0].status.is_final) == (State.LIVE, False)
+    snapshot, executed = drive(store, model(store, mlp()), to="partition")
+    assert (statuses(snapshot), executed) == ({"net": Status.COMPILED}, Counter(partition=1))
 
 
 def limits_of(tmp_path, defaults, own, **flags):

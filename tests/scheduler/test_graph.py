@@ -13,6 +13,7 @@ import torch
 from msgspec import structs
 
 import dawn_dist
+from dawn_dist.artifacts.ownership import OWNER
 from dawn_dist.artifacts.records import Record, Status
 from dawn_dist.artifacts.runs import Order, State
 from dawn_dist.artifacts.store import Store
@@ -89,7 +90,9 @@ def test_an_unchanged_job_is_one_lookup(store, monkeypatch):
     read, names = type(store.files).read, []
     monkeypatch.setattr(type(store.files), "read", lambda self, name: names.append(name) or read(self, name))
     drive(store, net)
-    assert [name.partition("/")[0] for name in names] == ["dawn-store.json", "blobs", "jobs"]
+    folders = [name.partition("/")[0] for name in names if not name.endswith(OWNER)]
+    # The last three say which blobs the program needs, since a live module's import was no lookup.
+    assert folders == ["dawn-store.json", "blobs", "jobs", "blobs", "blobs", "blobs"]
 
 
 def test_a_rerun_to_the_same_output_stops_there(store, monkeypatch):
@@ -157,6 +160,19 @@ def test_a_blob_that_nothing_can_make_again_blocks_its_job_alone(store):
     weight = store.part(store.pinned(lost.imported, Record), "weights", Weights).blobs[0]
     store.files.delete(blob_path(weight))
     assert statuses(drive(store, lost, other)[0]) == {"lost": Status.BLOCKED, "other": Status.VERIFIED}
+
+
+@pytest.mark.parametrize("where", ["folder", "memory"])
+def test_a_cached_verdict_does_not_outlive_the_programs_weights(tmp_path, where):
+    store = Store.create(str(tmp_path) if where == "folder" else f"memory://{tmp_path}")
+    net = model(store, mlp())
+    assert statuses(drive(store, net)[0]) == {"net": Status.VERIFIED}
+    stored = stored_jobs.find(store, "net")
+    store.files.delete(blob_path(stored.record("codegen", stored.plan.kernels[0].id).parts["binary"]))
+    snapshot, executed = drive(store, net)
+    assert (statuses(snapshot), executed) == ({"net": Status.VERIFIED}, Counter(codegen=1))
+    store.files.delete(blob_path(stored.part("import", "weights", Weights).blobs[0]))
+    assert statuses(drive(store, net)[0]) == {"net": Status.BLOCKED}
 
 
 def test_records_list_every_blob_of_the_store(store, tmp_path):

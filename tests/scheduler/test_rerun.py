@@ -71,8 +71,8 @@ def kernel_of(dawn, kind, target="cpu"):
     )
 
 
-def tripled(dawn, tmp_path, run=""):
-    dawn(f"export net --target cpu -o {tmp_path}/net.dawn {run and f'--run {run}'}")
+def tripled(dawn, tmp_path, run="", options=""):
+    dawn(f"export net --target cpu -o {tmp_path}/net.dawn {run and f'--run {run}'} {options}")
     with dawn_dist.load(tmp_path / "net.dawn") as program:
         return program(A, A)[0]
 
@@ -117,7 +117,10 @@ def test_edited_ir_changes_the_program_and_nothing_else(store, dawn, tmp_path, s
     report = dawn(f"rerun net --target cpu --from {stage} --ir edited --name mine --json", status=1)
     assert (report["edited"], result(report)["failed_stage"]) == (True, "verify")
     assert result(report)["changed"][0].partition("/")[0] == stage
-    np.testing.assert_array_equal(tripled(dawn, tmp_path, "mine"), A * 5)
+    (tmp_path / "net.dawn").write_text("the last good one")
+    assert "failed in verify" in dawn("export net --run mine -o net.dawn", status=2)
+    assert (tmp_path / "net.dawn").read_text() == "the last good one"
+    np.testing.assert_array_equal(tripled(dawn, tmp_path, "mine", "--force"), A * 5)
     assert five in dawn(f"show net {stage} --run mine")
 
     assert {path: path.read_bytes() for path in cache} == cache

@@ -1,7 +1,7 @@
 """What an op means: its schema, and the function that defines it, whether the model's own or the standard's."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
 from dawn_dist.frontends.onnx.graphs import Value
 from dawn_dist.lowerings.onnx import sizes
-from dawn_dist.plan import shapes
+from dawn_dist.plan import limits, shapes
 from dawn_dist.plan.model import DType
 
 Opsets: TypeAlias = Mapping[str, int]
@@ -27,6 +27,25 @@ def domain_of(named: NodeProto | OperatorSetIdProto | FunctionProto) -> str:
 
 def opsets_of(owner: ModelProto | FunctionProto) -> Opsets:
     return {domain_of(each): each.version for each in owner.opset_import}
+
+
+def check_expansion(model: ModelProto, deepest: int) -> None:
+    """Thirty functions that each call the next twice make a billion nodes of a 3 kB file."""
+    own = {(domain_of(function), function.name, function.overload): function for function in model.functions}
+    counts: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int) -> int:
+        total = 0
+        for node in files.nested(nodes):
+            key = domain_of(node), node.op_type, node.overload
+            if key in own and key not in counts and depth <= deepest:
+                counts[key] = 0  # A function that calls itself is refused as it is translated.
+                counts[key] = count(own[key].node, depth + 1)
+            total += 1 + counts.get(key, 0)
+        return total
+
+    if (total := count(model.graph.node, 0)) > limits.ONNX_NODES:
+        raise StageError(f"with its functions expanded it has {total:,} nodes, and the limit is {limits.ONNX_NODES:,}")
 
 
 def full_name(node: NodeProto) -> str:

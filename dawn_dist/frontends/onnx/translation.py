@@ -64,6 +64,7 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
     A small weight that turns out to decide a shape becomes a constant of the code. So does a short input whose value
     the user has `given`, and each call checks that it has that value.
     """
+    functions.check_expansion(model, _DEEPEST)
     for output in model.graph.output:
         border_type(output)
     types = {each.name: border_type(each) for each in model.graph.input if each.name in inputs.shapes}
