@@ -164,9 +164,25 @@ def test_constraints_let_it_trace_and_are_checked_at_each_call():
     assert_matches(compiled, function, normal(20, 8))
 
 
-def test_verify_finds_a_function_that_treats_a_size_of_one_apart():
-    with pytest.raises(AssertionError, match="differs from jax"):
-        from_jax(jax.jit(lambda x: -x if x.shape[0] == 1 else x + 1), normal(3), "n").verify()
+def test_a_size_that_a_function_treats_apart_is_refused_and_no_other():
+    def choosy(x, y):
+        (n,), (m,) = x.shape, y.shape
+        is_usual = n != 1 and n not in (6, 8.0) and x.shape != y.shape and m % 10 and n != 0 and n != "auto"
+        return jax.nn.softmax(x) + y.sum() if is_usual else -x
+
+    compiled = from_jax(jax.jit(choosy), (normal(3), normal(4)), ("n", "m")).verify()
+    for n, m in itertools.product(range(1, 12), repeat=2):
+        x, y = normal(n), normal(m)
+        if n in (1, 6, 8, m) or m == 10:
+            with pytest.raises(ValueError, match=r"test_dynamic_jax.py:\d+ was traced for sizes with|at least 2"):
+                compiled(x, y)
+        else:
+            np.testing.assert_allclose(compiled(x, y)[0], choosy(x, y), atol=1e-5)
+    with pytest.raises(StageError, match=r"does not allow the example's n = 6.*n != 6"):
+        from_jax(jax.jit(choosy), (normal(6), normal(4)), ("n", "m"))
+    (size,) = export.symbolic_shape("n")
+    assert size != 1
+    assert size
 
 
 @pytest.mark.parametrize(

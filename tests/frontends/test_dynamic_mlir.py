@@ -3,7 +3,9 @@
 import jax
 import numpy as np
 import pytest
+import torch
 from jax import export
+from torch_mlir import fx
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.sources import DynamicAxis, Input
@@ -106,6 +108,38 @@ def test_what_jax_exports_keeps_its_assertions(tmp_path):
     for rows, message in (((17, 9), "size 17"), ((18, 8), "size 8"), ((4, 2), "at least 3")):
         with pytest.raises(ValueError, match=message):
             compiled(*(normal(count, 4) for count in rows))
+
+
+class Choosy(torch.nn.Module):
+    def forward(self, x, y, z):
+        is_usual = 4 <= x.shape[0] <= 9 and y.shape == x.shape and z.shape[0] % 2 == 1
+        return (x + 1, y + 1, z + 1) if is_usual else (-x, -y, -z)
+
+
+def test_what_pytorch_exports_keeps_the_ranges_and_relations_of_its_sizes(tmp_path):
+    rows, half = torch.export.Dim("rows", min=4, max=9), torch.export.Dim("half")
+    example, dynamic = (torch.ones(5), torch.ones(5), torch.ones(7)), ({0: rows}, {0: rows}, {0: 2 * half + 1})
+    exported = fx.export_and_import(Choosy(), *example, dynamic_shapes=dynamic, import_symbolic_shape_expressions=True)
+    compiled = from_file(path := saved(tmp_path, str(exported))).verify()
+    for sizes in ((4, 4, 3), (9, 9, 41)):
+        arrays = list(map(normal, sizes))
+        for got, wanted in zip(compiled(*arrays), Choosy()(*arrays), strict=True):
+            np.testing.assert_array_equal(got, wanted)
+    for sizes, message in {
+        (3, 3, 7): "at least 4",
+        (10, 10, 7): "at most 9",
+        (5, 6, 7): "size 6",
+        (5, 5, 8): "8",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            compiled(*map(normal, sizes))
+
+    def pinned(*sizes):
+        return from_file(path, inputs=tuple(Input(f"arg{n}", DType.F32, (size,)) for n, size in enumerate(sizes)))
+
+    pinned(6, 6, 5).verify()
+    with pytest.raises(StageError, match=r"example inputs fail in runtime.assert.*net.mlir:3"):
+        pinned(10, 10, 5).verify()
 
 
 ATTENTION = """

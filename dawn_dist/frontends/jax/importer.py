@@ -12,7 +12,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.jax import calls, polymorphism, tracing, xla
+from dawn_dist.frontends.jax import calls, guards, polymorphism, tracing, xla
 from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import Graph, example_of, import_graph, with_others
@@ -68,13 +68,14 @@ def _dynamic_graph(
     call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic
 ) -> tuple[Graph, list[tuple[Size, ...]]]:
     try:
-        graph, outputs = _graph(call, inputs, polymorphic)
+        with guards.recorded(polymorphic) as assumed:
+            graph, outputs = _graph(call, inputs, polymorphic)
     except StageError as error:
         if error.__cause__ is None:
             raise
         raise StageError(f"{str(error).rstrip('.')}; {_ON_BOUNDS}", step=error.step) from error.__cause__
     sizes, given = polymorphic.shapes, [array.shape for array in inputs]
-    return graph.sized(sizes, example_of(sizes, given), polymorphic.constraints, given), outputs
+    return graph.sized(sizes, example_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
 
 
 def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Reference:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.frontends.mlir import types
+from dawn_dist.frontends.mlir import guards, types
 from dawn_dist.ir import modules, retyping, steps
 from dawn_dist.ir.attributes import REDUCER
 from dawn_dist.ir.builder import create
@@ -20,16 +20,14 @@ _SIZED_WINDOW = '"stablehlo.dynamic_reduce_window"'
 
 
 def isolate(module: ir.Module) -> None:
-    """Inlines all that the entry calls. What the module says of layouts, devices and symbolic sizes is dropped."""
+    """Inlines all that the entry calls. What the module says of layouts and devices is dropped."""
     defined = [op for op in module.body if op.operation.name == "func.func" and len(op.regions[0].blocks)]
     function = _choose(defined)
     for other in defined:
         other.attributes["sym_visibility"] = ir.StringAttr.get("public" if other is function else "private")
         _keep_attributes(other, ("sym_name", "sym_visibility", "function_type"))
     _keep_attributes(module.operation, ())
-    for name in ("torch.bind_symbolic_shape", "torch.symbolic_int"):
-        for op in modules.find(module, name.__eq__):
-            op.erase()
+    guards.assert_symbolic_sizes(module, function.regions[0].blocks[0])
     _drop_foreign(module)
     inlining = ("stablehlo-legalize-composite-to-call", "inline{default-pipeline=}", "symbol-dce")
     steps.run((*steps.function_passes(inlining[0]), *steps.module_passes(*inlining[1:])), module)
