@@ -162,7 +162,8 @@ def test_a_kernel_that_reads_an_ops_result_does_not_claim_the_op():
     parts, blobs = lowered(Function(lambda a, b: (a @ b).sum(0).exp()), [torch.rand(32, 32), torch.rand(32, 32)])
     ops = codec.decode(blobs[parts["import.ops"]], OpTable)
     plan, _ = partitioned(parts, blobs, "x86-64-v3")
-    assert {ops[op].name for held in plan.call[-1].origins for op in held} == {"sum_1", "exp"}
+    product, total = ({ops[op].name for held in launch.origins for op in held} for launch in plan.call[-2:])
+    assert ("mm" in product, "exp" in total, product & total) == (True, True, set())
 
 
 NAMED = """\
