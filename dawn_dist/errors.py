@@ -47,6 +47,10 @@ class UnshippedError(DawnError):
         self.paths = tuple(paths)
 
 
+class OutdatedError(DawnError):
+    """A library has changed since this process loaded it, so a new process must do the work."""
+
+
 class CompileError(DawnError):
     """`dawn_dist.compile` did not end with a program that matches its source."""
 

@@ -1,8 +1,8 @@
 """A stand-in for the driver's files, on a worker that cannot see them.
 
 It lies under a folder of its own, with each file at its path on the driver. A file whose name was sent without its
-bytes has its size and time, and holds zeros. An import that opens one is void, and is run again when the driver has
-sent it.
+bytes is a placeholder with its size and time. The tracer removes it before it can be opened. That import is void, and
+is run again when the driver has sent the file.
 """
 
 import dataclasses
@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dawn_dist.errors import UnshippedError
+from dawn_dist.errors import StageError, UnshippedError
 from dawn_dist.frontends import reads
-from dawn_dist.frontends.reads import Entry, Found, Reads
+from dawn_dist.frontends.reads import Entry, Found, Reads, Search
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import Digest, OpTable
 
@@ -46,6 +46,7 @@ class Mirror:
         named = [entry for listing in shipment.listings for entry in (listing.folder, *listing.entries)]
         self._known = {entry.path: entry for entry in (*named, *shipment.files)}
         self._hollow = {path for path, e in self._known.items() if e.found is Found.FILE and e.digest is None}
+        self.placeholders = [self.inside(path) for path in self._hollow if self._known[path].size]
         for entry in named:
             if entry.found is Found.FOLDER:
                 Path(self.inside(entry.path)).mkdir(parents=True, exist_ok=True)
@@ -63,19 +64,32 @@ class Mirror:
         location = source.location if source.kind is Kind.HUB else self.inside(source.location)
         return dataclasses.replace(source, location=location, folder=folder, examples=examples)
 
+    def do_without_trace(self, refusal: str, *, runs_code: bool) -> None:
+        """Dawn's own readers fail on a missing file, but the user's code might go on to build another model."""
+        if runs_code:
+            raise StageError(f"its files cannot be sent: {refusal}; put them on a file system that the workers mount")
+        for path in self.placeholders:
+            Path(path).unlink()
+
     def check(self, read: Reads) -> None:
         """Raises if the import looked at anything that may not be here as it is on the driver."""
         outside = ((self._outside(entry.path), entry) for entry in read.entries)
-        if lacked := [path for path, entry in outside if path and not self._is_faithful(path, entry)]:
+        lacked = [path for path, entry in outside if path and not self._is_faithful(path, entry)]
+        searched = filter(None, (self._outside(search.folder) for search in read.searches))
+        lacked += (path for path in searched if not self._is_faithful(path, Entry(path, Found.FOLDER, digest="")))
+        if lacked:
             raise UnshippedError(lacked)
 
     def reads(self, read: Reads) -> Reads:
         """As if the import had run on the driver."""
         on_the_way = {self._root, *map(str, Path(self._root).parents)}
+        opened = (self._outside(entry.path) for entry in read.entries if entry.found is Found.FILE and entry.digest)
         return dataclasses.replace(
             read,
             entries=tuple(self._entry(entry) for entry in read.entries if entry.path not in on_the_way),
             module_folders=tuple(folder.removeprefix(self._root) for folder in read.module_folders),
+            searches=tuple(Search(self._outside(each.folder) or each.folder, each.offered) for each in read.searches),
+            shipped=tuple(path for path in opened if path in self._known and path not in self._hollow),
             unrepeatable=read.unrepeatable and read.unrepeatable.replace(self._root, ""),
         )
 

@@ -1,28 +1,27 @@
 """What an import read, and whether all of it is still the same. `recorder` writes these records."""
 
 import hashlib
+import hmac
 import os
-import stat
+import re
 import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
 from dawn_dist.frontends import installed
+from dawn_dist.frontends.installed import Distribution
+from dawn_dist.frontends.tracing import events
+from dawn_dist.frontends.tracing.events import Found as Found
+from dawn_dist.frontends.tracing.events import folder_names as folder_names
 from dawn_dist.plan.model import Digest
 
-_TICK, _COARSE_TICK = 0.02, 2.0
-"""The longest steps of a file system's clock, in seconds: with fractions of a second, and without (as on FAT)."""
-
-
-class Found(StrEnum):
-    NOTHING = "nothing"
-    FILE = "file"
-    FOLDER = "folder"
-    DEVICE = "device"
-    """Or a pipe or a socket."""
+IGNORED_VARIABLES = frozenset(
+    {"PYTHONHASHSEED", "ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY"}
+)
+"""Dawn and the frameworks set these for themselves, so they tell only what a process has loaded."""
+_OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
+"""Variables that differ from one command to the next, and that no program is given on purpose."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,27 @@ class Package:
     version: str
     manifest: Entry
     """The installer's list of files and hashes, whose digest is the distribution's fingerprint."""
+    stamp: str | None = None
+    edits: Digest | None = None
+    """These two describe its files, as `Distribution` does. They are None if only its version was asked for."""
 
 
 @dataclass(frozen=True)
 class Variable:
     name: str
     digest: Digest | None
-    """None if it was unset. The value may be a secret, so it is never stored."""
+    """Salted, and None if it was unset. The value may be a secret, so it is never stored."""
+    by_model: bool = True
+    """False if only a framework read it, or a program that was given all of them."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """A folder of the user's in which modules were looked for."""
+
+    folder: str
+    offered: tuple[str, ...]
+    """Its members that have the name of one of `Reads.modules`."""
 
 
 @dataclass(frozen=True)
@@ -72,58 +85,73 @@ class Reads:
     packages: tuple[Package, ...] = ()
     variables: tuple[Variable, ...] = ()
     module_folders: tuple[str, ...] = ()
-    """Folders of `sys.path`, from `PYTHONPATH` or an editable install, in which modules were found."""
+    """Those of `search_path` that offered any of `modules`, in order."""
     hub_commit: str | None = None
     unrepeatable: str | None = None
     """Why this import can never be reused, if it cannot."""
+    salt: str = ""
+    """Of the variables' digests."""
+    has_all_variables: bool = False
+    """The whole environment was read, so one more variable is a change too."""
+    modules: tuple[str, ...] = ()
+    """The names that were looked for, whether they were found or not."""
+    uninstalled: tuple[str, ...] | None = None
+    """Those of them that no site folder offered."""
+    searches: tuple[Search, ...] = ()
+    path_hooks: Digest | None = None
+    is_remote: bool = False
+    """It ran on a cluster, and was given the driver's own search path."""
+    shipped: tuple[str, ...] = ()
+    """The files that it read from those that the driver had sent."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What an import would find on another machine, apart from files."""
+    """What an import would find on one machine at one moment, apart from the user's files. It is never stored."""
 
-    packages: Mapping[str, tuple[str, Digest]]
-    """Each one's version and fingerprint."""
-    variables: frozenset[Variable]
+    packages: Mapping[str, Distribution]
+    variables: Mapping[str, Digest]
+    modules: frozenset[str]
+    path_hooks: Digest
 
     @staticmethod
     def here() -> "Setup":
-        packages = {name: (found.version, found.fingerprint()) for name, found in installed.distributions().items()}
-        return Setup(packages, frozenset(variable(name, value) for name, value in os.environ.items()))
+        """A package's files are looked at when they are first asked about."""
+        variables = {name: value_digest(name, value) for name, value in os.environ.items()}
+        return Setup(installed.distributions(), variables, installed.module_names(), installed.path_hooks())
+
+    @staticmethod
+    def for_another_machine() -> "Setup":
+        setup = Setup.here()
+        for distribution in setup.packages.values():
+            _ = distribution.fingerprint, distribution.edits
+        return setup
+
+    def differs(self, variable: Variable, salt: str) -> bool:
+        return salted(self.variables.get(variable.name), salt) != variable.digest
 
 
-def changed(reads: Reads, setups: Sequence[Setup | None] = ()) -> str | None:
+def changed(reads: Reads, setups: Sequence[Setup] = ()) -> str | None:
     """The first thing that differs now, or None if the import is still good. Never touches the network.
 
-    With `setups`, the packages and variables must be those of one of them. None stands for this machine's.
+    With `setups`, the packages and variables must be those of one of them, and otherwise this machine's.
     """
-    by_machine = (next(_setup_differences(reads, setup), None) for setup in setups or [None])
+    if reads.unrepeatable:
+        return reads.unrepeatable
+    by_machine = (next(_setup_differences(reads, setup), None) for setup in setups or [Setup.here()])
     first = next(by_machine)
     in_setup = first if first and all(by_machine) else None
-    return reads.unrepeatable or in_setup or next(_file_differences(reads), None)
+    return in_setup or next(_file_differences(reads), None) or next(_search_differences(reads), None)
 
 
 def settled(path: str) -> Entry:
-    """Looks at `path` once its last change is a clock tick old. Only then is every later edit sure to show."""
-    entry = look(path)
-    if entry.found is Found.FILE:
-        tick = _TICK if entry.changed_ns % 10**9 else _COARSE_TICK
-        time.sleep(min(tick, max(0.0, entry.changed_ns / 1e9 + tick - time.time())))
-    return entry
+    """Looks at `path`, and returns once every later edit is sure to show."""
+    return Entry(path, *events.settled_snapshot(path))
 
 
 def look(path: str) -> Entry:
     """What is at `path` now, without a digest."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 - a Path costs more than the system call
-    except (OSError, ValueError):
-        return Entry(path, Found.NOTHING)
-    if stat.S_ISDIR(status.st_mode):
-        return Entry(path, Found.FOLDER, os.path.realpath(path))
-    if not stat.S_ISREG(status.st_mode):
-        return Entry(path, Found.DEVICE)
-    # No tool can set ctime, so an edit shows even where the size and mtime were put back.
-    return Entry(path, Found.FILE, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}")
+    return Entry(path, *events.snapshot(path))
 
 
 def file_digest(path: str) -> Digest | None:
@@ -134,47 +162,91 @@ def file_digest(path: str) -> Digest | None:
         return None
 
 
-def folder_names(path: str) -> frozenset[str]:
-    try:
-        return frozenset(child.name for child in Path(path).iterdir()) - {"__pycache__"}
-    except OSError:
-        return frozenset()
-
-
 def names_digest(names: Iterable[str]) -> Digest:
     return hashlib.sha256(os.fsencode("/".join(sorted(names)))).hexdigest()
 
 
-def variable(name: str, value: str | None) -> Variable:
-    return Variable(name, None if value is None else hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest())
+def value_digest(name: str, value: str) -> Digest:
+    return hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()
 
 
-def _setup_differences(reads: Reads, setup: Setup | None) -> Iterator[str]:
-    here = {} if setup else installed.distributions()
+def salted(digest: Digest | None, salt: str) -> Digest | None:
+    """The first release's records have no salt."""
+    return hmac.new(salt.encode(), digest.encode(), "sha256").hexdigest() if digest and salt else digest
+
+
+def passed_on(names: Iterable[str]) -> set[str]:
+    """The variables that count when the whole environment does."""
+    return {name for name in names if not _OF_THE_SHELL.fullmatch(name)} - IGNORED_VARIABLES
+
+
+def search_path(*, is_remote: bool) -> list[str]:
+    """The folders that an import started from here searches before Python's own."""
+    if is_remote:
+        folders = map(os.path.abspath, sys.path)
+        return [each for each in folders if installed.owner(each) is installed.Owner.USER and Path(each).is_dir()]
+    listed = os.environ.get("PYTHONPATH")
+    return list(dict.fromkeys(map(os.path.abspath, listed.split(os.pathsep) if listed else ())))
+
+
+def offered(folder: str, names: Iterable[str], modules: Collection[str]) -> tuple[str, ...]:
+    """Those of a folder's `names` that an import of one of `modules` would find."""
+    found = sorted(name for name in names if installed.module_name(name) in modules)
+    return tuple(f"{name}/__init__.py" if Path(folder, name, "__init__.py").is_file() else name for name in found)
+
+
+def offering(folders: Iterable[str], modules: Collection[str]) -> tuple[str, ...]:
+    """An archive counts whatever it holds."""
+    return tuple(each for each in folders if Path(each).is_file() or offered(each, folder_names(each), modules))
+
+
+def _setup_differences(reads: Reads, setup: Setup) -> Iterator[str]:
     for package in reads.packages:
-        now = setup.packages.get(package.name) if setup else None
-        if found := here.get(package.name):
-            is_untouched = look(found.manifest).stamp == package.manifest.stamp
-            now = found.version, str(package.manifest.digest) if is_untouched else found.fingerprint()
-        if now is None:
+        if (now := setup.packages.get(package.name)) is None:
             yield f"the package {package.name} is no longer installed"
-        elif now[0] != package.version:
-            yield f"the package {package.name} changed from {package.version} to {now[0]}"
-        elif now[1] != package.manifest.digest:
-            yield f"the package {package.name} was installed again, with other files"
-    for recorded in reads.variables:
-        there = (other for other in setup.variables if other.name == recorded.name) if setup else iter(())
-        if next(there, variable(recorded.name, None if setup else os.environ.get(recorded.name))) != recorded:
-            yield f"the environment variable {recorded.name} changed"
+        elif difference := _package_difference(package, now):
+            yield f"the package {package.name} {difference}"
+    if reads.uninstalled is not None:
+        for name in sorted((set(reads.modules) - setup.modules).symmetric_difference(reads.uninstalled)):
+            yield f"the module {name} {'was installed' if name in setup.modules else 'is no longer installed'}"
+    if reads.path_hooks not in (None, setup.path_hooks):
+        yield "an editable install or a .pth file changed"
+    for variable in reads.variables:
+        if setup.differs(variable, reads.salt):
+            yield f"the environment variable {variable.name} changed"
+    if reads.has_all_variables:
+        for name in sorted(passed_on(setup.variables) - {variable.name for variable in reads.variables}):
+            yield f"the environment variable {name} was set, and the import reads them all or runs a program that may"
+
+
+def _package_difference(then: Package, now: Distribution) -> str | None:
+    if now.version != then.version:
+        return f"changed from {then.version} to {now.version}"
+    is_same_install = now.manifest_stamp == then.manifest.stamp
+    if not is_same_install and now.fingerprint != then.manifest.digest:
+        return "was installed again, with other files"
+    if then.stamp is None or then.stamp == now.contents.stamp:
+        return None
+    # Stamps miss no edit, but mean nothing for another copy of the package.
+    return "was edited" if is_same_install or now.edits != then.edits else None
 
 
 def _file_differences(reads: Reads) -> Iterator[str]:
-    for folder in reads.module_folders:
-        if folder not in map(os.path.abspath, sys.path):
-            yield f"{folder} is no longer searched for modules"
     for entry in reads.entries:
         if difference := _difference(entry, look(entry.path)):
             yield f"{entry.path} {difference}"
+
+
+def _search_differences(reads: Reads) -> Iterator[str]:
+    modules, path = frozenset(reads.modules), search_path(is_remote=reads.is_remote)
+    for search in reads.searches:
+        now = offered(search.folder, folder_names(search.folder), modules)
+        yield from (f"{search.folder}/{name} was created" for name in now if name not in search.offered)
+        yield from (f"{search.folder}/{name} was removed" for name in search.offered if name not in now)
+    if modules and (folders := offering(path, modules)) != reads.module_folders:
+        yield from (f"{each} is now searched for modules" for each in folders if each not in reads.module_folders)
+        yield from (f"{each} is no longer searched for modules" for each in reads.module_folders if each not in folders)
+        yield "the folders of modules are searched in another order"
 
 
 def _difference(then: Entry, now: Entry) -> str | None:

@@ -1,188 +1,184 @@
-"""Turns what an import does to files, the environment and `sys.modules` into `Reads`. `watching` feeds it."""
+"""Turns what an import did to files, variables and modules into `Reads`. `tracing` and `lookups` are its sources."""
 
 import dataclasses
-import hashlib
-import mmap
 import os
+import re
+import secrets
 import sys
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dawn_dist.frontends import installed, reads
-from dawn_dist.frontends.installed import Owner
-from dawn_dist.frontends.reads import Entry, Found, Package, Reads
-from dawn_dist.plan.model import Digest
+from dawn_dist.errors import OutdatedError
+from dawn_dist.frontends import installed, lookups, reads
+from dawn_dist.frontends.accesses import Accesses
+from dawn_dist.frontends.installed import Distribution, Owner
+from dawn_dist.frontends.reads import Entry, Found, Package, Reads, Search, Variable
+from dawn_dist.frontends.tracing.events import Access, Event, Report
+from dawn_dist.frontends.tracing.session import Session, UntraceableError, untraced
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/")
-_SHARED_MEMORY = "/dev/shm/"
-_LARGE = 16 << 20
-"""Bytes. A larger file is hashed while the import goes on, this much at a time."""
+_INCIDENTAL = re.compile(
+    r"HOME|USER(NAME)?|LOGNAME|LNAME|PATH|PWD|TMPDIR|TE?MP|XDG_.*|LANG(UAGE)?|LC_.*|TERM|COLUMNS|LINES|.*COLOR.*|CI"
+    r"|PYTHONPATH|PYTEST_.*|HF_.*|HUGGINGFACE_.*|.*_VISIBLE_DEVICES|.*_NUM_THREADS|G?OMP_.*"
+)
+"""Where and for whom a process runs. Frameworks ask, to place their caches and threads and to format their messages, so
+these count only when they are read for the user's code."""
+_NOT_SEARCHED = {"dawn_dist", "__main__", "__mp_main__"}
 
-
-class Recorder:
-    """Each method that takes a path is called just before the import does that to it. Paths are absolute."""
-
-    def __init__(self) -> None:
-        self._environment = dict(os.environ)
-        self._search_path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
-        self._thread = threading.local()
-        self._first: dict[str, Entry] = {}
-        self._opened: set[str] = set()
-        self._listings: dict[str, frozenset[str]] = {}
-        self._written: set[str] = set()
-        self._own: set[str] = set()
-        self._library_files: set[str] = set()
-        self._variables: set[str] = set()
-        self._unrepeatable: str | None = None
-        self._hasher = ThreadPoolExecutor(1)
-        self._digests: dict[Entry, Future[Digest | None]] = {}
-
-    @property
-    def is_paused(self) -> bool:
-        return getattr(self._thread, "paused", False)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """What this thread does meanwhile is none of the import's doing."""
-        before, self._thread.paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self._thread.paused = before
-
-    def probe(self, path: str) -> None:
-        if path not in self._first and self._is_input(path):
-            self._first[path] = reads.settled(path)
-
-    def read(self, path: str) -> None:
-        if installed.owner(path) is Owner.LIBRARY and "__pycache__" not in path:
-            self._library_files.add(path)
-        elif self._is_input(path):
-            self.probe(path)
-            if path not in self._written:
-                self._opened.add(path)
-                self._hash_meanwhile(self._first[path])
-
-    def list_folder(self, path: str) -> None:
-        if path not in self._listings and self._is_input(path):
-            self.probe(path)
-            self._listings[path] = reads.folder_names(path)
-
-    def write(self, path: str, *, replaces: bool) -> None:
-        """A file that is replaced without a look at it is the import's own, and never an input."""
-        self._written.add(path)
-        if replaces and path not in self._first:
-            self._own.add(path)
-
-    def read_variable(self, name: str) -> None:
-        self._variables.add(name)
-
-    def lose_track(self, reason: str) -> None:
-        self._unrepeatable = self._unrepeatable or reason
-
-    def expect_module(self, path: str) -> None:
-        """An import would find a module at `path`, which may be in a site folder, if there were one."""
-        if installed.owner(path) in (Owner.USER, Owner.LIBRARY) and reads.look(path).found is Found.NOTHING:
-            self._first.setdefault(path, Entry(path, Found.NOTHING))
-
-    def finish(self, hub_commit: str | None) -> Reads:
-        modules = _module_files()
-        own_modules = [path for path in modules if installed.owner(path) is Owner.USER]
-        packages, unowned = _packages(self._library_files | modules)
-        for path in (*own_modules, *unowned):
-            self._first.setdefault(path, reads.settled(path))
-            self._opened.add(path)
-        entries = tuple(filter(None, map(self._final, sorted(self._first))))
-        variables = tuple(reads.variable(name, self._environment.get(name)) for name in sorted(self._variables))
-        return Reads(entries, packages, variables, self._module_folders(), hub_commit, self._unrepeatable)
-
-    def _hash_meanwhile(self, entry: Entry) -> None:
-        def digest() -> Digest | None:
-            with self.paused():
-                return _mapped_digest(entry.path)
-
-        if entry not in self._digests and entry.found is Found.FILE and entry.size > _LARGE:
-            self._digests[entry] = self._hasher.submit(digest)
-
-    def _with_digest(self, entry: Entry) -> Entry:
-        if entry.found is not Found.FILE:
-            return entry
-        started = self._digests.get(entry)
-        return dataclasses.replace(entry, digest=started.result() if started else reads.file_digest(entry.path))
-
-    def _is_input(self, path: str) -> bool:
-        is_system = (path + os.sep).startswith(_SYSTEM) and not path.startswith(_SHARED_MEMORY)
-        return not is_system and path not in self._own and installed.owner(path) is Owner.USER
-
-    def _final(self, path: str) -> Entry | None:
-        first = self._first[path]
-        if any(str(parent) in self._written and not parent.exists() for parent in Path(path).parents):
-            return None  # It was in a temporary folder.
-        if path in self._written and not (path in self._opened and first.found is Found.FILE):
-            # Made where it was missing, as a cache is: the next import would read what this one left.
-            first = reads.settled(path)
-            if first.found is Found.NOTHING:
-                return None
-            self._opened.add(path)
-        if first.found is Found.DEVICE and path in self._opened:
-            self.lose_track(f"{path} is not a regular file")
-        if first.found is Found.FOLDER and path in self._listings:
-            made = {Path(other).name for other in self._written if str(Path(other).parent) == path}
-            names = (self._listings[path] - made) | (reads.folder_names(path) & made)
-            return dataclasses.replace(first, digest=reads.names_digest(names))
-        # Download caches touch their empty markers on every use, and only a digest shows that nothing changed.
-        entry = self._with_digest(first) if path in self._opened or first.is_empty_file else first
-        # If the file has changed since it was opened, the digest is not of what was read, and the stamp must decide.
-        return entry if reads.look(path) == first else first
-
-    def _module_folders(self) -> tuple[str, ...]:
-        tops = [name for name in sys.modules if "." not in name]
-        parents = {
-            str(Path(path).parent.parent if Path(path).stem == "__init__" else Path(path).parent)
-            for path in _module_files(*tops)
-            if installed.owner(path) is Owner.USER
-        }
-        # A folder that the import put there itself, as it does the source's, would be put there again.
-        return tuple(sorted(f for f in parents if 0 < sys.path.count(f) <= self._search_path.count(f)))
-
-
-def _mapped_digest(path: str) -> Digest | None:
-    """It copies nothing, but ends the process if the file is cut short meanwhile, so it is not for the driver."""
-    hashed = hashlib.sha256()
-    try:
-        with Path(path).open("rb", buffering=0) as file:
-            size, flags = os.fstat(file.fileno()).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
-            for start in range(0, size, _LARGE):
-                with mmap.mmap(file.fileno(), min(_LARGE, size - start), flags, mmap.PROT_READ, offset=start) as pages:
-                    hashed.update(pages)
-    except (OSError, ValueError):
-        return reads.file_digest(path)
-    return hashed.hexdigest()
+_started_ns = time.time_ns()
+_loaded: dict[str, Distribution] = {}
+_stamps: dict[str, object] = {}
+"""These two describe the libraries of this process as they were when it had loaded them."""
 
 
 def prepare_recording() -> None:
-    """Does beforehand what `finish` would for the modules that are already loaded."""
-    _packages(_module_files())
+    """Notes the state of the modules that are loaded, or raises if any has changed since an earlier call."""
+    files, names = _module_files(), _top_level_names()
+    used, loose = _owners(files, installed.distributions().values())
+    stamps: dict[str, object] = {f"the package {each.name}": each.contents.stamp for each in used}
+    stamps |= {path: reads.look(path) for path in loose}
+    for folder in reads.search_path(is_remote=False):
+        stamps[folder] = reads.offered(folder, reads.folder_names(folder), names)
+    for name, stamp in stamps.items():
+        if _stamps.setdefault(name, stamp) != stamp:
+            raise OutdatedError(f"{name} changed after it was loaded")
+    for each in used:
+        _ = _loaded.setdefault(each.name, each).edits
 
 
-def _module_files(*names: str) -> set[str]:
-    """Of the named modules, or of all. The process's main module is Dawn's."""
-    chosen = [sys.modules[name] for name in names or list(sys.modules) if name not in ("__main__", "__mp_main__")]
+class Recorder:
+    """Follows this process from its making on. A process can have only one."""
+
+    def __init__(self, search_path: Sequence[str] | None = None) -> None:
+        """`search_path` is the driver's, on a cluster."""
+        self._lookups = lookups.watch()
+        # Libraries set variables as they load, which the process that decides on reuse would not have.
+        self._environment = _initial_environment() if _loaded else os.environ.copy()
+        self._is_remote = search_path is not None
+        self._search_path = reads.search_path(is_remote=False) if search_path is None else list(search_path)
+        self._distributions = installed.distributions() | _loaded
+        self._site_modules, self._path_hooks = installed.module_names(), installed.path_hooks()
+        self._started_ns = time.time_ns()
+        # A framework's own libraries go through the environment as they load, for their settings by prefix.
+        self._lookups.lists_variables = False
+        self._lookups.folders.clear()
+        self._lookups.search(sys.path)
+        self._session: Session | None = None
+        self._unrepeatable: str | None = None
+
+    def trace(self, placeholders: Iterable[str] = ()) -> str | None:
+        """Starts to follow system calls. Where that cannot be done, it gives the reason."""
+        try:
+            self._session = Session(installed.site_folders(), placeholders)
+        except UntraceableError as error:
+            self._unrepeatable = _untraceable(error)
+        return self._unrepeatable
+
+    def finish(self, hub_commit: str | None, also_read: Iterable[Entry] = ()) -> Reads:
+        report = self._report()
+        with untraced():
+            accesses = Accesses(report, also_read)
+            modules = (_top_level_names() | self._lookups.modules) - _NOT_SEARCHED
+            packages, entries = self._files(accesses)
+            has_all = accesses.has_all_variables or self._lookups.lists_variables
+            salt = secrets.token_hex(16)
+            return Reads(
+                entries,
+                packages,
+                self._variables(accesses.variables, salt, has_all=has_all),
+                reads.offering(self._search_path, modules),
+                hub_commit,
+                self._unrepeatable or accesses.unknown,
+                salt,
+                has_all,
+                modules=tuple(sorted(modules)),
+                uninstalled=tuple(sorted(modules - self._site_modules)),
+                searches=self._searches(modules, accesses),
+                path_hooks=self._path_hooks,
+                is_remote=self._is_remote,
+            )
+
+    def _report(self) -> Report:
+        try:
+            return self._session.report() if self._session else Report([], {})
+        except UntraceableError as error:
+            return Report([Event(Access.UNKNOWN, _untraceable(error))], {})
+
+    def _files(self, accesses: Accesses) -> tuple[tuple[Package, ...], tuple[Entry, ...]]:
+        """A package stands for all its files, which are thousands, and lie elsewhere on another machine."""
+        for path in _module_files():
+            accesses.add_module(path)
+        every = self._distributions.values()
+        used, loose = _owners(accesses.paths(), every, accesses.absent())
+        packages = {each.name: self._package(each) for each in used}
+        for each in every:
+            if each.name not in packages and accesses.was_read(str(Path(each.manifest).with_name("METADATA"))):
+                packages[each.name] = _version_only(each)
+        return tuple(packages[name] for name in sorted(packages)), accesses.entries(loose)
+
+    def _package(self, distribution: Distribution) -> Package:
+        since = _started_ns if distribution.name in _loaded else self._started_ns
+        if since < distribution.contents.changed_ns <= time.time_ns():
+            self._unrepeatable = f"the package {distribution.name} changed while it was in use"
+        return dataclasses.replace(
+            _version_only(distribution), stamp=distribution.contents.stamp, edits=distribution.edits
+        )
+
+    def _variables(self, native: set[str], salt: str, *, has_all: bool) -> tuple[Variable, ...]:
+        by_model = self._lookups.model_variables
+        names = {name for name in self._lookups.variables | native if not _INCIDENTAL.fullmatch(name)}
+        names |= set(self._environment if has_all else ())
+        names = (by_model - reads.IGNORED_VARIABLES) | reads.passed_on(names)
+        digests = {name: reads.value_digest(name, value) for name, value in self._environment.items()}
+        return tuple(Variable(name, reads.salted(digests.get(name), salt), name in by_model) for name in sorted(names))
+
+    def _searches(self, modules: set[str], accesses: Accesses) -> tuple[Search, ...]:
+        folders = sorted(self._lookups.folders.items())
+        return tuple(
+            Search(folder, reads.offered(folder, accesses.names_for_next_time(folder, names), modules))
+            for folder, names in folders
+            if not accesses.is_temporary(folder)
+        )
+
+
+def _initial_environment() -> dict[str, str]:
+    pairs = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, equals, value in pairs if equals}
+
+
+def _untraceable(error: UntraceableError) -> str:
+    return f"what it reads is unknown, because it could not be traced ({error})"
+
+
+def _version_only(distribution: Distribution) -> Package:
+    manifest = Entry(distribution.manifest, Found.FILE, distribution.manifest_stamp, distribution.fingerprint)
+    return Package(distribution.name, distribution.version, manifest)
+
+
+def _top_level_names() -> set[str]:
+    return {name for name in list(sys.modules) if "." not in name}
+
+
+def _module_files() -> set[str]:
+    """Of libraries and of the user's. The process's main module is Dawn's."""
+    modules = [module for name, module in list(sys.modules.items()) if name not in _NOT_SEARCHED]
     # Not `getattr`: lazy modules import things when asked for an attribute.
-    files = [getattr(module, "__dict__", {}).get("__file__") for module in chosen]
-    return {file for file in files if isinstance(file, str) and file.startswith(os.sep)}
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in modules]
+    paths = (file for file in files if isinstance(file, str) and file.startswith(os.sep))
+    return {path for path in paths if installed.owner(path) in (Owner.USER, Owner.LIBRARY)}
 
 
-def _packages(files: set[str]) -> tuple[tuple[Package, ...], list[str]]:
-    """The distributions that own any of `files`, and the files in site folders that none owns."""
-    roots = {file: installed.root(file) for file in files if installed.owner(file) is Owner.LIBRARY}
-    used, owned, packages = set(roots.values()), set[str](), []
-    for name, distribution in sorted(installed.distributions().items()):
-        if shared := distribution.roots() & used:
-            owned |= shared
-            manifest = dataclasses.replace(reads.settled(distribution.manifest), digest=distribution.fingerprint())
-            packages.append(Package(name, distribution.version, manifest))
-    return tuple(packages), [file for file, root in roots.items() if root not in owned]
+def _owners(
+    paths: set[str], distributions: Iterable[Distribution], absent: Iterable[str] = ()
+) -> tuple[list[Distribution], set[str]]:
+    """The distributions that cover any of `paths`, and the paths that none covers."""
+    by_root: dict[str | None, set[str]] = {}
+    for path in paths:
+        by_root.setdefault(installed.root(path), set()).add(path)
+    used, loose, absent = [], set(paths), set(absent)
+    for each in distributions:
+        near = (path for root in each.roots() & by_root.keys() for path in by_root[root])
+        if covered := {path for path in near if each.covers(path, exists=path not in absent)}:
+            used.append(each)
+            loose -= covered
+    return used, loose

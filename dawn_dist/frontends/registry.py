@@ -43,27 +43,23 @@ def preload(source: Source) -> None:
         decompositions.prepare()
 
 
-def import_source(source: Source, pinned_commit: str | None, put: Put) -> tuple[Imported, str | None]:
-    """Also gives the hub's commit. The process is seeded first, so a source gives the same model every time."""
-    _seed()
-    source, commit = fetch(source, pinned_commit)
-    return _import_local(source, put), commit
-
-
-def fetch(source: Source, pinned_commit: str | None = None) -> tuple[Source, str | None]:
-    """The same source on this machine, and its commit if it is from the hub."""
+def fetch(source: Source, pinned_commit: str | None = None, *, refresh: bool = False) -> tuple[Source, str | None]:
+    """The same source on this machine, and its commit if it is from the hub. With `refresh`, the hub must answer."""
     commit = None
     if source.kind is Kind.HUB:
         from dawn_dist.frontends.hub import download
 
         with blamed(f"loading {source}", "load"):
-            found = download.download(source.location, pinned_commit or source.revision, source.file)
+            revision = download.head(source.location, source.revision, source.file) if refresh else source.revision
+            found = download.download(source.location, pinned_commit or revision, source.file)
         kind, commit = Kind.ONNX if source.file else Kind.CHECKPOINT, found.commit
         source = dataclasses.replace(source, kind=kind, location=str(found.folder / (source.file or "")), file=None)
     return source, commit
 
 
-def _import_local(source: Source, put: Put) -> Imported:
+def import_source(source: Source, put: Put) -> Imported:
+    """Takes what `fetch` gave. The process is seeded first, so a source gives the same model every time."""
+    _seed()
     if source.kind in (Kind.ONNX, Kind.MLIR, Kind.PT2):
         formats.check(Path(source.location))
         if source.dtype:

@@ -3,6 +3,7 @@
 It knows no store: its blobs pass through the parent, which thereby sees all that a stage reads and writes.
 """
 
+import ctypes
 import faulthandler
 import fcntl
 import gc
@@ -23,7 +24,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from dawn_dist import activity
-from dawn_dist.errors import DawnError, FaultError, StageError, UnshippedError, UnsupportedError
+from dawn_dist.errors import DawnError, FaultError, OutdatedError, StageError, UnshippedError, UnsupportedError
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler.transfer import Arena, Shared
 from dawn_dist.stages.contract import Parts, Request
@@ -31,6 +32,7 @@ from dawn_dist.stages.contract import Parts, Request
 STEP_BYTES = 128
 WHERE = signal.SIGUSR1
 """Makes the child print its Python stack, even from within native code."""
+_PR_SET_CHILD_SUBREAPER = 36
 _YOUNG_OBJECTS = 50_000
 """Between collections. A stage builds one large graph, which Python's default of 700 has it walk again and again."""
 
@@ -76,6 +78,13 @@ class Unshipped:
     """An import needs these paths of the driver's machine. With none, it needs its source."""
 
     paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outdated:
+    """The process has loaded a library that has changed since."""
+
+    cause: str
 
 
 Answer = Returned | Raised | Unshipped
@@ -143,7 +152,7 @@ def serve(socket_fd: int, lifeline_fd: int, step_fd: int, arena_fd: int, expecte
                 if forks := hasattr(module, "preload"):
                     module.preload(request)
         except Exception as error:
-            channel.send(_explain(error))
+            channel.send(Outdated(str(error)) if isinstance(error, OutdatedError) else _explain(error))
             continue
         work = partial(_run, module, request, channel, Arena(arena_fd))
         _in_fork(work, lifeline_fd) if forks else work()
@@ -195,6 +204,8 @@ def _flush() -> None:
 def _in_fork(work: Callable[[], None], lifeline_fd: int) -> None:
     """If the fork dies before it has answered, this process dies in the same way, so the parent sees no difference."""
     _flush()
+    # The fork's orphans, such as its tracer, come to this process. A container's first process may never reap them.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     gc.freeze()  # Or the fork's first collection would copy every page.
     with mmap.mmap(-1, 1) as answered:
         if (pid := os.fork()) == 0:
@@ -211,6 +222,9 @@ def _in_fork(work: Callable[[], None], lifeline_fd: int) -> None:
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with suppress(ChildProcessError):
+            while True:
+                os.waitpid(-pid, 0)
         if not answered[0]:
             _end_with(status)
     _die_with_parent(lifeline_fd)

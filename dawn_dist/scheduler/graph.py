@@ -8,6 +8,7 @@ from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import Failure, Key, Record
 from dawn_dist.artifacts.store import Store
+from dawn_dist.frontends.reads import Setup
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler import code, diagnosis, keys
 from dawn_dist.scheduler.executors import Executor
@@ -59,6 +60,7 @@ class Graph:
         self.store, self.executor, self.progress = store, executor, progress
         self._surroundings = surroundings
         self.code = code.current()
+        self.setup = Setup.here()
         self._flights: dict[Digest, _Flight] = {}
         self._listed: set[Digest] = set()
 

@@ -1,7 +1,6 @@
 """A model's `import` stage, which alone depends on the world outside the store."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,14 +14,14 @@ from dawn_dist.frontends.sources import SUFFIXES, Kind, Source
 from dawn_dist.scheduler.child import Unshipped
 from dawn_dist.scheduler.graph import Graph, Manner
 from dawn_dist.scheduler.placement import Needs
-from dawn_dist.scheduler.shipping import Parcel, Shipper, unseen, weight_files
+from dawn_dist.scheduler.shipping import Parcel, Shipper, is_credential, unseen, weight_files
 from dawn_dist.scheduler.tasks import Chain, Done, Outcome
 
 _FRAMEWORK_BYTES = 512 << 20
 _COPIES = 3
 """Of its weights that an import may hold: as read, as converted, and on their way to the store."""
-_ROUNDS = 32
-"""Of asking the driver for files. Each takes all that the import has been seen to want."""
+_ROUNDS = 256
+"""Of asking the driver for files. An import stops at the first that it lacks, unless it can do without."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,8 @@ class Import:
         branch = records.identity((source.location, source.revision))
         if source.kind is Kind.HUB and not self._refresh:
             self._pin = await asyncio.to_thread(store.hub_pins.get, branch)
-        outcome = await self._import(replace(chain, hints={"pinned_commit": self._pin.commit} if self._pin else {}))
+        hints = {"pinned_commit": self._pin.commit} if self._pin else {"refresh": "yes"} if self._refresh else {}
+        outcome = await self._import(replace(chain, hints=hints))
         is_new = isinstance(outcome, Done) and outcome.record.run == self._graph.progress.run
         if isinstance(outcome, Done) and is_new and self._graph.executor.is_remote and source.function:
             outcome = await asyncio.to_thread(self._as_here, outcome)
@@ -65,6 +65,9 @@ class Import:
             ((outcome,),) = await self._graph.run([chain], Manner(accept=self._is_fresh, prepare=self._prepare))
             if not isinstance(outcome, Unshipped):
                 return outcome
+            if secret := next(filter(is_credential, outcome.paths), None):
+                advice = "give the nodes their own, in a variable or at an absolute path"
+                return Failure("import", f"it reads {secret}, and credentials are never sent to a worker; {advice}")
             self._shipper.is_needed = True
             self._parcel.want(outcome.paths)
         advice = "put its files on a file system that the workers mount"
@@ -79,7 +82,7 @@ class Import:
                 "import", f"it looked for {path}, which the worker does not have as it is here; {advice}", node=node
             )
         for variable in read.variables:
-            if variable != reads.variable(variable.name, os.environ.get(variable.name)):
+            if variable.by_model and self._graph.setup.differs(variable, read.salt):
                 cause = f"{self._model.name} read {variable.name}, which is not what it is on the driver"
                 self._graph.executor.notices.append(f"other variable: {node}: {cause}")
                 self._graph.progress.observer.note("other variable", node=str(node), cause=cause)
@@ -97,14 +100,14 @@ class Import:
             change = self._change(read)
         if change:
             self._stale, self._cause = record, change
-            self._parcel.want(entry.path for entry in read.entries if entry.digest)
+            self._parcel.want(read.shipped)
             if not self._refresh:
                 self._graph.progress.observer.note("importing again", model=self._model.name, cause=change)
         return not change
 
     def _change(self, read: reads.Reads) -> str | None:
         """Files are the driver's. Packages and variables are those of a machine that could run the import."""
-        return reads.changed(read, [machine.setup for machine in self._graph.executor.machines()])
+        return reads.changed(read, [machine.setup or self._graph.setup for machine in self._graph.executor.machines()])
 
     def _prepare(self, chain: Chain) -> tuple[Chain, Needs]:
         if self._graph.executor.is_remote and (self._source.kind is not Kind.HUB or self._source.examples):

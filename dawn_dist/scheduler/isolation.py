@@ -16,9 +16,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from dawn_dist.artifacts.records import Failure
+from dawn_dist.errors import OutdatedError
 from dawn_dist.runtime.ahead import ReadAhead
 from dawn_dist.scheduler import child
-from dawn_dist.scheduler.child import Answer, Began, Channel, Expect, Get, Put, Raised, Returned, Unshipped
+from dawn_dist.scheduler.child import Answer, Began, Channel, Expect, Get, Outdated, Put, Raised, Returned, Unshipped
 from dawn_dist.scheduler.code import PACKAGE
 from dawn_dist.scheduler.limits import Limits, resident
 from dawn_dist.scheduler.transfer import Arena
@@ -177,6 +178,8 @@ class Child:
                     case Expect(digests):
                         ahead.expect(digests)
                         self._channel.send(None)
+                    case Outdated(cause):
+                        raise OutdatedError(cause)
                     case Returned() | Raised() | Unshipped():
                         return message
                 self.usage.store_seconds += time.monotonic() - asked

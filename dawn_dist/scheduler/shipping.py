@@ -7,7 +7,6 @@ import ast
 import json
 import os
 import re
-import sys
 import threading
 import warnings
 from collections import Counter
@@ -24,6 +23,12 @@ from dawn_dist.plan import codec
 
 _SERIES = 2
 """Once an import has wanted this many files whose names differ only in their numbers, it gets the rest of them too."""
+_CREDENTIALS = re.compile(
+    r"/\.(ssh|aws|azure|kube|docker|gnupg|config/gcloud)/|/\.(env|netrc|pypirc|git-credentials)$"
+    r"|huggingface/(token|stored_tokens)$"
+)
+_MACHINES_OWN = re.compile(r".*/\.|/(etc|bin|sbin|lib\w*|usr/(local/)?(bin|sbin|lib\w*|share))/|.*/torchinductor_")
+"""Each machine's own programs, settings and caches, which libraries look at."""
 
 
 class Shipper:
@@ -38,7 +43,9 @@ class Shipper:
         self._lock = threading.Lock()
 
     def send(self, path: str) -> Entry | None:
-        """None for a file that cannot be read."""
+        """None for a file that cannot be read, or must not be sent."""
+        if is_credential(path):
+            return None
         with self._lock:
             entry = reads.settled(path)
             if entry not in self._sent or self._sent[entry].digest in self.blobs.damaged:
@@ -60,14 +67,15 @@ class Parcel:
 
     def hints(self) -> dict[str, str]:
         """The options that let an import find its files on any worker."""
-        hints = {"anchor": reads.look(mirror.anchor(self._source)).stamp, "search_path": json.dumps(_search_path())}
+        search = reads.search_path(is_remote=True)
+        hints = {"anchor": reads.look(mirror.anchor(self._source)).stamp, "search_path": json.dumps(search)}
         if self._shipper.is_needed:
             hints["shipment"] = self._shipper.blobs.put(codec.encode(self._pack()))
         return hints
 
     def _pack(self) -> Shipment:
         source, location = self._source, Path(self._source.location)
-        search = _search_path()
+        search = reads.search_path(is_remote=True)
         own = filter(None, (None if source.kind is Kind.HUB else source.location, source.examples))
         paths = {*map(Path, (*own, *search)), *(Path(path) for path in self._wanted if _is_users(path))}
         paths |= _series(paths)
@@ -84,8 +92,18 @@ class Parcel:
         folders = {next(place for place in (path, *path.parents) if place.is_dir()) for path in paths}
         sent = {entry.path for entry in files}
         # An unreadable file is left out of its folder, or the import would ask for it without end.
-        hidden = {str(path) for path in paths if not path.is_dir()} - sent
+        hidden = {str(path) for path in paths if not path.is_dir() and not is_credential(str(path))} - sent
         return Shipment(tuple(files), tuple(_listing(folder, hidden) for folder in sorted(folders)))
+
+
+def is_credential(path: str) -> bool:
+    """Whether it is, or leads to, a file in which the hub's client or another well-known tool keeps its secrets."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    token = Path(os.environ.get("HF_TOKEN_PATH") or Path(os.environ.get("HF_HOME", cache / "huggingface"), "token"))
+    tokens = (os.path.expandvars(each) for each in (token, token.with_name("stored_tokens")))
+    real = os.path.realpath(path)
+    is_token = real in {os.path.realpath(os.path.expanduser(each)) for each in tokens}  # noqa: PTH111
+    return is_token or any(map(_CREDENTIALS.search, (path, real)))
 
 
 def weight_files(checkpoint: Path) -> list[Path]:
@@ -93,13 +111,10 @@ def weight_files(checkpoint: Path) -> list[Path]:
 
 
 def unseen(read: Reads, since: float) -> str | None:
-    """A file of this machine that an import elsewhere looked for by its whole path, and did not find as it is here.
-
-    Hidden folders hold each machine's own caches and settings, which libraries look at.
-    """
+    """A file of this machine that an import elsewhere looked for by its whole path, and did not find as it is here."""
     for entry in read.entries:
         here = reads.look(entry.path)
-        if here.found is Found.NOTHING or "/." in entry.path or not _is_users(entry.path):
+        if here.found is Found.NOTHING or _MACHINES_OWN.match(entry.path) or not _is_users(entry.path):
             continue
         if here.found is Found.FILE and here.changed_ns > since * 1e9:
             continue  # It was edited meanwhile, and the next run will see that.
@@ -107,10 +122,6 @@ def unseen(read: Reads, since: float) -> str | None:
         if here.found is not entry.found or (is_other and reads.file_digest(entry.path) != entry.digest):
             return entry.path
     return None
-
-
-def _search_path() -> list[str]:
-    return [folder for folder in map(os.path.abspath, sys.path) if _is_users(folder) and Path(folder).is_dir()]
 
 
 def _is_users(path: str) -> bool:

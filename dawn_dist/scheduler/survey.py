@@ -106,7 +106,7 @@ class Device:
 
 
 def examine(terms: Terms) -> Machine | Objection:
-    return terms.objection() or Machine.here(Setup.here())
+    return terms.objection() or Machine.here(Setup.for_another_machine())
 
 
 def probe(target: Target) -> Device:

@@ -16,6 +16,7 @@ from dawn_dist.artifacts.blobs import BlobStore, LostBlobError
 from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.records import Failure, Key, Record
 from dawn_dist.artifacts.store import Store
+from dawn_dist.errors import OutdatedError
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.verdict import Status, Verdict
@@ -90,7 +91,10 @@ class _Worker:
         if stage.name != "import" and (record := store.lookup(key)) and chain.accepts(record):
             return Done.found(record)
         ledger = Ledger(store.blobs)
-        parts, usage = self._isolated(chain, source, ledger)
+        try:
+            parts, usage = self._isolated(chain, source, ledger)
+        except OutdatedError:
+            return self._step(chain)  # That child has been ended.
         if isinstance(parts, Failure | Unshipped):
             return parts
         record = structs.replace(

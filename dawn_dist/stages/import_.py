@@ -6,35 +6,34 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from dawn_dist.errors import UnshippedError
-from dawn_dist.frontends import mirror, reads, registry
+from dawn_dist.frontends import lookups, mirror, reads, registry
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported
 from dawn_dist.frontends.mirror import Mirror, Shipment
 from dawn_dist.frontends.recorder import Recorder, prepare_recording
 from dawn_dist.frontends.sources import Kind, Source
-from dawn_dist.frontends.watching import watching
 from dawn_dist.plan import codec
-from dawn_dist.plan.model import Digest
 from dawn_dist.plugins import loading as plugin_loading
 from dawn_dist.stages.contract import Blobs, Parts, Request, plugin_texts
 
 
 def preload(request: Request) -> None:
     """Loading a framework takes ten times as long as importing a small model, so each import is forked from here."""
+    lookups.watch()
     registry.preload(Source.from_options(request.options))
     prepare_recording()
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
-    """Needs a process in which no model has been loaded. These options enter no key:
+    """Needs a process in which no model has been loaded, and leaves it traced. These options enter no key:
 
-    `pinned_commit` takes the place of a hub source's revision. `anchor` is the stamp that the source has on the
-    driver. Where it has another, the blob `shipment` must be given, and is unpacked into the folder `mirror`.
-    `search_path` lists the user's own folders of modules there.
+    `pinned_commit` takes the place of a hub source's revision, and `refresh` has the hub asked for its commit.
+    `anchor` is the stamp that the source has on the driver. Where it has another, the blob `shipment` must be given,
+    and is unpacked into the folder `mirror`. `search_path` lists the user's own folders of modules there.
     """
     source, options = Source.from_options(request.options), request.options
     registry.preload(source)
@@ -45,38 +44,34 @@ def run(request: Request, blobs: Blobs) -> Parts:
         stand_in = Mirror(options["mirror"], codec.decode(blobs.get(options["shipment"]), Shipment), blobs.get)
         source = stand_in.source(source)
     folders = [stand_in.inside(each) if stand_in else each for each in json.loads(options.get("search_path", "[]"))]
-    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-    recorder = Recorder()
+    sys.path[:] = [*folders, *(entry for entry in sys.path if entry not in folders)]
+    plugins = plugin_texts(request, blobs)
+    runs_code = bool(plugins) or source.kind in (Kind.PYTHON, Kind.ADDED, Kind.PT2)
+    with _output_to_stderr(), lookups.ignoring_variables():
+        local, commit = registry.fetch(source, options.get("pinned_commit"), refresh="refresh" in options)
+    recorder = Recorder(folders if "search_path" in options else None)
+    examples = [reads.settled(source.examples)] if source.examples else []
+    if source.folder:
+        os.chdir(source.folder)
+    # A hub's commit stands for its files, which may then leave the download cache without any import going stale.
+    if runs_code or source.kind is not Kind.HUB:
+        refusal = recorder.trace(stand_in.placeholders if stand_in else ())
+        if refusal and stand_in:
+            stand_in.do_without_trace(refusal, runs_code=runs_code)
     try:
-        imported, commit = _import(source, request, recorder, blobs)
+        with _output_to_stderr():
+            with blamed("loading the plugins", "load-plugins"):
+                plugin_loading.load(plugins)
+            imported = registry.import_source(local, blobs.put)
     except Exception:
         if stand_in:
-            stand_in.check(recorder.finish(None))
+            stand_in.check(recorder.finish(None, examples))
         raise
-    read = recorder.finish(commit)
+    read = recorder.finish(commit, examples)
     if stand_in:
         stand_in.check(read)
         imported, read = dataclasses.replace(imported, ops=stand_in.ops(imported.ops)), stand_in.reads(read)
     return _store(imported, blobs) | {"reads": blobs.put(codec.encode(read))}
-
-
-def _import(source: Source, request: Request, recorder: Recorder, blobs: Blobs) -> tuple[Imported, str | None]:
-    start, plugins = os.getcwd(), plugin_texts(request, blobs)  # noqa: PTH109
-    runs_code = bool(plugins) or source.kind not in (Kind.ONNX, Kind.MLIR)
-
-    def put(data: memoryview) -> Digest:
-        # The store's files are not the model's, and its path may be relative.
-        with recorder.paused(), chdir(start):
-            return blobs.put(data)
-
-    # A hub's commit stands for its files, which may then leave the download cache without any import going stale.
-    observed = nullcontext() if source.kind is Kind.HUB else watching(recorder, runs_code=runs_code)
-    if source.examples:
-        recorder.read(source.examples)
-    with _output_to_stderr(), chdir(source.folder or start), observed:
-        with blamed("loading the plugins", "load-plugins"):
-            plugin_loading.load(plugins)
-        return registry.import_source(source, request.options.get("pinned_commit"), put)
 
 
 def import_live(model: object, example_inputs: object, dynamic_shapes: Any, blobs: Blobs) -> Parts:

@@ -75,7 +75,7 @@ def run_stage(options):
 
 
 def in_child(function, *arguments):
-    """An import keeps its process: it loads the user's modules, and leaves an audit hook."""
+    """An import keeps its process: it loads the user's modules, and stays traced."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         return child.submit(function, *arguments).result()
 

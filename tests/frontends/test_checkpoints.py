@@ -1,10 +1,12 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.hub import download
@@ -87,6 +89,8 @@ def test_the_head_and_the_inputs_can_be_chosen(tmp_path):
         ({}, {"architecture": "BertForMaskLM"}, "did you mean 'BertForMaskedLM'"),
         ({}, {"inputs": (Input("input_idz", DType.I64, (1, 4)),)}, "did you mean 'input_ids'"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {}, "own code is never run"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, {}, r"own code \(own.Model\), which is never run"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, {}, "quantised .config.json has a quantization_config"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_taken_as_asked_is_refused(tmp_path, config, settings, expected):
@@ -95,6 +99,30 @@ def test_a_checkpoint_that_cannot_be_taken_as_asked_is_refused(tmp_path, config,
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     with pytest.raises(StageError, match=expected):
         load_folder(tmp_path, **settings)
+
+
+def test_a_checkpoints_code_is_passed_over_for_a_class_that_the_user_names(tmp_path):
+    save(tmp_path, "BertModel", vocab_size=50, auto_map={"AutoModel": "own.Model"}, **SMALL)
+    assert type(load_folder(tmp_path, architecture="BertModel").module) is transformers.BertModel
+
+
+@pytest.mark.parametrize(
+    ("dtype", "beside", "expected"),
+    [
+        (torch.float8_e4m3fn, "bert.{layer}.weight_scale", "would ignore .*query.weight_scale"),
+        (torch.float8_e4m3fn, "bert.{layer}.weight_scale_inv", "would ignore .*query.weight_scale_inv"),
+        (torch.float16, "bert.{layer}.weight_quantizer._amax", "would ignore .*_amax"),
+        (torch.int8, "all_factors", "integers for .*query.weight"),
+        (torch.float16, "cls.logit_scale", None),
+    ],
+)
+def test_a_checkpoint_with_scales_that_would_be_ignored_is_refused(tmp_path, dtype, beside, expected):
+    save(tmp_path, "BertForMaskedLM", vocab_size=50, **SMALL)
+    weights, layer = load_file(tmp_path / "model.safetensors"), "encoder.layer.0.attention.self.query"
+    weights[f"bert.{layer}.weight"] = weights[f"bert.{layer}.weight"].to(dtype)
+    save_file(weights | {beside.format(layer=layer): torch.tensor(0.5)}, tmp_path / "model.safetensors")
+    with pytest.raises(StageError, match=f"quantised .*{expected}") if expected else nullcontext():
+        load_folder(tmp_path)
 
 
 def test_a_checkpoint_may_lack_what_only_training_reads(tmp_path):

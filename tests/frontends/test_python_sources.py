@@ -78,7 +78,8 @@ def test_fresh_processes_store_the_same_bytes_and_keep_standard_output_clean(mod
         )
         for seed in "12"
     )
-    assert json.loads(first.stdout) == json.loads(second.stdout)
+    # What was read has a salt of its own each time.
+    assert json.loads(first.stdout) | {"reads": None} == json.loads(second.stdout) | {"reads": None}
     assert "from Python\nfrom native code" in first.stderr
 
 

@@ -131,6 +131,32 @@ def test_a_failure_names_the_drivers_paths(store, tmp_path):
     assert "dawn-mirror" not in failure.message + failure.output
 
 
+@pytest.mark.usefixtures("files")
+def test_a_worker_never_reads_a_placeholder_whoever_opens_it(store, tmp_path):
+    scale = f"__import__('subprocess').check_output('cat data/scale.txt | tee -a {tmp_path}/seen', shell=True)"
+    (tmp_path / "zoo/net.py").write_text(NET.format(scale=scale))
+    shipped, _ = imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())
+    assert (isinstance(shipped, Record), (tmp_path / "seen").read_text()) == (True, "3")
+
+
+@pytest.mark.usefixtures("files")
+def test_importing_again_ships_only_the_models_own_files_and_never_a_token(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "zoo/data"))
+    (tmp_path / "zoo/data/token").write_text("hf_made_up_never-read")
+    (tmp_path / "settings.ini").write_text("never-read")
+    scale = f"len(open('{tmp_path}/zoo/data/token').read() + open('{tmp_path}/settings.ini').read())"
+    for executor, more in ((InProcess(), ""), (Apart(), "+ 1"), (Apart(), "+ 2")):
+        (tmp_path / "zoo/net.py").write_text(NET.format(scale=f"{scale} + int({SCALES['a file']}) {more}"))
+        record, executed = imported(store, f"{tmp_path}/zoo/zoo.toml", executor)
+        assert (isinstance(record, Record), executed) == (True, 1), record
+    assert len(executor.needs) == 2  # The file that it was sent before goes with the source.
+
+    (tmp_path / "zoo/net.py").write_text(NET.format(scale="len(open('data/token').read())"))
+    failure, _ = imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())
+    assert f"{tmp_path}/zoo/data/token, and credentials are never sent" in failure.message
+    assert not any(b"never-read" in path.read_bytes() for path in (tmp_path / "store/blobs").glob("*/*"))
+
+
 def test_a_checkpoint_goes_without_its_training_state_and_reserves_memory_by_its_size(store, tmp_path):
     save_bert(tmp_path / "bert", 0)
     (tmp_path / "bert/optimizer.pt").write_text("never-read")

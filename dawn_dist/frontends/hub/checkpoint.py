@@ -2,12 +2,14 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -22,6 +24,12 @@ _SAMPLES, _FRAMES = 16_000, 100
 """A second of sound."""
 _TRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 """These heads exist to train the encoder below them, and it is the encoder that gets deployed."""
+_MODEL_CODE = ("AutoConfig", "AutoModel")
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_SCALE = re.compile(
+    r"(?P<layer>.+?)\.(\w*weight\.)?(\w*(scale|zero_point|zeros|quantizer|absmax|quant_)\w*|SCB|qweight|g_idx)(\.\w+)*"
+)
+"""How quantisers name what they keep beside a layer's weight."""
 _PLAIN_OUTPUTS = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
 
 
@@ -29,10 +37,12 @@ def load_checkpoint(folder: Path, architecture: str | None, dtype: DType) -> tup
     """In evaluation mode. Also gives the weights that the checkpoint did not fill."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = _read_config(folder)
+    config = _read_config(folder, architecture)
     _check_shards(folder, getattr(config, "transformers_weights", None))
     for weights in list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
         formats.check(weights)
+    if (folder / "hf_quant_config.json").exists():
+        raise _quantised("it has a hf_quant_config.json")
     kind = _choose_class(config, architecture)
     module, missing = _load(kind, folder, config, dtype)
     # Encoders that were trained without a pooler are given a random one by default.
@@ -119,7 +129,7 @@ def _check_shards(folder: Path, named: str | None) -> None:
                 raise _failure(f"{index.name} names {shard!r}, which is outside the checkpoint's folder")
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path, architecture: str | None) -> Any:
     written = json.loads((folder / "config.json").read_bytes())
     if "model_type" not in written:
         raise _failure("config.json has no model_type, so this is not a checkpoint of `transformers`")
@@ -128,8 +138,16 @@ def _read_config(folder: Path) -> Any:
             f"transformers {transformers.__version__} has no model type {written['model_type']!r}, and a "
             "checkpoint's own code is never run; load the model in a function, and name that as file.py:function"
         )
-    if written.get("quantization_config"):
-        raise _failure("the checkpoint is quantised; use one in float32, float16 or bfloat16")
+    own = [code for auto, code in (written.get("auto_map") or {}).items() if auto.startswith(_MODEL_CODE)]
+    if own and not architecture:
+        raise _failure(
+            f"config.json names the checkpoint's own code ({own[0]}), which is never run and may differ from the "
+            f"{written['model_type']!r} of transformers; load the model in a function, and name that as "
+            "file.py:function, or set `architecture` to take the class of transformers"
+        )
+    for part in (written, *(value for value in written.values() if isinstance(value, dict))):
+        if key := next(filter(part.get, _QUANTISATION_KEYS), None):
+            raise _quantised(f"config.json has a {key}")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     ask_for_plain_outputs(config)
     return config
@@ -174,8 +192,38 @@ def _load(kind: Any, folder: Path, config: Any, dtype: DType, **arguments: bool)
         output_loading_info=True,
         **arguments,
     )
+    if scales := _ignored_scales(module, report["unexpected_keys"]):
+        raise _quantised(f"{type(module).__name__} would ignore {first_few(scales, 3)}")
+    if integers := _integer_weights(module, folder):
+        raise _quantised(f"it has integers for {first_few(integers, 3)}")
     unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     return module, sorted(name for name in unfilled if not name.endswith("num_batches_tracked"))
+
+
+def _ignored_scales(module: Any, unexpected: Iterable[str]) -> list[str]:
+    """Those beside a weight that is in use. A head or a tower that is left out may have scales of its own."""
+    layers = {name.rpartition(".")[0] for name in _saved_names(module)}
+    return sorted(name for name in unexpected if (found := _SCALE.fullmatch(name)) and found["layer"] in layers)
+
+
+def _integer_weights(module: Any, folder: Path) -> list[str]:
+    """They would be cast to floats as they are, wherever their scales are kept."""
+    floats, found = _saved_names(module), list[str]()
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            found += (name for name in floats.intersection(file.keys()) if file.get_slice(name).get_dtype()[0] in "IU")
+    return sorted(found)
+
+
+def _saved_names(module: Any) -> set[str]:
+    """What a checkpoint may call each floating-point parameter, with the base model's prefix and without."""
+    prefix = f"{module.base_model_prefix}."
+    names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight.is_floating_point()]
+    return {spelling for name in names for spelling in (name, prefix + name, name.removeprefix(prefix))}
+
+
+def _quantised(sign: str) -> StageError:
+    return _failure(f"the checkpoint is quantised ({sign}); use one in float32, float16 or bfloat16")
 
 
 def _failure(message: str) -> StageError:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends import formats
 
 _CONFIG = "config.json"
+_COMMIT = re.compile("[0-9a-f]{40}")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which `transformers` prefers them."""
 
@@ -52,6 +54,23 @@ def download(repository: str, revision: str | None, file: str | None = None) -> 
             if _fetch(repository, shard, commit) is None:
                 raise _failure(f"hf:{repository} lacks {shard}, which its {weights.name} names")
     return Snapshot(config.parent, commit)
+
+
+def head(repository: str, revision: str | None, file: str | None = None) -> str:
+    """The commit that the hub has at `revision` now. A download would settle for the last that it had heard of."""
+    _check_names(repository, file, revision)
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    try:
+        commit = get_hf_file_metadata(hf_hub_url(repository, file or _CONFIG, revision=revision)).commit_hash
+    except RemoteEntryNotFoundError:
+        raise _failure(f"hf:{repository} has no file {file or _CONFIG}") from None
+    except Exception as error:
+        cause = _refusal(revision, error) or f"the hub cannot be reached ({type(error).__name__})"
+        raise _failure(f"cannot refresh hf:{repository}: {cause}") from error
+    if not commit or not _COMMIT.fullmatch(commit):
+        raise _failure(f"cannot refresh hf:{repository}: the hub's answer names no commit")
+    return commit
 
 
 def weights_size(repository: str, revision: str | None) -> int:
@@ -101,14 +120,15 @@ def _fetch(repository: str, name: str, revision: str | None) -> Path | None:
     except GatedRepoError:
         raise _failure(f"hf:{repository} is gated; ask for access on the hub, and set HF_TOKEN") from None
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        if isinstance(refusal, HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
-            cause = (
-                f"the hub has no such model{' or revision' if revision else ''}, or it is private and needs HF_TOKEN"
-            )
-        else:
-            cause = f"{name} is not in the cache, and the hub cannot be reached"
+        cause = _refusal(revision, error) or f"{name} is not in the cache, and the hub cannot be reached"
         raise _failure(f"cannot download hf:{repository}: {cause}{_suggestion(repository)}") from error
+
+
+def _refusal(revision: str | None, error: Exception) -> str | None:
+    answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
+        return f"the hub has no such model{' or revision' if revision else ''}, or it is private and needs HF_TOKEN"
+    return None
 
 
 def _suggestion(repository: str) -> str:
