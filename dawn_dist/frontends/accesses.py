@@ -25,6 +25,7 @@ class Accesses:
     def __init__(self, report: Report, also_read: Iterable[Entry]) -> None:
         self.variables: set[str] = set()
         self.has_all_variables = False
+        self.notes: list[str] = []
         self.unknown: str | None = None
         """Why some of the inputs are not known, if they are not."""
         self._digests = dict(report.digests)
@@ -39,6 +40,8 @@ class Accesses:
                 self.variables.add(subject)
             elif access is Access.ENVIRONMENT:
                 self.has_all_variables = True
+            elif access is Access.NOTE:
+                self.notes.append(subject)
             elif access is Access.UNKNOWN:
                 self.unknown = self.unknown or subject
             else:
@@ -75,8 +78,8 @@ class Accesses:
     def entries(self, paths: Iterable[str]) -> tuple[Entry, ...]:
         # To resolve a library's file or a temporary one is to probe the folders above it, which others may lack.
         homes = (*installed.site_folders(), __file__, os.__file__, sys.executable, f"{tempfile.gettempdir()}/file")
-        above = {str(folder) for home in homes for folder in Path(home).parents} - self._listings.keys()
-        skipped = above | {site.rstrip(os.sep) for site in installed.site_folders()}
+        above = {str(folder) for home in homes for folder in Path(home).parents}
+        skipped = (above | {site.rstrip(os.sep) for site in installed.site_folders()}) - self._listings.keys()
         inputs = (path for path in sorted(paths) if path not in skipped and not _is_metadata(path))
         return tuple(filter(None, map(self._final, inputs)))
 

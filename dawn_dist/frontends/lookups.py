@@ -2,45 +2,74 @@
 
 import importlib.machinery
 import importlib.metadata
+import json
 import os
 import sys
-from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
+from enum import StrEnum, auto
 from functools import cache, wraps
 from types import CodeType, FrameType
 from typing import Any
 
 from dawn_dist.frontends.installed import Owner, owner
 from dawn_dist.frontends.tracing.events import folder_names
-from dawn_dist.frontends.tracing.session import untraced
+from dawn_dist.frontends.tracing.session import note, untraced
 
 _WHOLESALE = (ItemsView.__iter__.__code__, ValuesView.__iter__.__code__, type(os.environ).copy.__code__)
 
 
+class Kind(StrEnum):
+    VARIABLE = auto()
+    MODEL_VARIABLE = auto()
+    """It was read while the user's code was running, by it or by a library that it called."""
+    ALL_VARIABLES = auto()
+    MODULE = auto()
+    """The last part of a name that was looked for at the top level, or in a package of the user's."""
+    FOLDER = auto()
+    """One of the user's, in which modules were looked for."""
+
+
 class Lookups:
     def __init__(self) -> None:
-        self.variables: set[str] = set()
-        self.model_variables: set[str] = set()
-        """Those that were read while the user's code was running, by it or by a library that it called."""
-        self.lists_variables = False
-        self.modules: set[str] = set()
-        """The last part of each name that was looked for at the top level, or in a package of the user's."""
-        self.folders: dict[str, frozenset[str]] = {}
-        """The user's folders in which modules were looked for, with the names that they had at the time."""
+        self.names: dict[Kind, set[str]] = {kind: set() for kind in Kind}
+        self.listings: dict[str, frozenset[str]] = {}
+        """What each folder held when it was first searched."""
+        self._pid: int | None = None
+
+    def begin_import(self) -> None:
+        self._pid = os.getpid()
+        # A framework's own libraries go through the environment as they load, for their settings by prefix.
+        self.names[Kind.ALL_VARIABLES].clear()
+        self.names[Kind.FOLDER].clear()
+        self.listings.clear()
+        self._search(sys.path)
+
+    def add(self, kind: Kind, name: str = "") -> None:
+        if name in self.names[kind]:
+            return
+        self.names[kind].add(name)
+        if self._pid not in (None, os.getpid()):
+            note(json.dumps([kind, name]))  # A fork's memory ends with it.
+        elif kind is Kind.FOLDER:
+            with untraced():
+                self.listings[name] = folder_names(name)
+
+    def add_from_forks(self, notes: Iterable[str]) -> None:
+        for kind, name in map(json.loads, notes):
+            self.add(Kind(kind), name)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         """As the first finder of `sys.meta_path`, it hears of each import, and finds nothing."""
-        if self.search(sys.path if path is None else path) or path is None:
-            self.modules.add(name.rpartition(".")[2])
+        if self._search(sys.path if path is None else path) or path is None:
+            self.add(Kind.MODULE, name.rpartition(".")[2])
 
-    def search(self, path: Sequence[str]) -> bool:
+    def _search(self, path: Sequence[str]) -> bool:
         """Whether any of these folders is the user's."""
         folders = (os.path.abspath(entry) for entry in path if isinstance(entry, str))  # noqa: PTH100
         own = [folder for folder in folders if owner(folder) is Owner.USER]
         for folder in own:
-            if folder not in self.folders:
-                with untraced():
-                    self.folders[folder] = folder_names(folder)
+            self.add(Kind.FOLDER, folder)
         return bool(own)
 
 
@@ -53,13 +82,13 @@ def watch() -> Lookups:
     get, iterate = environ.__getitem__, environ.__iter__
 
     def get_variable(self: object, name: object) -> object:
-        # The values of a copy, or of a loop over them all, are covered by `lists_variables`.
+        # The values of a copy, or of a loop over them all, are covered by `ALL_VARIABLES`.
         if isinstance(name, str | bytes) and sys._getframe(1).f_code not in _WHOLESALE:
-            (lookups.model_variables if _is_in_model() else lookups.variables).add(os.fsdecode(name))
+            lookups.add(Kind.MODEL_VARIABLE if _is_in_model() else Kind.VARIABLE, os.fsdecode(name))
         return get(self, name)
 
     def list_variables(self: object) -> Iterator[object]:
-        lookups.lists_variables = True
+        lookups.add(Kind.ALL_VARIABLES)
         names: Iterator[object] = iterate(self)
         return names
 
@@ -75,11 +104,11 @@ def watch() -> Lookups:
 def ignoring_variables() -> Iterator[None]:
     """For a download, whose proxy and token do not shape the model."""
     lookups = watch()
-    before = set(lookups.variables)
+    before = set(lookups.names[Kind.VARIABLE])
     try:
         yield
     finally:
-        lookups.variables = before
+        lookups.names[Kind.VARIABLE] = before
 
 
 def _is_in_model() -> bool:

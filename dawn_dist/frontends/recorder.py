@@ -13,6 +13,7 @@ from dawn_dist.errors import OutdatedError
 from dawn_dist.frontends import installed, lookups, reads
 from dawn_dist.frontends.accesses import Accesses
 from dawn_dist.frontends.installed import Distribution, Owner
+from dawn_dist.frontends.lookups import Kind
 from dawn_dist.frontends.reads import Entry, Found, Package, Reads, Search, Variable
 from dawn_dist.frontends.tracing.events import Access, Event, Report
 from dawn_dist.frontends.tracing.session import Session, UntraceableError, untraced
@@ -59,10 +60,7 @@ class Recorder:
         self._distributions = installed.distributions() | _loaded
         self._site_modules, self._path_hooks = installed.module_names(), installed.path_hooks()
         self._started_ns = time.time_ns()
-        # A framework's own libraries go through the environment as they load, for their settings by prefix.
-        self._lookups.lists_variables = False
-        self._lookups.folders.clear()
-        self._lookups.search(sys.path)
+        self._lookups.begin_import()
         self._session: Session | None = None
         self._unrepeatable: str | None = None
 
@@ -78,9 +76,10 @@ class Recorder:
         report = self._report()
         with untraced():
             accesses = Accesses(report, also_read)
-            modules = (_top_level_names() | self._lookups.modules) - _NOT_SEARCHED
+            self._lookups.add_from_forks(accesses.notes)
+            modules = (_top_level_names() | self._lookups.names[Kind.MODULE]) - _NOT_SEARCHED
             packages, entries = self._files(accesses)
-            has_all = accesses.has_all_variables or self._lookups.lists_variables
+            has_all = accesses.has_all_variables or bool(self._lookups.names[Kind.ALL_VARIABLES])
             salt = secrets.token_hex(16)
             return Reads(
                 entries,
@@ -125,15 +124,15 @@ class Recorder:
         )
 
     def _variables(self, native: set[str], salt: str, *, has_all: bool) -> tuple[Variable, ...]:
-        by_model = self._lookups.model_variables
-        names = {name for name in self._lookups.variables | native if not _INCIDENTAL.fullmatch(name)}
+        by_model, by_frameworks = self._lookups.names[Kind.MODEL_VARIABLE], self._lookups.names[Kind.VARIABLE]
+        names = {name for name in by_frameworks | native if not _INCIDENTAL.fullmatch(name)}
         names |= set(self._environment if has_all else ())
         names = (by_model - reads.IGNORED_VARIABLES) | reads.passed_on(names)
         digests = {name: reads.value_digest(name, value) for name, value in self._environment.items()}
         return tuple(Variable(name, reads.salted(digests.get(name), salt), name in by_model) for name in sorted(names))
 
     def _searches(self, modules: set[str], accesses: Accesses) -> tuple[Search, ...]:
-        folders = sorted(self._lookups.folders.items())
+        folders = sorted(self._lookups.listings.items())
         return tuple(
             Search(folder, reads.offered(folder, accesses.names_for_next_time(folder, names), modules))
             for folder, names in folders

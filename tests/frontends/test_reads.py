@@ -249,6 +249,21 @@ def test_every_variable_counts_once_all_were_read_or_passed_to_a_program(monkeyp
     assert "NET_OLD changed" in changed(recorded)
 
 
+def test_what_a_fork_asks_python_for_is_followed(folder, monkeypatch):
+    recorded = record("""
+        def load(_):
+            import importlib.util
+            return int(os.getenv('NET_WIDTH', 3)) + bool(importlib.util.find_spec('extra'))
+        (value,) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=load)
+        """, expected=3)  # fmt: skip
+    write(folder / "unrelated.py", "")
+    assert changed(recorded) is None
+    write(folder / "extra.py", "")
+    assert changed(recorded) == f"{folder}/extra.py was created"
+    monkeypatch.setenv("NET_WIDTH", "4")
+    assert changed(recorded) == "the environment variable NET_WIDTH changed"
+
+
 def test_a_program_that_the_import_runs_is_an_input(folder):
     script = write(folder / "width", "#!/bin/sh\necho 3")
     script.chmod(0o755)

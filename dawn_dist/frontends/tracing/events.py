@@ -29,6 +29,8 @@ class Access(StrEnum):
     GETENV = "getenv"
     ENVIRONMENT = "environment"
     """All the variables were passed on or read."""
+    NOTE = "note"
+    """What a traced process had the tracer pass on."""
     UNKNOWN = "unknown"
     """Something whose inputs cannot be seen."""
 
@@ -38,7 +40,7 @@ class Event(NamedTuple):
 
     access: Access
     subject: str
-    """An absolute path, a variable's name, or for `UNKNOWN` the reason."""
+    """An absolute path, a variable's name, a note's text, or for `UNKNOWN` the reason."""
     found: Found = Found.NOTHING
     stamp: str = ""
     names: frozenset[str] = frozenset()
@@ -68,6 +70,8 @@ class Command(StrEnum):
     PAUSE = "/proc/dawn/pause"
     RESUME = "/proc/dawn/resume"
     REPORT = "/proc/dawn/report"
+    NOTE = "/proc/dawn/note"
+    """A colon and the text follow."""
 
 
 def snapshot(path: str) -> tuple[Found, str]:

@@ -72,5 +72,10 @@ def untraced() -> Iterator[None]:
         os.access(Command.RESUME, os.F_OK)
 
 
+def note(text: str) -> None:
+    """Puts `text` into the report, from any traced process."""
+    os.access(f"{Command.NOTE}:{text}", os.F_OK)
+
+
 def _call(function: "ctypes._NamedFuncPointer", *arguments: int) -> int:
     return int(function(*map(ctypes.c_ulong, arguments)))

@@ -20,7 +20,6 @@ _EXEC, _SECCOMP, _STOP = 4, 7, 128
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 """TRACEFORK, TRACEVFORK, TRACECLONE, TRACEEXEC, TRACESECCOMP and EXITKILL."""
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-_COMMANDS = frozenset(Command)
 
 
 def main(report_fd: int) -> None:
@@ -90,18 +89,25 @@ class _Tracer:
         name = self._abi.calls.get(number) if convention == self._abi.audit_arch else None
         if name is None:
             self._log.note(Access.UNKNOWN, "it runs a program for another kind of processor")
-        elif name in ("access", "faccessat") and (path := tracee.path(None, arguments[name != "access"])) in _COMMANDS:
-            self._obey(tracee, Command(path))
+        elif name in ("access", "faccessat") and self._obey(tracee, arguments[name != "access"]):
+            return
         elif not tracee.pauses:
             self._log.call(tracee, name, arguments)
 
-    def _obey(self, tracee: Tracee, command: Command) -> None:
-        if command is Command.REPORT:
+    def _obey(self, tracee: Tracee, path: int) -> bool:
+        """False if the path at this address is no command."""
+        command, _, text = os.fsdecode(tracee.string(path)).partition(":")
+        if command == Command.REPORT:
             with open(self._report_fd, "wb", closefd=False) as file:
                 file.seek(0)
                 pickle.dump(self._log.report(), file)
+        elif command == Command.NOTE:
+            self._log.note(Access.NOTE, text)
+        elif command in (Command.PAUSE, Command.RESUME):
+            tracee.pauses += 1 if command == Command.PAUSE else -1
         else:
-            tracee.pauses += 1 if command is Command.PAUSE else -1
+            return False
+        return True
 
     def _executed(self, tracee: Tracee) -> None:
         tracee.close()
