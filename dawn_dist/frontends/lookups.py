@@ -25,7 +25,8 @@ class Kind(StrEnum):
     """It was read while the user's code was running, by it or by a library that it called."""
     ALL_VARIABLES = auto()
     MODULE = auto()
-    """The last part of a name that was looked for at the top level, or in a package of the user's."""
+    SUBMODULE = auto()
+    """The last part of a name that was looked for in a package of the user's."""
     FOLDER = auto()
     """One of the user's, in which modules were looked for."""
 
@@ -62,7 +63,7 @@ class Lookups:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         """As the first finder of `sys.meta_path`, it hears of each import, and finds nothing."""
         if self._search(sys.path if path is None else path) or path is None:
-            self.add(Kind.MODULE, name.rpartition(".")[2])
+            self.add(Kind.MODULE if path is None else Kind.SUBMODULE, name.rpartition(".")[2])
 
     def _search(self, path: Sequence[str]) -> bool:
         """Whether any of these folders is the user's."""

@@ -30,6 +30,8 @@ class Shipment:
     """Each one's digest names its blob."""
     listings: tuple[Listing, ...]
     """Of the folders that hold them, at least."""
+    packages: tuple[Entry, ...] = ()
+    """The `__init__.py` of each folder in those, which decides whether an import would take it."""
 
 
 def anchor(source: Source) -> str:
@@ -44,6 +46,7 @@ class Mirror:
         self._root = root
         self._listed = {listing.folder.path: listing for listing in shipment.listings}
         named = [entry for listing in shipment.listings for entry in (listing.folder, *listing.entries)]
+        named += shipment.packages
         self._known = {entry.path: entry for entry in (*named, *shipment.files)}
         self._hollow = {path for path, e in self._known.items() if e.found is Found.FILE and e.digest is None}
         self.placeholders = [self.inside(path) for path in self._hollow if self._known[path].size]

@@ -5,7 +5,7 @@ import hmac
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,6 +71,29 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Modules:
+    """The names that were looked for, whether they were found or not."""
+
+    names: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ()
+    """Those that a folder without `__init__.py` would satisfy, since no ordinary module has."""
+
+    def offered(self, folder: str, members: Iterable[str]) -> tuple[str, ...]:
+        """Those of a folder's `members` that an import of one of these would find."""
+        wanted, found = frozenset(self.names), []
+        for member in sorted(each for each in members if installed.module_name(each) in wanted):
+            if Path(folder, member, "__init__.py").is_file():
+                found.append(f"{member}/__init__.py")
+            elif "." in member or member in self.namespaces:
+                found.append(member)
+        return tuple(found)
+
+    def offering(self, folders: Iterable[str]) -> tuple[str, ...]:
+        """An archive counts whatever it holds."""
+        return tuple(each for each in folders if Path(each).is_file() or self.offered(each, folder_names(each)))
+
+
+@dataclass(frozen=True)
 class Search:
     """A folder of the user's in which modules were looked for."""
 
@@ -93,10 +116,9 @@ class Reads:
     """Of the variables' digests."""
     has_all_variables: bool = False
     """The whole environment was read, so one more variable is a change too."""
-    modules: tuple[str, ...] = ()
-    """The names that were looked for, whether they were found or not."""
+    modules: Modules = Modules()
     uninstalled: tuple[str, ...] | None = None
-    """Those of them that no site folder offered."""
+    """The modules that no site folder offered."""
     searches: tuple[Search, ...] = ()
     path_hooks: Digest | None = None
     is_remote: bool = False
@@ -189,17 +211,6 @@ def search_path(*, is_remote: bool) -> list[str]:
     return list(dict.fromkeys(map(os.path.abspath, listed.split(os.pathsep) if listed else ())))
 
 
-def offered(folder: str, names: Iterable[str], modules: Collection[str]) -> tuple[str, ...]:
-    """Those of a folder's `names` that an import of one of `modules` would find."""
-    found = sorted(name for name in names if installed.module_name(name) in modules)
-    return tuple(f"{name}/__init__.py" if Path(folder, name, "__init__.py").is_file() else name for name in found)
-
-
-def offering(folders: Iterable[str], modules: Collection[str]) -> tuple[str, ...]:
-    """An archive counts whatever it holds."""
-    return tuple(each for each in folders if Path(each).is_file() or offered(each, folder_names(each), modules))
-
-
 def _setup_differences(reads: Reads, setup: Setup) -> Iterator[str]:
     for package in reads.packages:
         if (now := setup.packages.get(package.name)) is None:
@@ -207,7 +218,7 @@ def _setup_differences(reads: Reads, setup: Setup) -> Iterator[str]:
         elif difference := _package_difference(package, now):
             yield f"the package {package.name} {difference}"
     if reads.uninstalled is not None:
-        for name in sorted((set(reads.modules) - setup.modules).symmetric_difference(reads.uninstalled)):
+        for name in sorted((set(reads.modules.names) - setup.modules).symmetric_difference(reads.uninstalled)):
             yield f"the module {name} {'was installed' if name in setup.modules else 'is no longer installed'}"
     if reads.path_hooks not in (None, setup.path_hooks):
         yield "an editable install or a .pth file changed"
@@ -238,12 +249,12 @@ def _file_differences(reads: Reads) -> Iterator[str]:
 
 
 def _search_differences(reads: Reads) -> Iterator[str]:
-    modules, path = frozenset(reads.modules), search_path(is_remote=reads.is_remote)
+    modules, path = reads.modules, search_path(is_remote=reads.is_remote)
     for search in reads.searches:
-        now = offered(search.folder, folder_names(search.folder), modules)
+        now = modules.offered(search.folder, folder_names(search.folder))
         yield from (f"{search.folder}/{name} was created" for name in now if name not in search.offered)
         yield from (f"{search.folder}/{name} was removed" for name in search.offered if name not in now)
-    if modules and (folders := offering(path, modules)) != reads.module_folders:
+    if modules.names and (folders := modules.offering(path)) != reads.module_folders:
         yield from (f"{each} is now searched for modules" for each in folders if each not in reads.module_folders)
         yield from (f"{each} is no longer searched for modules" for each in reads.module_folders if each not in folders)
         yield "the folders of modules are searched in another order"

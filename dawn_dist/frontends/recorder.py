@@ -14,7 +14,7 @@ from dawn_dist.frontends import installed, lookups, reads
 from dawn_dist.frontends.accesses import Accesses
 from dawn_dist.frontends.installed import Distribution, Owner
 from dawn_dist.frontends.lookups import Kind
-from dawn_dist.frontends.reads import Entry, Found, Package, Reads, Search, Variable
+from dawn_dist.frontends.reads import Entry, Found, Modules, Package, Reads, Search, Variable
 from dawn_dist.frontends.tracing.events import Access, Event, Report
 from dawn_dist.frontends.tracing.session import Session, UntraceableError, untraced
 
@@ -34,12 +34,12 @@ _stamps: dict[str, object] = {}
 
 def prepare_recording() -> None:
     """Notes the state of the modules that are loaded, or raises if any has changed since an earlier call."""
-    files, names = _module_files(), _top_level_names()
+    files, modules = _module_files(), _modules(set(), set())
     used, loose = _owners(files, installed.distributions().values())
     stamps: dict[str, object] = {f"the package {each.name}": each.contents.stamp for each in used}
     stamps |= {path: reads.look(path) for path in loose}
     for folder in reads.search_path(is_remote=False):
-        stamps[folder] = reads.offered(folder, reads.folder_names(folder), names)
+        stamps[folder] = modules.offered(folder, reads.folder_names(folder))
     for name, stamp in stamps.items():
         if _stamps.setdefault(name, stamp) != stamp:
             raise OutdatedError(f"{name} changed after it was loaded")
@@ -77,7 +77,7 @@ class Recorder:
         with untraced():
             accesses = Accesses(report, also_read)
             self._lookups.add_from_forks(accesses.notes)
-            modules = (_top_level_names() | self._lookups.names[Kind.MODULE]) - _NOT_SEARCHED
+            modules = _modules(self._lookups.names[Kind.MODULE], self._lookups.names[Kind.SUBMODULE])
             packages, entries = self._files(accesses)
             has_all = accesses.has_all_variables or bool(self._lookups.names[Kind.ALL_VARIABLES])
             salt = secrets.token_hex(16)
@@ -85,13 +85,13 @@ class Recorder:
                 entries,
                 packages,
                 self._variables(accesses.variables, salt, has_all=has_all),
-                reads.offering(self._search_path, modules),
+                modules.offering(self._search_path),
                 hub_commit,
                 self._unrepeatable or accesses.unknown,
                 salt,
                 has_all,
-                modules=tuple(sorted(modules)),
-                uninstalled=tuple(sorted(modules - self._site_modules)),
+                modules=modules,
+                uninstalled=tuple(sorted(set(modules.names) - self._site_modules)),
                 searches=self._searches(modules, accesses),
                 path_hooks=self._path_hooks,
                 is_remote=self._is_remote,
@@ -131,10 +131,10 @@ class Recorder:
         digests = {name: reads.value_digest(name, value) for name, value in self._environment.items()}
         return tuple(Variable(name, reads.salted(digests.get(name), salt), name in by_model) for name in sorted(names))
 
-    def _searches(self, modules: set[str], accesses: Accesses) -> tuple[Search, ...]:
+    def _searches(self, modules: Modules, accesses: Accesses) -> tuple[Search, ...]:
         folders = sorted(self._lookups.listings.items())
         return tuple(
-            Search(folder, reads.offered(folder, accesses.names_for_next_time(folder, names), modules))
+            Search(folder, modules.offered(folder, accesses.names_for_next_time(folder, names)))
             for folder, names in folders
             if not accesses.is_temporary(folder)
         )
@@ -154,8 +154,12 @@ def _version_only(distribution: Distribution) -> Package:
     return Package(distribution.name, distribution.version, manifest)
 
 
-def _top_level_names() -> set[str]:
-    return {name for name in list(sys.modules) if "." not in name}
+def _modules(top_level: set[str], in_packages: set[str]) -> Modules:
+    """These, and all that are loaded."""
+    loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items()) if "." not in name}
+    ordinary = {name for name, members in loaded.items() if members.get("__file__")} | set(sys.builtin_module_names)
+    names = (loaded.keys() | top_level | in_packages) - _NOT_SEARCHED
+    return Modules(tuple(sorted(names)), tuple(sorted((names - ordinary) | in_packages)))
 
 
 def _module_files() -> set[str]:

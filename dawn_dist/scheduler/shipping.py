@@ -93,7 +93,10 @@ class Parcel:
         sent = {entry.path for entry in files}
         # An unreadable file is left out of its folder, or the import would ask for it without end.
         hidden = {str(path) for path in paths if not path.is_dir() and not is_credential(str(path))} - sent
-        return Shipment(tuple(files), tuple(_listing(folder, hidden) for folder in sorted(folders)))
+        listings = tuple(_listing(folder, hidden) for folder in sorted(folders))
+        inner = (f"{e.path}/__init__.py" for listing in listings for e in listing.entries if e.found is Found.FOLDER)
+        packages = (reads.look(path) for path in inner if path not in hidden)
+        return Shipment(tuple(files), listings, tuple(entry for entry in packages if entry.found is Found.FILE))
 
 
 def is_credential(path: str) -> bool:

@@ -137,6 +137,7 @@ def test_a_local_module_is_followed_and_its_stale_bytecode_ignored(folder):
         ("try: import extra\nexcept ImportError: pass", "extra.py"),
         ("try: import extra\nexcept ImportError: pass", "extra/__init__.py"),
         ("try: import extra\nexcept ImportError: pass", "extra.abi3.so"),
+        ("try: import extra\nexcept ImportError: pass", "extra/layers.py"),
         ("import this", "this.py"),
         ("glob.glob('shards/*.npy')", "shards/1.npy"),
         ("os.makedirs('shards', exist_ok=True)\nos.listdir('shards')", "shards/1.npy"),
@@ -148,6 +149,7 @@ def test_a_file_that_would_now_be_found_is_a_change(folder, body, created):
     (folder / "shards").mkdir()
     recorded = record(body)
     write(folder / "notes.txt", "")
+    write(folder / "json/notes.txt", "")  # No import would take this folder for the module.
     assert changed(recorded) is None
     write(folder / created, "")
     assert str(folder / created.split("/")[0]) in changed(recorded)

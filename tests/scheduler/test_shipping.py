@@ -36,6 +36,7 @@ FILES = {
     "zoo/deep/__init__.py": "",
     "zoo/deep/inner.py": "from . import leaf\n\ndef act(x):\n    return leaf.act(x)\n",
     "zoo/deep/leaf.py": "def act(x):\n    return x.relu()\n",
+    "zoo/leaf/__init__.py": "'never-read'",
     "zoo/late.py": "SCALE = 2\n",
     "zoo/data/scale.txt": "3",
     "zoo/secret.env": "never-read",
