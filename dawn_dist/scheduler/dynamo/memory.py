@@ -1,0 +1,127 @@
+"""Tensors to a program's arrays and back without a copy, and whether a frozen parameter has changed."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dawn_dist.runtime.tensors import Array
+
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
+
+
+def _is_static(value: object) -> bool:
+    """Not a number, nor a tensor whose size depends on data."""
+    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
+
+
+def _axes(value: Any) -> list[int]:
+    """From the outermost in memory to the innermost."""
+    axes = range(getattr(value, "ndim", 0))
+    if not _is_static(value) or value.is_contiguous():
+        return list(axes)
+    return sorted(axes, key=lambda axis: -value.stride()[axis])
+
+
+def inverse(axes: Sequence[int]) -> list[int]:
+    return [axes.index(axis) for axis in range(len(axes))]
+
+
+def permuted(value: Any, axes: list[int]) -> Any:
+    return value if axes == sorted(axes) else value.permute(axes)
+
+
+def is_dense(value: Any) -> bool:
+    """Whether its elements fill their memory, each once."""
+    return not _is_static(value) or bool(permuted(value, _axes(value)).is_contiguous())
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, this does not count as a write."""
+    return tensor.const_data_ptr()  # type: ignore[attr-defined, no-any-return]
+
+
+class Argument:
+    """One input of a program. Its tensors all have one type, shape and layout."""
+
+    def __init__(self, example: torch.Tensor) -> None:
+        self.axes = _axes(example)
+        self._is_direct = is_dense(example) and example.dtype is not torch.bfloat16 and example.numel() > 0
+        self._is_direct &= not example.is_neg()
+        self._last: tuple[int, Array] | None = None
+
+    def of(self, tensor: torch.Tensor) -> Array:
+        """Valid for as long as `tensor` is. A weight's address seldom changes, so its array is kept."""
+        if (last := self._last) and last[0] == _address(tensor):
+            return last[1]
+        ordered = permuted(tensor, self.axes)
+        if not self._is_direct:
+            kind = torch.float32 if tensor.dtype is torch.bfloat16 else tensor.dtype
+            return ordered.to(kind, memory_format=torch.contiguous_format, copy=True).numpy(force=True)  # type: ignore[no-any-return]
+        # After `Tensor.numpy`, PyTorch could never resize the user's tensor again.
+        address, element = _address(tensor), np.dtype(str(tensor.dtype).removeprefix("torch."))
+        interface = {"version": 3, "data": (address, True), "shape": tuple(ordered.shape), "typestr": element.str}
+        self._last = last = address, np.asarray(SimpleNamespace(__array_interface__=interface))
+        return last[1]
+
+
+class Result:
+    """One output of a program. The code after a graph break may rely on eager's strides, as `view` does."""
+
+    def __init__(self, like: Any) -> None:
+        self.axes = _axes(like)
+        self._back, self._dtype = inverse(self.axes), like.dtype if isinstance(like, torch.Tensor) else None
+
+    def of(self, array: Array) -> object:
+        if self._dtype is None:
+            return array.item()
+        tensor = torch.from_numpy(array).contiguous().to(self._dtype)
+        # To autograd, a tensor that is a view of another may not be written to once a function has returned it.
+        return tensor if self._back == sorted(self._back) else tensor.permute(self._back).detach()
+
+
+def can_freeze(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.nn.Parameter and is_dense(tensor)
+
+
+class Snapshot:
+    """The value that a dense tensor had.
+
+    A tensor's version misses writes through `.data`. Copy-on-write does not: while the snapshot shares the tensor's
+    memory, any write moves the tensor to another address first. Where they do not share it, their bytes are compared.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = _shared_copy(tensor)
+        if self._copy is None:
+            self._copy = tensor.detach().clone()
+
+    def matches(self, tensor: torch.Tensor) -> bool:
+        copy = self._copy
+        assert copy is not None
+        if (address := _address(tensor)) == _address(copy):
+            return True
+        if _memcmp(address, _address(copy), tensor.nbytes):
+            return False
+        if (shared := _shared_copy(tensor)) is not None:
+            self._copy = shared
+        return True
+
+
+def _shared_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    """None where something else, such as a numpy array, may hold a pointer that writes behind PyTorch's back."""
+    storage = tensor.untyped_storage()
+    # The storage's two users are the tensor and `storage`.
+    is_alone = torch._C._storage_Use_Count(storage._cdata) == 2
+    # DLPack holds the tensor itself, and refuses one that requires a gradient.
+    is_alone &= tensor.requires_grad or tensor._use_count() == 1  # type: ignore[attr-defined]
+    if is_alone and storage.resizable() and not storage.is_shared():
+        with suppress(RuntimeError):
+            return torch._lazy_clone(tensor.detach())
+    return None
