@@ -28,7 +28,7 @@ _SUMS = frozenset({
     "index_add", "scatter_add", "scatter_reduce", "_embedding_bag", "_embedding_bag_forward_only",
     "_scaled_dot_product_flash_attention_for_cpu",
 })  # fmt: skip
-_SPELT_SUMS = _SUMS | {"scan", "scaled_dot_product_attention"}
+_SPELT_SUMS = _SUMS | {"reduce", "scan", "scaled_dot_product_attention"}
 """As a decomposed graph has them."""
 _SMALL = 1 << 20
 """Elements in all of a graph's tensors. So small a model runs in a millisecond or two."""
