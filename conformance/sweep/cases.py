@@ -28,6 +28,10 @@ _FACTORISATIONS = re.compile(r"linalg\.(?!.*norm|cross|diag|v|multi).*|cholesky.
 """With NaN, or near a singular matrix, their results depend on LAPACK's order of work."""
 _REMAINDERS = re.compile(r"fmod|remainder|__rmod__|floor_divide")
 """Eager PyTorch's vector code gives NaN where the quotient overflows."""
+_RUNNING_MEANS = re.compile(r"(var|std)_mean|_?native_.*norm.*|_batch_norm.*")
+"""Eager PyTorch's mean of a row with an infinity is that infinity or NaN, by where it stands."""
+_PRECONDITIONS = re.compile(r"searchsorted|bucketize|.*lu_(unpack|solve)|linalg.ldl_solve")
+"""Eager PyTorch trusts their operands to be sorted, or to be pivots, and strays in memory if they are not."""
 _VALUES_ARE_COUNTS = re.compile(r".*polynomial.*|bincount|repeat_interleave|combinations|.*one_hot|.*space\..*")
 """Eager PyTorch loops or allocates by a value."""
 
@@ -140,16 +144,19 @@ def _samples(op: Any, dtype: torch.dtype, chance: random.Random) -> Iterator[Pro
         example = probe.example
         if _FACTORISATIONS.fullmatch(op.name):
             probe.others = [[t * scale if t.is_floating_point() else t for t in example] for scale in (0, 2)]
+        elif _PRECONDITIONS.fullmatch(op.name):
+            probe.others = [[t * 2 if t.is_floating_point() else t for t in example]]
         elif example and not _VALUES_ARE_COUNTS.fullmatch(op.full_name) and not _is_undefined(op, dtype):
             first, *rest = example
             probe.others = [[values.shuffled(first), *rest]]
             if first.is_floating_point():
-                probe.others += [[values.planted(first, value), *rest] for value in (math.nan, math.inf, -math.inf)]
+                specials = (math.nan,) if _RUNNING_MEANS.fullmatch(op.name) else (math.nan, math.inf, -math.inf)
+                probe.others += [[values.planted(first, value), *rest] for value in specials]
                 probe.others.append([torch.zeros_like(first), *rest])
             elif first.dtype is dtype:
                 probe.others.append([values.drawn(values.extremes(dtype), first.shape), *rest])
             for slot, tensor in enumerate(example if dtype.is_floating_point else ()):
-                if tensor.dtype is torch.int64:
+                if tensor.dtype is torch.int64 and not op.name.startswith("_unsafe"):
                     probe.others += [
                         [*example[:slot], values.planted(tensor, n), *example[slot + 1 :]] for n in (-1, 99)
                     ]
@@ -206,7 +213,7 @@ def _dynamic(op: Any, dtype: torch.dtype, chance: random.Random) -> Iterator[Pro
     """In float32, or else int64. One size of a sample is dynamic, and each from 1 to 9 takes its place."""
     if dtype is not (torch.float32 if torch.float32 in op.supported_dtypes("cpu") else torch.int64):
         return
-    for probe in _picked(op, dtype, chance):
+    for probe in () if _PRECONDITIONS.fullmatch(op.name) else _picked(op, dtype, chance):
         if sizes := [size for tensor in probe.example[:1] for size in tensor.shape if size > 1]:
             size = probe.dynamic = chance.choice(sizes)
             for other in range(1, 10):

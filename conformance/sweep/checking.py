@@ -97,8 +97,9 @@ def check(cases: Sequence[Case]) -> Iterator[Verdict]:
             yield from (verdict for case in cases for verdict in check([case]))
             return
         for case in cases:
-            found = next((each for probe in case.probes for each in _mismatches(program, probes, probe)), None)
-            yield _verdict(case, Outcome.WRONG if found else Outcome.RIGHT, found or "")
+            found = dict(each for probe in case.probes for each in _mismatches(program, probes, probe))
+            outcome = next((each for each in (Outcome.WRONG, Outcome.REFUSED) if each in found), Outcome.RIGHT)
+            yield _verdict(case, outcome, found.get(outcome, ""))
 
 
 def _verdict(case: Case, outcome: Outcome, detail: str) -> Verdict:
@@ -166,8 +167,8 @@ def _called(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [torch.from_numpy(np.array(each)) for each in (results if isinstance(results, tuple) else [results])]
 
 
-def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iterator[str]:
-    """The other probes keep their examples. A size that the program refuses is no wrong answer."""
+def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iterator[tuple[Outcome, str]]:
+    """The other probes keep their examples. A program may refuse a dynamic size other than its example's."""
     place = next(number for number, each in enumerate(probes) if each is probe)
     first = sum(each.results for each in probes[:place])
     for number, inputs in enumerate([probe.example, *probe.others]):
@@ -178,14 +179,17 @@ def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iter
             )
         except (InputShapeError, KernelError) as error:
             if wanted is not None and not (number and probe.dynamic and isinstance(error, InputShapeError)):
-                yield f"call {number}: {error}"
+                yield (
+                    Outcome.REFUSED if isinstance(error, InputShapeError) else Outcome.WRONG,
+                    f"call {number}: {error}",
+                )
             continue
         if wanted is None:
-            yield f"call {number}: no error, where eager PyTorch raises one"
+            yield Outcome.WRONG, f"call {number}: no error, where eager PyTorch raises one"
             continue
         for slot, expected in enumerate(wanted):
             if mismatch := _difference(probe, inputs, slot, got[first + slot], expected):
-                yield f"call {number}, result {slot}: {mismatch}"
+                yield Outcome.WRONG, f"call {number}, result {slot}: {mismatch}"
 
 
 def _difference(probe: Probe, inputs: Sequence[Tensor], slot: int, got: Tensor, wanted: Tensor) -> str | None:

@@ -99,6 +99,26 @@ def test_antialiasing_keeps_a_nan_local():
     assert_matches(program, module, [x])
 
 
+def test_ops_on_small_constants():
+    def function(x):
+        one, first = torch.tensor([2.0]), torch.tensor([0])
+        made = one.sum(), one.cumsum(0), one.index_select(0, first), F.one_hot(first, 2), one.copysign(-one)
+        return *(x + each for each in made), x[torch.tensor([True, False])]
+
+    assert_equal(compiled(function, torch.ones(2)), function, torch.randn(2))
+
+
+def test_a_negative_index_is_an_error_only_where_it_is_in_pytorch():
+    def function(x, selected, filled):
+        return x.index_select(0, selected), x.index_fill(0, filled, 7)
+
+    x, first, last = torch.randn(3), torch.tensor([0, 0]), torch.tensor([0, -1])
+    program = compiled(function, x, first, first)
+    assert_equal(program, function, x, first, last)
+    with pytest.raises(IndexError):
+        program(x, last, first)
+
+
 def test_a_lazily_negated_input_is_refused():
     built = compiled(torch.relu, torch.ones(2))
     with Program(built.linked, built.blobs.get) as program, pytest.raises(InputTypeError, match="resolve_neg"):

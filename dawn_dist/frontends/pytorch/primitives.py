@@ -21,11 +21,20 @@ ELEMENTS = {
 }
 
 
-def _primitive(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The function gives tensors like the op's results."""
+def _primitive(
+    schema: str, on_constants: Callable[..., Tensor] | None = None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The function gives tensors like the op's results.
+
+    Tracing works out at once whatever depends only on a small constant, unless the op is tagged as random. An op on the
+    way to a size needs `on_constants`, as for `x[:, torch.tensor([True, False])]`.
+    """
 
     def define(results: Callable[..., Any]) -> Callable[..., Any]:
-        _LIBRARY.define(results.__name__ + schema)  # type: ignore[no-untyped-call]
+        tags = () if on_constants else (torch.Tag.nondeterministic_seeded,)
+        _LIBRARY.define(results.__name__ + schema, tags=tags)  # type: ignore[no-untyped-call]
+        if on_constants:
+            torch.library.impl(f"dawn::{results.__name__}", "cpu", on_constants, lib=_LIBRARY)
         torch.library.register_fake(f"dawn::{results.__name__}", results, lib=_LIBRARY)
         op: Callable[..., Any] = getattr(torch.ops.dawn, results.__name__).default
         return op
@@ -39,7 +48,13 @@ def apply(operands: Sequence[Tensor], op: str, element: str) -> Tensor:
     return torch.empty_like(operands[0], dtype=next(kind for kind, name in ELEMENTS.items() if name == element))
 
 
-@_primitive("(Tensor x, int[] axes, str kind) -> Tensor")
+def _reduce_constant(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
+    for axis in sorted(axes, reverse=True):
+        x = getattr(torch, kind)(x, axis).to(x.dtype)
+    return x.clone()
+
+
+@_primitive("(Tensor x, int[] axes, str kind) -> Tensor", _reduce_constant)
 def reduce(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
     return x.new_empty([size for axis, size in enumerate(x.shape) if axis not in axes])
 
@@ -48,6 +63,12 @@ def reduce(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
 def affine(x: Tensor, shape: Sequence[int], steps: Sequence[int]) -> Tensor:
     """The element at `i` is that of `x` at `steps @ i`, where `steps` is a matrix in row-major order."""
     return x.new_empty(shape)
+
+
+@_primitive("(Tensor x, int axis, Tensor places) -> Tensor", torch.index_select)
+def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """As `index_select`. A place out of range is an error, a negative one too."""
+    return x.new_empty(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
 
 
 @_primitive("(Tensor x, int axis, str kind) -> Tensor")
@@ -78,7 +99,7 @@ def measure(count: Tensor, dimension: str, size: str) -> Any:
     return torch.library.get_ctx().new_dynamic_size()
 
 
-@_primitive("(Tensor mask, SymInt count) -> Tensor")
+@_primitive("(Tensor mask, SymInt count) -> Tensor", lambda mask, _: mask.nonzero().flatten())
 def true_places(mask: Tensor, count: int) -> Tensor:
     """The positions of the `count` true elements of a vector."""
     return mask.new_empty(count, dtype=torch.int64)
@@ -98,9 +119,6 @@ def flex(operands: Sequence[Tensor], lists: Sequence[Tensor], block: Sequence[in
     """
     return operands[0].new_empty(*operands[0].shape[:-1], operands[2].shape[-1])
 
-
-# Tracing works out at once whatever depends only on a small constant, as `x[:, torch.tensor([True, False])]` does.
-torch.library.impl("dawn::true_places", "cpu", lambda mask, _count: mask.nonzero().flatten(), lib=_LIBRARY)
 
 # The rest take stacks of float64 matrices, of rank 3. A vector is a matrix of one row.
 

@@ -24,4 +24,5 @@ def reason(node: Node) -> str | None:
 def _is_random(node: Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
         return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_primitive = getattr(node.target, "namespace", None) == "dawn"
+    return not is_primitive and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -82,11 +82,19 @@ def _has_a_candidate(node: Any, convert: Convert) -> tuple[Size, str]:
     return shapes.truth("gt", count, 0), f"it takes the extreme of {count} elements"
 
 
+def _has_its_diagonal(node: Any, convert: Convert) -> tuple[Size, str]:
+    rows, columns = (convert(expression(size)) for size in node.args[0].meta["val"].shape[1:])
+    exported = convert(expression(node.meta["val"][1].shape[-1]))
+    return shapes.truth("eq", shapes.minimum(rows, columns), exported), f"it was exported for a diagonal of {exported}"
+
+
 _EXTREMES = (aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.max, aten.min)
 """PyTorch refuses these of nothing. Others that reduce by a maximum, such as `any` and `softmax`, have an answer."""
 
 _ASSUMPTIONS: Mapping[object, Callable[[Node, Convert], tuple[Size, str]]] = {
     aten.slice.Tensor: _has_its_length,
     aten.select.int: _has_its_index,
+    primitives.lu: _has_its_diagonal,
+    primitives.qr: _has_its_diagonal,
     primitives.reduce: _has_a_candidate,
 }

@@ -89,6 +89,19 @@ def _affine(x: ir.Value, shape: list[Any], steps: list[int]) -> ir.Value:
     return generics.generic([x], result, generics.maps_over(len(loops), index, loops), lambda value, _: value)
 
 
+def _take(x: ir.Value, axis: int, places: ir.Value) -> ir.Value:
+    sizes, loops = generics.sizes_of(x), generics.loops(x.type.rank)
+    (sizes[axis],) = generics.sizes_of(places)
+
+    def read(place: Value, _: Value) -> Value:
+        index = [generics.position(loop) for loop in range(x.type.rank)]
+        index[axis] = place.cast("index_cast", "index")
+        return generics.element(x, index)
+
+    result = tensors.blank(sizes, str(x.type.element_type))
+    return generics.generic([places], result, generics.maps_over(len(loops), [loops[axis]], loops), read)
+
+
 def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
     """PyTorch keeps a running float32 total in float64, so that its error does not grow with the length."""
     is_inexact = str(x.type.element_type) == "f32" and kind not in ("amax", "amin")
@@ -163,6 +176,7 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "apply": _apply,
     "reduce": _reduce,
     "affine": _affine,
+    "take": _take,
     "scan": _scan,
     "require": _require,
     "argsort": _argsort,

@@ -45,7 +45,12 @@ def _scatter(x: Tensor, axis: int, index: Tensor, source: Any, reduce: str = "re
         return x.clone()
     index = torch.atleast_1d(index)  # type: ignore[no-untyped-call]
     if isinstance(source, Tensor):
-        source = source[tuple(map(slice, index.shape))] if source.ndim else source.reshape(1)
+        source = source if source.ndim else source.reshape(1)
+        for each, length in enumerate(index.shape):
+            if isinstance(length, int) or statically_known_true(length == source.shape[each]):
+                source = source.narrow(each, 0, length)
+            else:
+                source = source.index_select(each, torch.arange(length))
     else:
         source = x.new_full(index.shape, source)
     return _scattered(x, axis, index, source, {"add": "sum", "multiply": "prod"}.get(reduce, reduce), **options)
@@ -147,9 +152,17 @@ def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
 
 @rule(aten.index_select.default)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Any:
-    if x.ndim and index.ndim:
-        return NotImplemented
-    return on_axis(torch.index_select)(x, dim, index.flatten())
+    """Upstream's counts a negative index from the end."""
+    return on_axis(primitives.take)(x, dim, index.flatten())
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@on_axis
+def _fill_slices(x: Tensor, axis: int, index: Tensor, value: Any) -> Tensor:
+    places = torch.where(index < 0, index + x.shape[axis], index).flatten()
+    is_filled = _scattered(torch.zeros(x.shape[axis], dtype=torch.bool), 0, places, torch.ones_like(places))
+    fill = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return torch.where(along(is_filled, axis, x.ndim), fill, x)
 
 
 @rule(aten.nonzero_static.default)
@@ -168,6 +181,7 @@ def _histogram(x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor
     x, low, high = x.flatten(), x.new_full((), min), x.new_full((), max)
     if min == max and x.numel():
         low, high = x.amin(), x.amax()
+        require(low.isfinite() & high.isfinite())
     spread = (low == high).to(x.dtype)
     low, high = low - spread, high + spread
     inside = (x >= low) & (x <= high)

@@ -227,7 +227,10 @@ def _symmetric(a: Tensor, lower: bool = True) -> Tensor:
     return a.tril() + a.tril(-1).mT
 
 
-rule(aten.linalg_svdvals.default)(lambda a, **_: _singular_values(a).to(a.dtype))
+@rule(aten.linalg_svdvals.default)
+def _checked_singular_values(a: Tensor, **_: Any) -> Any:
+    require(a == a)
+    return _singular_values(a).to(a.dtype)
 
 
 @rule(aten.linalg_eigvalsh.default)

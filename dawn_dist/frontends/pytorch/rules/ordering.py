@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dawn_dist.frontends.pytorch import primitives
 from dawn_dist.frontends.pytorch.rules.reductions import accumulated
-from dawn_dist.frontends.pytorch.rules.shared import along, on_axis, signed, widened
+from dawn_dist.frontends.pytorch.rules.shared import along, on_axis, require, signed, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 
@@ -85,6 +85,8 @@ def _search(
     sorter: Tensor | None = None,
 ) -> Tensor:
     """Counts the bounds below each value, so their order does not matter."""
+    if sorter is not None:
+        require((sorter >= 0) & (sorter < bounds.shape[-1]))
     x = x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.result_type(bounds, x))
     bounds = bounds.unsqueeze(-2) if bounds.ndim > 1 else bounds
     above = (torch.gt if right or side == "right" else torch.ge)(bounds, x.unsqueeze(-1))

@@ -128,15 +128,15 @@ _NEAREST, _BORDER, _REFLECTION = 1, 1, 2
 @rule(aten.grid_sampler_3d.default)
 def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     """The neighbours of a point along each axis get an axis of their own, and the three are summed."""
-    places, weight = [], torch.ones((), dtype=grid.dtype)
+    places, weight, is_read = [], torch.ones((), dtype=grid.dtype), torch.ones((), dtype=torch.bool)
     for axis, length in enumerate(x.shape[2:]):
         at = _source(widened(grid[..., 2 - axis, None, None, None]), length, padding, corners)
         near = at.round() if mode == _NEAREST else at.floor() + along(torch.arange(2), axis, 3)
         inside = (near >= 0) & (near < length)
-        weight = weight * torch.where(inside, 1 if mode == _NEAREST else 1 - (at - near).abs(), 0)
+        weight, is_read = weight * (1 if mode == _NEAREST else 1 - (at - near).abs()), is_read & inside
         places.append(torch.where(inside, near, 0).long())
     values = aten.index(x.movedim(1, 0), [None, along(torch.arange(x.shape[0]), 0, 7), *places])
-    return torch.mul(values, weight).sum((-3, -2, -1)).movedim(0, 1).to(x.dtype).contiguous()
+    return torch.where(is_read, widened(values) * weight, 0).sum((-3, -2, -1)).movedim(0, 1).to(x.dtype).contiguous()
 
 
 def _source(point: Tensor, length: int, padding: int, corners: bool) -> Tensor:

@@ -78,7 +78,7 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     head = ((starts.unsqueeze(-1) + _steps(_SHIFT)) ** -power.unsqueeze(-1)).sum(-1)
     above, near, far = (head + w**-power * (w / (power - 1) + 0.5 + rest * power / w)).unbind(-1)
     value = torch.where(q < 0, above + torch.full_like(s, -1) ** s * (near - far), above)
-    value = torch.where((s == 1) | ((q <= 0) & (fraction == 0)), math.inf, value)
+    value = torch.where((s == 1) | ((q <= 0) & (q == q.floor())), math.inf, value)
     return torch.where(s < 1, math.nan, value)
 
 

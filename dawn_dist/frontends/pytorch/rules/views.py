@@ -139,6 +139,18 @@ def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = 
     return ((counts if is_whole else counts.double()) * step + start).to(like.dtype)
 
 
+@rule(aten.linspace.default, aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """The ends are converted first, and each half counts from its own end."""
+    kind = dtype or torch.get_default_dtype()
+    start, end = (
+        (x.to(kind) if isinstance(x, Tensor) else torch.full((), x, dtype=kind)).double() for x in (start, end)
+    )
+    places, step = torch.arange(steps), (end - start) / torch.sym_max(steps - 1, 1)
+    is_early = (places < steps // 2) | (places == 0)
+    return torch.where(is_early, start + step * places, end - step * (steps - 1 - places)).to(kind)
+
+
 @rule(aten.flip.default, aten.permute.default)
 def _along_axes(x: Tensor, dims: Sequence[int]) -> Any:
     return NotImplemented if x.ndim and dims else x.clone()
