@@ -20,7 +20,7 @@ _ORDERS = frozenset({"sort", "argsort", "topk", "kthvalue", "mode"})
 _SUMS = frozenset({
     "sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "dist", "trace",
     "dot", "vdot", "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "_cdist_forward",
-    "cumsum", "logsumexp", "logcumsumexp", "_softmax", "_safe_softmax", "_log_softmax",
+    "prod", "cumprod", "cumsum", "logsumexp", "logcumsumexp", "_softmax", "_safe_softmax", "_log_softmax",
     "native_layer_norm", "native_group_norm", "native_batch_norm", "renorm", "_weight_norm_interface",
     "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d",
     "mse_loss", "smooth_l1_loss", "huber_loss", "nll_loss_forward", "nll_loss2d_forward",
