@@ -1,5 +1,6 @@
 """One compilation of a JAX function serves every size. Each answer is held to JAX's own at that size."""
 
+import functools
 import itertools
 import runpy
 from pathlib import Path
@@ -183,6 +184,37 @@ def test_a_size_that_a_function_treats_apart_is_refused_and_no_other():
     (size,) = export.symbolic_shape("n")
     assert size != 1
     assert size
+
+
+def test_a_size_that_jax_itself_treats_apart_is_refused_and_no_other():
+    scaled, doubled = jax.jit(lambda x, n: x * n, static_argnums=1), functools.cache(lambda n: 2 * n)
+
+    def function(x, y):
+        (n,), rows = x.shape, x[:, None] * y
+        shortcuts = jnp.vectorize(jnp.sin)(x), jnp.take(y, x[1:].astype(int), mode="clip"), jnp.average(rows.T, 1, x)
+        return jnp.array_equal(x, y), scaled(1.0, n) + doubled(n), *shortcuts
+
+    compiled = from_jax(function := jax.jit(function), (normal(3), normal(4)), ("n", "m")).verify()
+    for n, m in ((1, 2), (2, 1)):
+        assert_matches(compiled, function, normal(n), normal(m))
+    with pytest.raises(ValueError, match=r"JAX's array_equal at test_dynamic_jax.py:\d+ was traced .* n != m"):
+        compiled(*[normal(5)] * 2)
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda n, m: n in {17, 18},
+        lambda n, m: {17: 2}.get(n, 1),
+        lambda n, m: len({n, m}),
+        lambda n, m: jnp.negative({(17, 8): 2}.get((n, 8), 1)),
+        lambda n, m: len(frozenset(size for size in (n + 1, m))),
+    ],
+    ids=range(5),
+)
+def test_a_size_that_is_a_key_is_refused(lookup):
+    with pytest.raises(StageError, match=r"test_dynamic_jax.py:\d+ uses the dynamic size n.* as a key"):
+        from_jax(jax.jit(lambda x: x * lookup(*x.shape)), normal(3, 4), "n, m")
 
 
 @pytest.mark.parametrize(
