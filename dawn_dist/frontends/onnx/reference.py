@@ -20,7 +20,7 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put
-from dawn_dist.frontends.onnx import files
+from dawn_dist.frontends.onnx import departures, files
 from dawn_dist.frontends.onnx.graphs import Graph, Value
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType, Example, Reference, Signature
@@ -58,6 +58,8 @@ def make(
     """`dtype` is the narrowest floating type that the model computes in."""
     is_changed = _declare_dynamic(model, signature) | _sort_top_k(model)
     file = None if is_changed and not _is_huge(model) else path
+    if (corrected := departures.corrected(model)) is not model:
+        model, file = corrected, None
     long_sums = _long_sums(graph, signature)
     own = cache(lambda: _load(_rounding(model)) if dtype.is_half else _load(model, file))
     wide = cache(lambda: _load(_widened(model) if dtype.is_half else _summing_exactly(model, long_sums)))
