@@ -162,8 +162,14 @@ def test_a_kernel_that_reads_an_ops_result_does_not_claim_the_op():
     parts, blobs = lowered(Function(lambda a, b: (a @ b).sum(0).exp()), [torch.rand(32, 32), torch.rand(32, 32)])
     ops = codec.decode(blobs[parts["import.ops"]], OpTable)
     plan, _ = partitioned(parts, blobs, "x86-64-v3")
-    product, total = ({ops[op].name for held in launch.origins for op in held} for launch in plan.call[-2:])
-    assert ("mm" in product, "exp" in total, product & total) == (True, True, set())
+    assert {ops[op].name for held in plan.call[-1].origins for op in held} == {"sum_1", "exp"}
+
+
+def test_a_reduction_is_named_after_its_op():
+    parts, blobs = lowered(Function(lambda x: (x.sum(0), x.mean(0), x.amax(0), x.sum(1))), [torch.rand(4, 4)])
+    ops = codec.decode(blobs[parts["import.ops"]], OpTable).ops
+    assert [op.name for op in ops if op.name != "div"] == ["sum_1", "mean", "amax", "sum_2"]
+    assert [op.part_of for op in ops if op.name.startswith("sum")] == ["sum", "sum"]
 
 
 NAMED = """\

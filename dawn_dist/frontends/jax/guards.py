@@ -36,7 +36,7 @@ _SHORTCUTS = re.compile(r"jax\._src\.numpy\.\w+:(_take|_average|vectorize)\b")
 def recorded(polymorphic: Polymorphic) -> Iterator[list[Constraint]]:
     """The list is filled when the block ends."""
     example = next(size for each in polymorphic.inputs for size in each.shape if export.is_symbolic_dim(size))
-    is_equal, hash_of = type(example).__eq__, type(example).__hash__
+    is_equal, hash_of = (vars(type(example))[name] for name in ("__eq__", "__hash__"))
     gaps: dict[str, str] = {}
     lookups: list[str] = []
 

@@ -3,7 +3,7 @@
 import keyword
 import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
+from torch.fx.graph import _Namespace
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks, create_mlir_tensor_type
 
@@ -80,7 +81,7 @@ def import_graph(
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
     every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]
-    ops = {node: _describe(node, op_id, sizes) for op_id, node in enumerate(nodes, start=1)}
+    ops = {node: _describe(node, name, op_id, sizes) for op_id, (node, name) in enumerate(_named(nodes), start=1)}
     signature = Signature(
         weights=tuple(sizes.spec(name, node) for node, (name, _) in weights.items()),
         inputs=tuple(sizes.spec(node.name, node) for node in inputs),
@@ -178,7 +179,18 @@ _SYMPY: Mapping[str, Any] = {
 }
 
 
-def _describe(node: Node, op_id: int, sizes: _Sizes) -> Op:
+def _named(nodes: Sequence[Node]) -> Iterator[tuple[Node, str]]:
+    """One primitive serves every reduction, so each takes the name that export gives the op whose rule made it."""
+    names, taken = _Namespace(), {node.name for node in nodes}
+    for node in nodes:
+        name = node.name
+        if node.target is primitives.reduce and (op := node.meta.get("original_aten")):
+            while name in taken:
+                name = names.create_name(op.overloadpacket.__name__, None)
+        yield node, name
+
+
+def _describe(node: Node, name: str, op_id: int, sizes: _Sizes) -> Op:
     value = node.meta.get("val")
     tensors = [v for v in (value if isinstance(value, tuple | list) else [value]) if isinstance(v, torch.Tensor)]
     # A primitive goes by the name of the op whose rule made it.
@@ -196,9 +208,9 @@ def _describe(node: Node, op_id: int, sizes: _Sizes) -> Op:
     try:
         if refusal := refusals.reason(node):
             raise StageError(refusal)
-        return Op(op_id, node.name, kind, module, source, tuple(map(sizes.shape, tensors)), _called(node))
+        return Op(op_id, name, kind, module, source, tuple(map(sizes.shape, tensors)), _called(node))
     except StageError as error:
-        raise StageError(f"{Op(op_id, node.name, kind, module, source, ()).describe()}: {error}") from None
+        raise StageError(f"{Op(op_id, name, kind, module, source, ()).describe()}: {error}") from None
 
 
 def _called(node: Node) -> str:
