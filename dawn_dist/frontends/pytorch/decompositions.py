@@ -20,7 +20,7 @@ from dawn_dist.frontends.pytorch.widening import widen
 aten = torch.ops.aten
 
 _CASTS = (aten.to, aten._to_copy, aten.type_as, aten.copy, aten.copy_)
-_ON_SIZES = {
+_ON_SIZES: dict[Any, Any] = {
     torch.sym_min: torch.ops.prim.min.int,
     torch.sym_max: torch.ops.prim.max.int,
     torch.sym_float: aten.Float.Scalar,

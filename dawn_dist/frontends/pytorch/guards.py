@@ -42,7 +42,8 @@ def constraints(program: ExportedProgram, convert: Callable[[sympy.Expr], Size])
             raise StageError(f"the exported model holds only where {condition}, and {error}", step="export") from None
         if _is_pytorchs_own(guard) and _only_excludes_one(condition, sizes):
             involved = sorted((convert(size) for size in sizes if size.free_symbols <= condition.free_symbols), key=str)
-            holds = shapes.maximum(holds, reduce(shapes.minimum, (shapes.truth("ge", size, 1) for size in involved), 1))
+            filled: list[Size] = [shapes.truth("ge", size, 1) for size in involved]
+            holds = shapes.maximum(holds, reduce(shapes.minimum, filled or [1]))
         if holds != 1:
             found[holds] = Constraint(holds, f"it was exported for sizes with {text}")
     return tuple(found.values())

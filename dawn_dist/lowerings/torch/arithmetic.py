@@ -150,7 +150,12 @@ _MATHS = (
     "log10", "log1p", "log2", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh",
 )
 # fmt: on
-_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_BITWISE: Mapping[str, Callable[..., Value]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
 
 PREDICATES: Mapping[str, Callable[..., Value]] = {
     **{name: partial(_compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},

@@ -45,7 +45,7 @@ def _linear(x: Tensor, size: Sequence[int], corners: bool, *scales: float | None
     for axis, (count, scale) in enumerate(zip(size, (*scales, None, None, None), strict=False)):
         length, at = x.shape[2 + axis], along(torch.arange(count), axis, len(size)).to(wide.dtype)
         if corners:
-            at = at * _ratio(length - 1, torch.sym_max(count - 1, 1), wide.dtype)
+            at = at * _ratio(length - 1, torch.sym_max(count - 1, 1), wide.dtype)  # type: ignore[no-untyped-call]
         elif not statically_known_true(count == length):
             at = ((at + 0.5) * (1 / scale if scale else _ratio(length, count, wide.dtype)) - 0.5).clamp(min=0)
         low = at.long().clamp(max=length - 1)
@@ -102,7 +102,7 @@ def _antialiased(
         if statically_known_true(count == length):
             continue
         if corners:
-            gaps = torch.sym_max(count - 1, 1)
+            gaps = torch.sym_max(count - 1, 1)  # type: ignore[no-untyped-call]
             step = torch.where(torch.full((), count) > 1, _ratio(length - 1, gaps, kind), 0)
             widest = (length + gaps - 1) // gaps
         elif scale:

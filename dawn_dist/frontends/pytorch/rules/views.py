@@ -135,7 +135,7 @@ def _arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = 
         return NotImplemented
     counts = torch.arange(like.shape[0])
     if not like.is_floating_point():
-        return (counts * torch.sym_int(step) + torch.sym_int(start)).to(like.dtype)
+        return (counts * torch.sym_int(step) + torch.sym_int(start)).to(like.dtype)  # type: ignore[no-untyped-call]
     return ((counts if is_whole else counts.double()) * step + start).to(like.dtype)
 
 
@@ -146,7 +146,7 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = N
     start, end = (
         (x.to(kind) if isinstance(x, Tensor) else torch.full((), x, dtype=kind)).double() for x in (start, end)
     )
-    places, step = torch.arange(steps), (end - start) / torch.sym_max(steps - 1, 1)
+    places, step = torch.arange(steps), (end - start) / torch.sym_max(steps - 1, 1)  # type: ignore[no-untyped-call]
     is_early = (places < steps // 2) | (places == 0)
     return torch.where(is_early, start + step * places, end - step * (steps - 1 - places)).to(kind)
 
