@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# More arguments for pytest, the benchmark or the cluster, as in: make test ARGS='tests/cli -x'
+# More arguments for pytest, the benchmark, the cluster or the kit, as in: make test ARGS='tests/cli -x'
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 CHECKED := dawn_dist tests benchmarks examples cluster conformance
 
-.PHONY: demo test test-slow lint bench conformance cluster
+.PHONY: demo test test-slow lint bench conformance cluster gpu-kit
 # Two installs into one environment at once would corrupt it.
 .NOTPARALLEL:
 
@@ -37,6 +37,9 @@ conformance: $(VENV)/.has-conformance
 
 cluster: $(VENV)/.has-hf,s3,cuda,rocm
 	$(BIN)/python cluster/local.py $(ARGS)
+
+gpu-kit: $(VENV)/.has-hf,cuda,rocm
+	$(BIN)/python benchmarks/gpu_kit.py $(ARGS)
 
 # PyTorch goes first and by its exact version, so that pip takes a CPU build wherever one is on offer.
 $(VENV)/.torch: constraints.txt

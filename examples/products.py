@@ -1,6 +1,7 @@
 """Matrix products for `products.toml`, to time beside the vendor's library with the hardware check."""
 
 import torch
+from operators import draw, seed_weights
 from torch import nn
 
 Model = tuple[nn.Module, tuple[torch.Tensor]]
@@ -8,7 +9,7 @@ Model = tuple[nn.Module, tuple[torch.Tensor]]
 
 def product(rows: int, columns: int, depth: int) -> Model:
     """The right factor is a weight, as in a model, so a call does not have to pack it."""
-    return nn.Linear(depth, columns, bias=False), (torch.randn(rows, depth),)
+    return seed_weights(nn.Linear(depth, columns, bias=False)), (draw("input", rows, depth),)
 
 
 def square_4096() -> Model:

@@ -7,7 +7,7 @@ import os
 import secrets
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +54,9 @@ class Archive:
         check_version(_version(data))
         self._manifest = codec.decode(data, Manifest)
 
+    def __contains__(self, digest: Digest) -> bool:
+        return f"blobs/{digest}" in self._members.namelist()
+
     def linked(self) -> Linked:
         return codec.decode(self.read(self._manifest.program), Linked)
 
@@ -62,7 +65,7 @@ class Archive:
 
     def read(self, digest: Digest) -> bytes:
         data = self._member(f"blobs/{digest}")
-        if _digest(data) != digest:
+        if digest_of(data) != digest:
             raise _damaged(f"blob {digest[:12]} does not match its digest")
         return data
 
@@ -116,17 +119,24 @@ def load(
             ahead.close(wait=True)
 
 
-def write(path: str | os.PathLike[str], linked: Linked, reference: Reference, read: Callable[[Digest], bytes]) -> None:
+def write(
+    path: str | os.PathLike[str],
+    linked: Linked,
+    reference: Reference,
+    read: Callable[[Digest], bytes],
+    left_out: Container[Digest] = (),
+) -> None:
     """Writes the whole file or leaves `path` as it was. Equal programs give equal bytes."""
     records = codec.encode(linked), codec.encode(reference)
-    manifest = Manifest(FORMAT, linked.version, *map(_digest, records))
+    manifest = Manifest(FORMAT, linked.version, *map(digest_of, records))
     with _replacing(expanded(path)) as file, zipfile.ZipFile(file, "w") as members:
         # A ZipInfo made from a name alone has a fixed date, where `writestr` would take today's.
         members.writestr(zipfile.ZipInfo(MANIFEST), codec.encode(manifest))
         for record in records:
-            members.writestr(zipfile.ZipInfo(f"blobs/{_digest(record)}"), record)
+            members.writestr(zipfile.ZipInfo(f"blobs/{digest_of(record)}"), record)
         for digest in dict.fromkeys((*linked.blobs(), *reference.blobs())):
-            members.writestr(zipfile.ZipInfo(f"blobs/{digest}"), read(digest))
+            if digest not in left_out:
+                members.writestr(zipfile.ZipInfo(f"blobs/{digest}"), read(digest))
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -175,7 +185,7 @@ def _version(manifest: bytes) -> int:
     return int(fields["version"])
 
 
-def _digest(data: bytes) -> Digest:
+def digest_of(data: bytes) -> Digest:
     return hashlib.sha256(data).hexdigest()
 
 

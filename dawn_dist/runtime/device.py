@@ -5,14 +5,12 @@ launches, and releases them when it and its calls are no longer referred to.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host
-from dawn_dist.runtime.cpu.executable import CpuExecutable
-from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.gpu import dlpack, vendors
 from dawn_dist.runtime.gpu.driver import Driver
@@ -40,6 +38,14 @@ class Executable(Protocol):
         """Releases now whatever should not wait for the last reference to go."""
 
 
+@runtime_checkable
+class Measuring(Protocol):
+    """An executable with sizes that depend on data."""
+
+    def measure(self, sizes: Sizes, inputs: Sequence[Input]) -> Sizes:
+        """Makes a call, and returns all its sizes."""
+
+
 def load(
     linked: Linked,
     read: Callable[[Digest], bytes],
@@ -55,6 +61,10 @@ def load(
             raise UsageError("the program is for a CPU, so it takes no device, driver or outputs_on_device")
         if reason := host.why_not(linked.target):
             raise LoadError(f"the program cannot run here: {reason}")
+        # These load llvmlite, which a machine that runs only GPU programs need not have.
+        from dawn_dist.runtime.cpu.executable import CpuExecutable
+        from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
+
         return (MeasuringExecutable if len(linked.plan.phases) > 1 else CpuExecutable)(linked, read, threads)
     if driver is None:
         if isinstance(card := vendors.find(linked.target, number), str):

@@ -11,8 +11,7 @@ from dawn_dist.plan.model import Digest, OpTable, Signature, StoredTensor, Tenso
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host, inputs, validation
 from dawn_dist.runtime.conditions import Conditions
-from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
-from dawn_dist.runtime.device import Call, Executable, load
+from dawn_dist.runtime.device import Call, Executable, Measuring, load
 from dawn_dist.runtime.errors import ClosedError, KernelError, OutOfMemoryError
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.gpu import dlpack
@@ -100,7 +99,7 @@ class Program:
         """Those of a call on these inputs, which is made if some depend on data."""
         arrays = inputs.gather(self.signature.inputs, positional, {}, self._borrow)
         sizes = validation.Sizes(inputs.bind(self.signature, tuple(array.shape for array in arrays)))
-        if not isinstance(executable := self._open(), MeasuringExecutable):
+        if not isinstance(executable := self._open(), Measuring):
             return sizes
         try:
             return executable.measure(sizes, arrays)

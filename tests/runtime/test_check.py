@@ -142,7 +142,8 @@ runpy.run_module("dawn_dist.runtime.check", run_name="__main__")
 def test_bad_files_and_options_are_refused_before_any_work(tmp_path, capsys):
     good = export(Target("cuda", "nvptx64-nvidia-cuda", "sm_80"), tmp_path / "p.dawn")
     (tmp_path / "text.dawn").write_text("hello")
-    for name, words in (("absent.dawn", "No such file"), ("text.dawn", "not a Dawn program"), ("", "directory")):
+    (tmp_path / "empty").mkdir()
+    for name, words in (("absent.dawn", "No such file"), ("text.dawn", "not a Dawn program"), ("empty", "directory")):
         assert check(good, tmp_path / name) == (2, "")
         assert words in capsys.readouterr().err
     for option in (("--device", "-1"), ("--tolerance", "nan"), ("--seconds", "soon")):

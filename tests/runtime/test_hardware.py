@@ -36,7 +36,9 @@ def store(tmp_path_factory):
     return tmp_path_factory.mktemp("store")
 
 
-@pytest.mark.parametrize(("zoo", "model"), [*models("products.toml"), *models("zoo.toml", pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("zoo", "model"), [*models("products.toml"), *models("operators.toml"), *models("zoo.toml", pytest.mark.slow)]
+)
 def test_the_hardware_check_passes(target, zoo, model, store, tmp_path):
     """`-s` shows the times."""
     path = tmp_path / f"{model}.dawn"

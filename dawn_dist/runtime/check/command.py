@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from dawn_dist.plan import codec
 from dawn_dist.plan.verdict import Status
-from dawn_dist.runtime import archive, comparison
+from dawn_dist.runtime import archive, comparison, host
+from dawn_dist.runtime.check import thin
 from dawn_dist.runtime.check.examination import Report, examine
 from dawn_dist.runtime.check.race import Timed
 from dawn_dist.runtime.errors import LoadError
@@ -19,10 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     reports = []
     try:
         # A mistyped name should not come to light only after the other programs have run.
+        paths = []
         for path in options.programs:
-            with archive.opened(path) as file:
-                file.linked()
-        for path in options.programs:
+            paths += _programs(path)
+        for path in paths:
             reports.append(examine(path, device=options.device, seconds=options.seconds, tolerance=options.tolerance))
             if not options.json:
                 print(*_lines(reports[-1]), "", sep="\n", flush=True)
@@ -35,13 +36,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return int(verified < len(reports))
 
 
+def _programs(path: str) -> list[str]:
+    """A file, or the programs in a folder. Of those, any for other chips are left out, unless all are."""
+    folder = archive.expanded(path)
+    found = sorted(str(each) for each in folder.rglob("*") if each.suffix in (".dawn", thin.SUFFIX) and each.is_file())
+    targets = {}
+    for each in found or [path]:
+        with archive.opened(each) as file:
+            targets[each] = file.linked().target
+    return [each for each, target in targets.items() if host.why_not(target) is None] or list(targets)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m dawn_dist.runtime.check",
         description="Runs exported programs on their device, compares them with their stored references, times them, "
         "and times their matrix products beside cuBLAS or rocBLAS.",
     )
-    parser.add_argument("programs", nargs="+", metavar="PROGRAM.dawn", help="what `dawn export` wrote")
+    parser.add_argument("programs", nargs="+", metavar="PROGRAM.dawn", help="what `dawn export` wrote, or a folder")
     parser.add_argument("--device", type=_whole, metavar="N", help="the GPU's number (default: the first that fits)")
     parser.add_argument("--seconds", type=_amount, default=1.0, help="how long to time each program (default: 1)")
     parser.add_argument(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from dawn_dist.plan.verdict import Latency, Status
 from dawn_dist.runtime import archive, comparison, host, inputs, timing
-from dawn_dist.runtime.check import blas
+from dawn_dist.runtime.check import blas, thin
 from dawn_dist.runtime.check.race import Timed, race
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import vendors
@@ -42,24 +42,25 @@ def examine(
     """Raises `LoadError` or `OSError` for a file that is no program. All else is in the report."""
     with archive.opened(path) as file:
         linked, reference = file.linked(), file.reference()
-        target = linked.target
+        target, is_thin = linked.target, os.fspath(path).endswith(thin.SUFFIX)
+        read = thin.reader(file) if is_thin else file.read
         report = Report(os.fspath(path), f"{target.kind}:{target.chip}", Status.FAILED)
         card = host.why_not(target) if target.kind == "cpu" else vendors.find(target, device)
         if isinstance(card, str):
             return replace(report, status=Status.COMPILED, reason=card)
         report = replace(report, hardware=card.describe() if card else host.describe())
         try:
-            with Program(linked, file.read, device=card.number if card else None) as program:
-                found = comparison.check(program, reference, file.read, tolerance)
+            with Program(linked, read, device=card.number if card else None) as program:
+                found = comparison.check(thin.Checksummed(program) if is_thin else program, reference, read, tolerance)
                 report = replace(report, error=found.error if math.isfinite(found.error) else None)
                 if found.mismatch:
                     return replace(report, reason=found.mismatch)
-                arrays = read_tensors(reference.examples[0].inputs, file.read)
+                arrays = read_tensors(reference.examples[0].inputs, read)
                 latency = timing.measure(program, arrays, seconds=seconds, calls=sys.maxsize, warmup=_WARMUP_CALLS)
                 report = replace(report, latency=latency)
             if card:
                 sizes = Sizes(inputs.bind(linked.plan.signature, tuple(array.shape for array in arrays)))
-                timed = race(linked, file.read, sizes, vendors.connect(target, card))
+                timed = race(linked, read, sizes, vendors.connect(target, card))
                 report = replace(report, library=blas.LIBRARIES[target.kind].name, products=tuple(timed))
         except ProgramError as failure:
             return replace(report, reason=str(failure))
