@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import TypeAlias
 
 from torch_mlir import ir
@@ -264,6 +265,11 @@ def scalars_of(value: Value) -> list[Value]:
 
 def vector_of(scalars: Sequence[Value]) -> Value:
     return _result("vector.from_elements", scalars, scalars[0].element, len(scalars))
+
+
+def regrouped(scalars: Iterator[Value], like: Sequence[Value]) -> list[Value]:
+    """Into values with the lanes of those in `like`."""
+    return [vector_of(list(islice(scalars, value.lanes))) if value.lanes else next(scalars) for value in like]
 
 
 def evaluate(size: Size, values: Mapping[str, Value], extents: indexing.Extents | None = None) -> Value:

@@ -54,8 +54,13 @@ def higher(highest: Value, score: Value) -> Value:
     return select(score > highest, score, highest)
 
 
+def floor(highest: Value) -> Value:
+    """What a row's scores are measured from, even while it has seen none."""
+    return select(highest.equals(-math.inf), 0.0, highest)
+
+
 def weight(score: Value, highest: Value) -> Value:
-    gap = score - select(highest.equals(-math.inf), 0.0, highest)
+    gap = score - floor(highest)
     if gap.element == "f32":
         return select(gap < _NEGLIGIBLE, 0.0, maths.exp_of_normal(gap))
     return builder.apply("math.exp", select(gap < _NEGLIGIBLE, -math.inf, gap))

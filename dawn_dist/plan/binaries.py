@@ -12,7 +12,7 @@ A GPU kernel is a cubin or an hsaco that exports
 
     void kernel(void *read..., void *write..., void *scratch, int32_t *status, int64_t dim...);
 
-It runs as a row of `tiles` blocks, each a row of `gpu.threads` threads, and its shared memory is static. A view's
+It runs as a row of `tiles` blocks, each a row of `gpu.threads` threads with `gpu.dynamic_shared` bytes. A view's
 buffer starts at a multiple of `GPU_ALIGNMENT`, and so does `scratch`. A kernel whose check fails stores the result
 above in `status`, and otherwise leaves it alone. It stays in bounds either way, whatever its inputs hold.
 """
@@ -71,6 +71,10 @@ class GpuReport:
     """What to give `schedule` as its option `tile` if this attempt spills."""
     serial: bool = False
     """It does real work on a single thread, or on each of fewer than a warp has."""
+    dynamic_shared: int = 0
+    """Bytes of `shared` that the launch must provide."""
+    starts_early: bool = False
+    """It may be started before the launches that it follows have ended, for which it waits by itself."""
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,23 @@ from dawn_dist.plan.binaries import KernelReport, Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest
 
-VERSION = 2
+VERSION = 3
 """Covers these records, the calling conventions of kernels and the pool, and the exported file."""
-
-
-def version_for(plan: Plan) -> int:
-    """The oldest format that can hold it. A reader of format 1 would take a cache for a row-major array."""
-    return 2 if plan.appends else 1
 
 
 @dataclass(frozen=True)
 class LinkedKernel:
     binary: Digest
     report: KernelReport
+
+
+def version_for(plan: Plan, kernels: Mapping[str, LinkedKernel]) -> int:
+    """The oldest format that can hold it. A reader of format 1 would take a cache for a row-major array, and one of
+    format 2 would launch a kernel without its dynamic shared memory.
+    """
+    if any(kernel.report.gpu and kernel.report.gpu.dynamic_shared for kernel in kernels.values()):
+        return 3
+    return 2 if plan.appends else 1
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The simulator as a driver, so that a program runs on it through the same launcher as on a GPU."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from dawn_dist.plan.binaries import GpuReport
 from dawn_dist.runtime import host
+from dawn_dist.runtime.gpu.driver import Node
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator import faults, kernels
 from dawn_dist.simulator.faults import SimulatorError
@@ -21,10 +23,12 @@ class Simulator:
     def __init__(self, kernels: Mapping[str, str], chip: str | None = None) -> None:
         self._kernels, self._chip = kernels, chip
         self._memory = Memory()
-        self._graph: list[Callable[[], None]] | None = None
 
     def describe(self) -> str:
         return host.SIMULATOR
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def allocate(self, nbytes: int) -> int:
         return self._memory.allocate(nbytes, 0, "an allocation", writable=True)
@@ -44,7 +48,7 @@ class Simulator:
             raise SimulatorError(f"{address:#x} is not the start of an allocation")
         self._memory.free(region)
 
-    def load(self, name: str, binary: bytes = b"") -> object:
+    def load(self, name: str, binary: bytes = b"", report: GpuReport | None = None) -> object:
         if name not in self._kernels:
             raise SimulatorError(f"the simulator was not given the LLVM IR of kernel {name}")
         return kernels.compiled(name, self._kernels[name])
@@ -59,10 +63,10 @@ class Simulator:
         _as_bytes(target)[:] = self.contents(address, target.nbytes)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self.submit(lambda: np.copyto(self.contents(target, nbytes), self.contents(source, nbytes)))
+        np.copyto(self.contents(target, nbytes), self.contents(source, nbytes))
 
     def zero(self, address: int, nbytes: int) -> None:
-        self.submit(lambda: self.contents(address, nbytes).fill(0))
+        self.contents(address, nbytes).fill(0)
 
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         if blocks < 1:
@@ -73,8 +77,7 @@ class Simulator:
         """Runs only these blocks of a launch."""
         if not isinstance(function, kernels.Kernel):
             raise SimulatorError(f"{function!r} is not a function that the simulator loaded")
-        chosen = blocks if isinstance(blocks, range) else tuple(blocks)
-        self.submit(partial(function.run, self._memory, self._chip, chosen, threads, tuple(arguments)))
+        function.run(self._memory, self._chip, blocks, threads, arguments)
 
     def contents(self, address: int, nbytes: int) -> Array:
         """The device's own bytes, not a copy."""
@@ -91,20 +94,18 @@ class Simulator:
         region, span = self._find(address, 0)
         return region.nbytes - int(span.start)
 
-    def capture(self, record: Callable[[], None]) -> object:
-        graph: list[Callable[[], None]] = []
-        self._graph = graph
-        try:
-            record()
-        finally:
-            self._graph = None
-        return graph
+    def build_graph(self, nodes: Sequence[Node]) -> object:
+        """Each node runs as early as the graph lets it, and the latest first, so a missing edge shows."""
+        depths: list[int] = []
+        for node in nodes:
+            depths.append(1 + max((depths[place] for place in node.after), default=0))
+        return [nodes[place] for place in sorted(range(len(nodes)), key=lambda place: (depths[place], -place))]
 
     def replay(self, graph: object) -> None:
         if not isinstance(graph, list):
-            raise SimulatorError(f"{graph!r} is not a graph that the simulator captured")
-        for step in graph:
-            step()
+            raise SimulatorError(f"{graph!r} is not a graph that the simulator built")
+        for node in graph:
+            self.launch(node.function, node.blocks, node.threads, node.arguments)
 
     def discard(self, graph: object) -> None:
         """A graph holds nothing of the device's."""
@@ -114,13 +115,6 @@ class Simulator:
 
     def close(self) -> None:
         self._memory = Memory()
-
-    def submit(self, step: Callable[[], None]) -> None:
-        """Takes the step now, or adds it to the graph that is being captured."""
-        if self._graph is None:
-            step()
-        else:
-            self._graph.append(step)
 
     def _find(self, address: int, nbytes: int) -> tuple[Region, slice]:
         region = self._memory.near(address)

@@ -22,6 +22,7 @@ class Violation(IntEnum):
     WRITE_IN_FLIGHT = auto()
     NO_RELEASE = auto()
     NO_ACQUIRE = auto()
+    NO_PROXY_FENCE = auto()
     SOURCE_TOO_LONG = auto()
     DIVERGENCE = auto()
     PARTIAL_WARP = auto()
@@ -47,6 +48,7 @@ _MESSAGES = {
     Violation.WRITE_IN_FLIGHT: "it writes the target of thread {c}'s asynchronous copy before the wait: {place}",
     Violation.NO_RELEASE: "it reaches a barrier with no release fence since its last access to shared memory",
     Violation.NO_ACQUIRE: "it touches shared memory with no acquire fence since the last barrier: {place}",
+    Violation.NO_PROXY_FENCE: "a thread wrote shared memory, and reached the barrier before wgmma with no proxy fence",
     Violation.SOURCE_TOO_LONG: "an asynchronous copy of {b} bytes is given a source of {a}",
     Violation.DIVERGENCE: "not all threads reach a barrier or a warp-wide instruction: thread {a} {elsewhere}",
     Violation.PARTIAL_WARP: "a warp-wide instruction needs {b} threads, and the block leaves this warp only {a}",
@@ -54,7 +56,7 @@ _MESSAGES = {
     Violation.TRAP: "it reaches a trap, or code that is marked unreachable",
     Violation.UNMODELLED_OPERAND: "the simulator does not model this value of operand {a}",
     Violation.TOO_MANY_BARRIERS: f"the block reaches the simulator's limit of {MAX_BARRIERS:,} barriers",
-    Violation.TOO_MANY_COPIES: f"it passes the simulator's limit of {MAX_COPIES} asynchronous copies in flight",
+    Violation.TOO_MANY_COPIES: f"it passes the simulator's limit of {MAX_COPIES} copies or operands in flight",
 }
 
 

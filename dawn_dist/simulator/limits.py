@@ -5,7 +5,7 @@ MAX_THREADS = 1024
 MAX_BARRIERS = 1 << 20
 """For one block. A stamp has 20 bits for them."""
 MAX_COPIES = 256
-"""Asynchronous copies that one thread has not waited for."""
+"""Asynchronous copies that one thread has not waited for, and likewise operands of `wgmma`."""
 MAX_VALUE_BYTES = 1024
 """Of one store or masked access."""
 STACK_BYTES = (1 << 20) + 4096 + 320

@@ -19,7 +19,7 @@ from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator import limits
 from dawn_dist.simulator.faults import SimulatorError, Violation
 
-_FILES = ("threads.ll", "memory.ll", "nvptx.ll", "amdgcn.ll", "rounding.ll")
+_FILES = ("threads.ll", "memory.ll", "nvptx.ll", "wgmma.ll", "amdgcn.ll", "rounding.ll")
 _FLUSHING_CHIPS = ("gfx90a",)
 _EXPORT = re.compile(r"^define (?!internal)([^@]*@([\w.]+)\([^)]*\))|^@(sim\.\w+) = global", re.MULTILINE)
 

@@ -307,13 +307,18 @@ end:
 define internal void @stamp_write(ptr %writes, ptr %reads, i64 %address, i64 %size, ptr %old, ptr %new, i1 %async) {
 begin:
   call void @note_shared_access(i64 %address, i64 %size)
+  br i1 %async, label %stamp, label %unpublished
+unpublished:
+  call void @note_published(i1 false)
+  br label %stamp
+stamp:
   %now = call i32 @first_stamp_of_epoch()
   %own = call i32 @own_stamp()
   %in_flight = or i32 %own, 2147483648
   %fresh = select i1 %async, i32 %in_flight, i32 %own
   br label %byte
 byte:
-  %i = phi i64 [ 0, %begin ], [ %next, %mark ]
+  %i = phi i64 [ 0, %stamp ], [ %next, %mark ]
   %read_place = getelementptr i32, ptr %reads, i64 %i
   %read = load i32, ptr %read_place
   %unread = call i1 @ordered(i32 %read, i32 %now, i32 %own)
@@ -335,8 +340,8 @@ again:
   %several = or i32 %write, 1024
   br label %mark
 mark:
-  %stamp = phi i32 [ %fresh, %byte ], [ %several, %again ]
-  store i32 %stamp, ptr %write_place
+  %written = phi i32 [ %fresh, %byte ], [ %several, %again ]
+  store i32 %written, ptr %write_place
   %next = add i64 %i, 1
   %more = icmp ult i64 %next, %size
   br i1 %more, label %byte, label %end

@@ -17,8 +17,18 @@ define i32 @sim.nvvm.read.ptx.sreg.laneid() {
 
 ; It orders memory by itself, but does not wait for asynchronous copies.
 define void @sim.nvvm.barrier.cta.sync.aligned.all(i32 %barrier) {
+  call void @before_barrier()
   call void @stop(ptr @BARRIER)
+  call void @after_barrier()
   ret void
+}
+
+; The hardware's is good to two steps. It reads a subnormal number as zero, which changes no result, and gives none.
+define float @sim.nvvm.ex2.approx.ftz.f32(float %power) {
+  %exact = call float @llvm.exp2(float %power)
+  %vanishes = fcmp olt float %power, -126.0
+  %result = select i1 %vanishes, float 0.0, float %exact
+  ret float %result
 }
 
 ; %limits holds a clamp in bits 0-4 and a segment mask in bits 8-12. A lane whose partner is past them keeps its own.
@@ -121,6 +131,7 @@ land:
   %i = phi i64 [ 0, %look ], [ %next_i, %land ]
   %stamp = getelementptr i32, ptr %writes, i64 %i
   store i32 %own, ptr %stamp
+  call void @note_published(i1 false)
   %next_i = add i64 %i, 1
   %more = icmp ult i64 %next_i, %size
   br i1 %more, label %land, label %copy

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from dawn_dist.plan.binaries import ENTRY
-from dawn_dist.simulator import regions, syntax
+from dawn_dist.simulator import regions, syntax, wgmma
 from dawn_dist.simulator.faults import SimulatorError, Site, Violation, ViolationError
 from dawn_dist.simulator.limits import MAX_VALUE_BYTES
 from dawn_dist.simulator.regions import Space
@@ -217,8 +217,11 @@ class _Translator:
         ]
 
     def _call(self, result: str, rest: str) -> list[str] | None:
-        if re.search(r'\basm (?:\w+ )*"', rest) or not (found := _CALLEE.search(rest)):
-            raise UnmodelledError("inline assembly or an indirect call")
+        if re.search(r'\basm (?:\w+ )*"', rest):
+            shared = [variable.address for variable in self.variables if variable.space is Space.SHARED]
+            return wgmma.translate(result, rest, shared, self._fresh)
+        if not (found := _CALLEE.search(rest)):
+            raise UnmodelledError("an indirect call")
         callee = found[1]
         if callee in self._defined:
             return None

@@ -49,7 +49,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         kernels[name] = LinkedKernel(binary, codec.decode(blobs.get(inputs[f"codegen.report/{name}"]), KernelReport))
     weights = codec.decode(blobs.get(inputs["import.weights"]), Weights)
     threads = blobs.put(_thread_pool(target)) if on_cpu else None
-    linked = Linked(version_for(plan), target, plan, kernels, threads, weights.blobs, inputs["import.ops"])
+    linked = Linked(version_for(plan, kernels), target, plan, kernels, threads, weights.blobs, inputs["import.ops"])
     try:
         # The loader checks this too, but a program for another machine is never loaded here.
         validation.check(linked)

@@ -1,8 +1,8 @@
 """Makes the kept stores and programs: `python -m tests.formats.make COMMIT OUTPUT...`, on x86-64 Linux.
 
-Each output is a `store-N.tar.xz`, a `net-N.dawn` or a `cache-N.dawn`, and is written by the Dawn of that commit. When a
-format gets a new version, add files beside the old ones, which never change. A store names its host, its user, its
-sources and the Python environment, so Dawn runs under a neutral name and in a neutral folder.
+Each output is a `store-N.tar.xz`, a `net-N.dawn`, a `cache-N.dawn` or a `product-N.dawn`, and is written by the Dawn of
+that commit. When a format gets a new version, add files beside the old ones, which never change. A store names its
+host, its user, its sources and the Python environment, so Dawn runs under a neutral name and in a neutral folder.
 """
 
 import io
@@ -42,7 +42,7 @@ def make_store(output):
 
 
 def make_program(model, output):
-    dawn(f"compile {model}.onnx {_TARGET} --store other")
+    dawn(f"compile {model}.onnx {'--target cuda:sm_90' if model == 'product' else _TARGET} --store other")
     dawn(f"export {model} -o {output} --store other")
 
 
@@ -53,7 +53,7 @@ def main(commit, *outputs):
         with tarfile.open(fileobj=io.BytesIO(code)) as files:
             files.extractall(PLACE, filter="data")
         (PLACE / "venv").symlink_to(sys.prefix)
-        for name in ("net", "cache", "broken"):
+        for name in ("net", "cache", "product", "broken"):
             onnx.save(onnx.parser.parse_model(getattr(models, name.upper())), PLACE / f"{name}.onnx")
         for output in (Path(output).resolve() for output in outputs):
             if (kind := output.name.partition("-")[0]) == "store":

@@ -19,6 +19,7 @@ CACHE = f"""{_HEADER}cache (float[2, past, 4] old, float[2, 1, 4] token) => (flo
     new = Concat<axis = 1>(old, token)
     total = ReduceSum(new, axes)
 }}"""
+PRODUCT = f"{_HEADER}product (float[8, 128] x, float[128, 8] y) => (float[8, 8] z) {{ z = MatMul(x, y) }}"
 BROKEN = f"{_HEADER}broken (float[4] x) => (float[4] y) {{ y = own.Unheard(x) }}"
 
 

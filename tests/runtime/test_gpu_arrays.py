@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import shutil
 import sys
 import weakref
@@ -42,6 +43,56 @@ def test_a_device_array_is_read_in_the_stream_that_its_producer_was_given(gpu, o
             assert_array_equal(program(ids, x), embed(*inputs))
             assert len(ids.streams) == 1
         assert gpu.machine.calls[gpu.name("MemcpyHtoDAsync")] == uploads
+
+
+def test_a_producer_is_asked_on_the_program_s_device(gpu):
+    array, current = Foreign(gpu, X, 1), []
+    lend = array.__dlpack__
+    array.__dlpack__ = lambda **options: current.append(gpu.driver.device) or lend(**options)
+    with load(gpu, adder(2, 3), device=1) as program:
+        assert_array_equal(program(array, Y), X + Y)
+    assert current == [1]
+    del array.__dlpack__
+
+
+def test_a_producer_that_names_its_stream_is_waited_for_through_an_event(gpu):
+    theirs = gpu.machine.create("stream", 0, Stream())
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))
+    def current_work_stream(kind, number, out):
+        out[0] = theirs
+        return (kind, number) != (dlpack_type(gpu), 0)
+
+    table = (ctypes.c_uint64 * 7)(1 | 3 << 32, *[0] * 5, ctypes.cast(current_work_stream, ctypes.c_void_p).value)
+    name = ctypes.create_string_buffer(b"dlpack_exchange_api")
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+
+    class Modern(Foreign):
+        __dlpack_c_exchange_api__ = capsule(table, name, None)
+
+        def __dlpack__(self, *, stream, **newer):
+            assert stream == -1
+            return super().__dlpack__(stream=theirs, **newer)
+
+    with load(gpu, adder(2, 3)) as program:
+        assert_array_equal(program(Modern(gpu, X), Modern(gpu, Y)), X + Y)
+    gpu.machine.destroy("stream", theirs, 0)
+
+
+def test_pytorch_s_exchange_api_is_read():
+    import torch
+
+    assert dlpack.work_stream(torch.ones(1), (dlpack.CPU, 0)) == 0
+    assert dlpack.work_stream(X, (dlpack.CPU, 0)) is None
+
+
+@pytest.mark.parametrize("gpu", ["rocm:gfx90a"], indirect=True)
+def test_the_hip_that_is_loaded_is_used_whatever_else_is_installed(gpu, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libamdhip64.so").write_text("another release")
+    os.environ["ROCM_PATH"] = str(tmp_path)
+    with load(gpu, adder(2, 3)) as program:
+        assert_array_equal(program(Foreign(gpu, X), Y), X + Y)
 
 
 def test_a_producer_gets_its_array_back_even_from_a_call_that_fails(gpu):

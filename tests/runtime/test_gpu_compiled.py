@@ -18,6 +18,7 @@ from dawn_dist.runtime.gpu import vendors
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.validation import Sizes
+from tests.formats import files
 from tests.runtime.standin import kernels
 
 
@@ -26,7 +27,7 @@ def audit(gpu, path):
     with archive.opened(path) as file:
         linked = file.linked()
         books = kernels.Audit(linked)
-        gpu.machine.images = kernels.compiled(books)
+        gpu.machine.images, gpu.machine.reorders = kernels.compiled(books), False
         with Program(linked, file.read) as program:
             for example in file.reference().examples * 2:
                 arrays = read_tensors(example.inputs, file.read)
@@ -59,6 +60,13 @@ def test_a_small_model_is_launched_as_its_plan_and_its_binaries_say(gpu, small):
     assert (timed.product.columns, timed.product.depth, timed.note) == (40, 24, None)
     # The stand-in ran no kernel, and the check must not be fooled.
     assert examine(small).status == "failed"
+
+
+@pytest.mark.parametrize("gpu", ["cuda:sm_90"], indirect=True)
+def test_the_kept_program_of_format_3_is_launched_with_its_dynamic_shared_memory(gpu):
+    (timed,) = audit(gpu, files.KEPT / "product-3.dawn")
+    assert (timed.product.rows, timed.product.columns, timed.product.depth) == (8, 8, 128)
+    assert set(gpu.machine.shared_limits.values()) == {96 << 10}
 
 
 def test_the_audit_sees_a_launch_that_is_given_the_wrong_buffer(gpu, small):

@@ -56,7 +56,7 @@ def test_a_repeated_call_is_one_graph_and_allocates_nothing(gpu):
         made = gpu.machine.calls - before
         assert made[gpu.name("GraphLaunch")] == 3
         assert made[gpu.name("MemcpyHtoDAsync")] == 3 * 2
-        assert not any(made[gpu.name(role)] for role in ("Alloc", "Free", "LaunchKernel", "StreamBeginCapture"))
+        assert not any(made[gpu.name(role)] for role in ("Alloc", "Free", "LaunchKernel", "GraphCreate", "Memset"))
 
 
 def test_graphs_are_bounded_and_the_least_recent_goes(gpu):
@@ -65,7 +65,7 @@ def test_graphs_are_bounded_and_the_least_recent_goes(gpu):
             assert_right(program, 500)
             assert_right(program, n)
         assert gpu.machine.held()["executable graph"] == REMEMBERED_GRAPHS
-        assert gpu.machine.calls[gpu.name("StreamBeginCapture")] == REMEMBERED_GRAPHS + 10
+        assert gpu.machine.calls[gpu.name("GraphCreate")] == REMEMBERED_GRAPHS + 10
 
 
 def test_a_growing_sequence_seldom_moves_its_memory(gpu):
@@ -220,7 +220,7 @@ def test_a_failure_of_any_call_at_any_moment_is_named(gpu):
 
 def test_a_call_works_after_one_that_the_driver_refused(gpu):
     with load(gpu, embedder()) as program:
-        for step, role in enumerate(("Alloc", "Memset", "LaunchKernel", "StreamEndCapture", "GraphLaunch"), 1):
+        for step, role in enumerate(("Alloc", "Memset", "GraphCreate", "GraphAddKernelNode", "GraphLaunch"), 1):
             gpu.machine.fail(gpu.name(role), machine.UNKNOWN)
             with pytest.raises(errors.DriverError, match=gpu.name(role)):
                 program(*embedder_inputs(3**step))

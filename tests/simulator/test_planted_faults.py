@@ -62,17 +62,22 @@ def test_an_index_off_by_one_at_a_ragged_edge(target, change, simulation):
     reason = failure(product(target), edit, simulation)
     if change > 0:
         offset = re.search(r"out of bounds: \d+ bytes at offset (\d+) ", reason)[1]
-        assert int(offset) // (2 * COLUMNS) == ROWS
+        # NVIDIA's copies are guarded and not clamped, so there a read strays before any write does.
+        assert int(offset) // (2 * (DEPTH if target == CUDA else COLUMNS)) == ROWS
     elif simulation == "whole":
         assert f"element [{ROWS - 1}, 0] is nan" in reason
     else:
         assert f"no block writes element [{ROWS - 1}, {COLUMNS - 1}]" in reason
 
 
-@vendors
-def test_a_clamp_off_by_one_at_a_ragged_edge(target, simulation):
+def test_a_clamp_off_by_one_at_a_ragged_edge(simulation):
     edit = replacing(rf"(@llvm\.[su]min\.i\d+\(i\d+ %\w+, i\d+) {ROWS - 1}\)", rf"\1 {ROWS - 2})")
-    assert f"element [{ROWS - 1}, " in failure(product(target), edit, simulation)
+    assert f"element [{ROWS - 1}, " in failure(product(ROCM), edit, simulation)
+
+
+def test_a_clamp_off_by_one_vector_in_the_epilogue(simulation):
+    edit = replacing(rf"(@llvm\.[su]min\.i\d+\(i\d+ %\w+, i\d+) {COLUMNS - 4}\)", rf"\1 {COLUMNS - 8})")
+    assert "out of bounds: 16 bytes at offset -16 of @" in failure(product(CUDA), edit, simulation)
 
 
 @vendors

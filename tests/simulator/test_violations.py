@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dawn_dist.runtime.gpu.driver import Node
 from dawn_dist.simulator.device import Simulator
 from dawn_dist.simulator.faults import SimulatorError, Violation, ViolationError
 from tests.simulator.handwritten import CUDA, ROCM, G, S, module, run
@@ -233,7 +234,7 @@ def test_a_graph_runs_only_when_replayed():
     )
     counter, function, got = device.allocate(4), device.load("k", b""), np.zeros(1, np.int32)
     device.zero(counter, 4)
-    graph = device.capture(lambda: device.launch(function, 1, 1, [counter]))
+    graph = device.build_graph([Node(function, 1, 1, [counter])])
     for _ in range(3):
         device.replay(graph)
     device.download(got, counter)

@@ -47,7 +47,7 @@ def test_a_half_product_runs_on_the_matrix_unit(gpu, half, sizes):
     weights = whole(columns, depth).to(kind), whole(columns).to(kind)
     compiled = check(lambda w, b, x: F.linear(x.to(kind), w, b).float(), whole(rows, depth), weights=weights, chip=gpu)
     assert re.fullmatch(
-        rf"(mma\.sync.*\.|v_mfma_f32_16x16x16_?){half}.*", product_report(compiled).gpu.matrix_instruction
+        rf"((mma\.sync|wgmma).*\.|v_mfma_f32_16x16x16_?){half}.*", product_report(compiled).gpu.matrix_instruction
     )
 
 
@@ -84,7 +84,7 @@ def test_a_view_that_starts_off_a_vector():
     )
 
 
-@pytest.mark.parametrize("gpu", VENDORS)
+@pytest.mark.parametrize("gpu", GPUS[:3])
 @pytest.mark.parametrize("half", HALVES)
 def test_half_attention_runs_on_the_matrix_unit(gpu, half):
     torch.manual_seed(0)
@@ -128,7 +128,15 @@ def large_product():
     return parts, blobs
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+def test_a_large_product_on_hopper_has_wgmma_and_dynamic_shared_memory(large_product):
+    compiled = finish(*large_product, "cuda:sm_90")
+    report = product_report(compiled)
+    assert (report.gpu.tile, report.tiles, report.spills, report.gpu.private) == ("128x256x64", 32 * 16, 0, 0)
+    assert report.gpu.matrix_instruction.startswith("wgmma.mma_async.sync.aligned.m64n256k16")
+    assert (report.gpu.shared, report.gpu.dynamic_shared, compiled.linked.version) == (192 << 10, 192 << 10, 3)
+
+
+@pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu != "cuda:sm_90"])
 def test_a_large_product_has_large_tiles_and_no_spill(large_product, gpu):
     compiled = finish(*large_product, gpu)
     report = product_report(compiled)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime.check.products import Product
 from dawn_dist.runtime.errors import DriverError
-from dawn_dist.runtime.gpu import vendors
+from dawn_dist.runtime.gpu import hip_library, vendors
 from dawn_dist.runtime.gpu.hardware import Hardware
 
 WORKSPACE = 128 << 20
@@ -126,6 +126,7 @@ class RocBlas(Blas):
     @staticmethod
     def candidates() -> Iterator[str]:
         """In the order in which HIP is found, since the two must be of one installation."""
+        yield from _existing(Path(hip).with_name("librocblas.so") for hip in hip_library.loaded())
         for entry in sys.path:
             yield from _existing(sorted(Path(entry).glob("_rocm_sdk_libraries*/lib/librocblas.so*")))
         yield from _existing([vendors.rocm_folder() / "librocblas.so"])

@@ -11,7 +11,7 @@ import numpy as np
 from dawn_dist.plan.launches import Launch
 from dawn_dist.plan.model import Digest, DType
 from dawn_dist.plan.program import Linked
-from dawn_dist.runtime.check import blas, products
+from dawn_dist.runtime.check import blas, products, seeded
 from dawn_dist.runtime.check.products import Product
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu.hardware import Hardware
@@ -51,7 +51,7 @@ def race(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, hardware
         track = _Track(resources, hardware)
         library = track.open(blas.LIBRARIES[linked.target.kind], stack)
         for launch, *others in alike.values():
-            function = resources.load(launch.kernel, read(linked.kernels[launch.kernel].binary))
+            function = resources.load(launch.kernel, linked.kernels[launch.kernel], read)
             ours = track.time_kernel(linked, launch, sizes, function)
             product = products.recognise(launch, sizes)
             theirs = track.time_library(library, product) if product else "not a plain matrix product"
@@ -105,7 +105,7 @@ class _Track:
 
         issue()  # A library loads its kernel at first use, which it may not do during a capture.
         self._hardware.synchronize()
-        graph = self._resources.capture(record)
+        graph = self._resources.keep(self._hardware.capture(record))
         rounds = [self._hardware.milliseconds(partial(self._hardware.replay, graph)) for _ in range(1 + ROUNDS)]
         self._resources.discard(graph)
         return statistics.median(rounds[1:]) * 1000 / REPEATS
@@ -131,10 +131,7 @@ class _Track:
 
 @cache
 def _noise(dtype: DType) -> Array:
-    values = np.random.default_rng(0).standard_normal(_NOISE, np.float32)
-    if dtype is DType.BF16:
-        return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    return values.astype(dtype.long_name).view(np.uint8)
+    return np.frombuffer(seeded.as_bytes(seeded.operand("noise", (_NOISE,)), dtype), np.uint8)
 
 
 def _close(library: blas.Blas) -> None:

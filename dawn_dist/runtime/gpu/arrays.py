@@ -185,10 +185,14 @@ def borrow(hardware: Hardware | None, spec: TensorSpec, value: Any, place: tuple
         try:
             if (reason := _why_not_share(hardware)) or not hardware:
                 raise BufferError(reason)
-            view = dlpack.borrow(value, hardware.stream)
+            # PyTorch takes several times as long to order two streams as the driver does.
+            theirs = dlpack.work_stream(value, place)
+            view = dlpack.borrow(value, hardware.stream if theirs is None else dlpack.NO_STREAM)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputTypeError(f"input {spec.name!r} cannot be read through DLPack: {error}") from None
         check(*view.place)
+        if theirs is not None:
+            hardware.follow(theirs)
     if view.type_name != spec.dtype.long_name:
         raise InputTypeError(
             f"input {spec.name!r} has type {view.type_name}, but the program takes {spec.dtype.long_name}"

@@ -31,6 +31,7 @@ def load(
     def fill(buffer: int) -> None:
         if plan.buffers[buffer].space is Space.WEIGHT and (weight := loading.weight(linked, buffer, read)).size:
             driver.upload(addresses[buffer], weight)
+            driver.synchronize()  # Until then the driver holds the host's copy.
 
     kept = loading.kept(plan)
     if together and kept:

@@ -1,16 +1,21 @@
 """NVIDIA's driver API, through `cuda-bindings`. Import this only where the driver is installed."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
 from dawn_dist.runtime.errors import DriverError, OutOfMemoryError, ProgramError
 from dawn_dist.runtime.gpu import dlpack
-from dawn_dist.runtime.gpu.hardware import Card, Hardware, Names
+from dawn_dist.runtime.gpu.hardware import Card, Function, Hardware, KernelCall, Names
 
 _Attribute, _Result = driver.CUdevice_attribute, driver.CUresult
+_EDGE_DATA_SINCE = 12030
+_ADD_EDGES = "cuGraphAddDependencies_v2" if hasattr(driver, "cuGraphAddDependencies_v2") else "cuGraphAddDependencies"
+"""The one that takes edge data, which lost its suffix in version 13 of the bindings."""
 
 
 def checked(name: str, *arguments: object) -> Any:
@@ -18,13 +23,22 @@ def checked(name: str, *arguments: object) -> Any:
         status, *results = getattr(driver, name)(*arguments)
     except (RuntimeError, ValueError) as error:  # The driver lacks the call, or has an error that the bindings lack.
         raise DriverError(f"{name} failed: {error}") from None
+    _check(name, status)
+    return results[0] if results else None
+
+
+def _check(name: str, status: Any) -> None:
     if status != _Result.CUDA_SUCCESS:
         _, text = driver.cuGetErrorString(status)
         message = f"{name} failed with {status.name}" + (f": {text.decode(errors='replace')}" if text else "")
         if status == _Result.CUDA_ERROR_OUT_OF_MEMORY:
             raise OutOfMemoryError(message)
         raise DriverError(message, status.name)
-    return results[0] if results else None
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def cards() -> list[Card]:
@@ -65,13 +79,14 @@ class Device(Hardware):
         launch="cuLaunchKernel",
         begin_capture="cuStreamBeginCapture",
         end_capture="cuStreamEndCapture",
+        create_graph="cuGraphCreate",
         instantiate="cuGraphInstantiate",
         destroy_graph="cuGraphDestroy",
         launch_graph="cuGraphLaunch",
         destroy_executable="cuGraphExecDestroy",
         create_event="cuEventCreate",
         record_event="cuEventRecord",
-        elapsed_time="cuEventElapsedTime",
+        wait_event="cuStreamWaitEvent",
         destroy_event="cuEventDestroy",
     )
     dlpack_type = dlpack.CUDA
@@ -79,6 +94,7 @@ class Device(Hardware):
 
     def __init__(self, card: Card) -> None:
         self._device = checked("cuDeviceGet", card.number)
+        self._has_edge_data = checked("cuDriverGetVersion") >= _EDGE_DATA_SINCE
         self._context = checked("cuDevicePrimaryCtxRetain", self._device)
         try:
             super().__init__(
@@ -92,7 +108,7 @@ class Device(Hardware):
             raise
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def _switch(self) -> Iterator[None]:
         checked("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -101,6 +117,34 @@ class Device(Hardware):
                 checked("cuCtxPopCurrent")
             raise
         checked("cuCtxPopCurrent")
+
+    def _prepare(self, function: Function) -> None:
+        if nbytes := function.report.dynamic_shared:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call("cuFuncSetAttribute", function.handle, limit, nbytes)
+
+    def _add_node(self, graph: Any, call: KernelCall, earlier: Sequence[Any]) -> Any:
+        launch = driver.CUDA_KERNEL_NODE_PARAMS()
+        launch.func, launch.kernelParams = call.function.handle, call.parameters
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = call.blocks, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = call.threads, 1, 1
+        launch.sharedMemBytes = call.function.report.dynamic_shared
+        before = [earlier[place] for place in call.after]
+        if not (before and call.function.report.starts_early and self._has_edge_data):
+            return self._call("cuGraphAddKernelNode", graph, before, len(before), launch)
+        node, edge = self._call("cuGraphAddKernelNode", graph, [], 0, launch), driver.CUgraphEdgeData()
+        edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        self._call(_ADD_EDGES, graph, before, [node] * len(before), [edge] * len(before), len(before))
+        return node
+
+    def _elapsed(self, start: Any, end: Any) -> float:
+        """Version 13 of the bindings asks for a form of this call that drivers before 12.8 lack."""
+        events, ms = (ctypes.c_void_p(int(event)) for event in (start, end)), ctypes.c_float()
+        with self.current():
+            status = _library().cuEventElapsedTime(ctypes.byref(ms), *events)
+        _check("cuEventElapsedTime", _Result(status))
+        return ms.value
 
     def close(self) -> None:
         try:

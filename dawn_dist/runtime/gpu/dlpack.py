@@ -12,10 +12,12 @@ SIMULATED = 12
 """DLPack leaves this type of device to its users."""
 ON_HOST = frozenset({CPU, CUDA_HOST, ROCM_HOST})
 VERSION = (1, 0)
+NO_STREAM = -1
 
 _PLACES = {CUDA: "NVIDIA GPU", CUDA_MANAGED: "NVIDIA GPU", ROCM: "AMD GPU", SIMULATED: "simulated GPU"}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
+_EXCHANGE_API = b"dlpack_exchange_api"
 
 # Prototypes of our own, since those in `ctypes.pythonapi` are shared with every library in the process.
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
@@ -45,6 +47,15 @@ class _Versioned(ctypes.Structure):
         ("deleter", c_void_p),
         ("flags", c_uint64),
         ("tensor", _Tensor),
+    )
+
+
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("other_entries", c_void_p * 5),
+        ("current_work_stream", ctypes.PYFUNCTYPE(ctypes.c_int, c_int32, c_int32, POINTER(c_void_p))),
     )
 
 
@@ -78,8 +89,19 @@ def describe(place: tuple[int, int]) -> str:
     return f"{_PLACES[kind]} {number}" if kind in _PLACES else f"device {number} of DLPack's type {kind}"
 
 
+def work_stream(array: object, place: tuple[int, int]) -> int | None:
+    """The stream in which the array's library now works, if it has DLPack's C exchange API to say so."""
+    capsule = getattr(type(array), "__dlpack_c_exchange_api__", None)
+    if capsule is None or not _is_named(capsule, _EXCHANGE_API):
+        return None
+    api, stream = _ExchangeApi.from_address(_pointer(capsule, _EXCHANGE_API)), c_void_p()
+    if api.major != VERSION[0] or api.current_work_stream(*place, stream):
+        return None
+    return stream.value or 0
+
+
 def borrow(array: Any, stream: int) -> View:
-    """The producer makes `stream` wait for the work that fills the array.
+    """The producer makes `stream` wait for the work that fills the array, unless it is `NO_STREAM`.
 
     The capsule is left unconsumed, so it calls the producer's deleter itself when the view is dropped.
     """

@@ -1,9 +1,22 @@
 """What the launcher asks of a GPU. CUDA, HIP and the simulator each provide it."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
+from dawn_dist.plan.binaries import GpuReport
 from dawn_dist.runtime.tensors import Array
+
+
+class Node(NamedTuple):
+    """A launch in a graph."""
+
+    function: object
+    blocks: int
+    threads: int
+    arguments: Sequence[int]
+    after: tuple[int, ...] = ()
+    """The places of the earlier nodes that must end first. It may run beside any that it does not follow."""
 
 
 class Driver(Protocol):
@@ -12,18 +25,21 @@ class Driver(Protocol):
     def describe(self) -> str:
         """The hardware and driver that a measurement holds for."""
 
+    def current(self) -> AbstractContextManager[None]:
+        """Makes the device the calling thread's, for a while. Each method does that too, where it is not yet."""
+
     def allocate(self, nbytes: int) -> int:
         """Uninitialised, and aligned to 256 bytes. `nbytes` is at least 1."""
 
     def free(self, address: int) -> None: ...
 
-    def load(self, name: str, binary: bytes) -> object:
+    def load(self, name: str, binary: bytes, report: GpuReport) -> object:
         """The function in the binary of the kernel whose id is `name`."""
 
     def unload(self, function: object) -> None: ...
 
     def upload(self, address: int, source: Array) -> None:
-        """From a dense array, which may be changed or dropped as soon as this returns."""
+        """From a dense array, which may be dropped at once, but not changed until `synchronize` returns."""
 
     def download(self, target: Array, address: int) -> None:
         """Into a dense array, which is filled by the time that `synchronize` returns."""
@@ -35,8 +51,7 @@ class Driver(Protocol):
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         """Each argument is 64 bits wide."""
 
-    def capture(self, record: Callable[[], None]) -> object:
-        """A graph of the `launch`, `zero` and `copy` calls that `record` makes. None of them runs yet."""
+    def build_graph(self, nodes: Sequence[Node]) -> object: ...
 
     def replay(self, graph: object) -> None: ...
 

@@ -18,7 +18,7 @@ from dawn_dist.runtime.gpu import arrays, constants, dlpack
 from dawn_dist.runtime.gpu.arrays import Lender
 from dawn_dist.runtime.gpu.driver import Driver
 from dawn_dist.runtime.gpu.hardware import Hardware
-from dawn_dist.runtime.gpu.launches import Launches
+from dawn_dist.runtime.gpu.launches import STATUS, Launches
 from dawn_dist.runtime.gpu.resources import Resources
 from dawn_dist.runtime.gpu.workspace import Workspace
 from dawn_dist.runtime.inputs import Input, host_only
@@ -53,7 +53,7 @@ class GpuExecutable:
         weakref.finalize(self, resources.abandon).atexit = False
         try:
             with resources.held():
-                self._functions = {name: resources.load(name, read(k.binary)) for name, k in linked.kernels.items()}
+                self._functions = {name: resources.load(name, k, read) for name, k in linked.kernels.items()}
                 addresses = constants.load(linked, read, resources, self._functions, together=hardware is not None)
         except BaseException:
             resources.abandon()
@@ -67,8 +67,8 @@ class GpuExecutable:
     def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
         if self._hardware is None and not arrays.is_output_of(self._resources, value):
             return host_only(spec, value, place)
-        # The producer adds a wait to the stream, which must not be capturing for another thread just then.
-        with self._resources.held():
+        # A producer such as PyTorch orders its work on the current device, and refuses to share from another.
+        with self._resources.held() as driver, driver.current():
             return arrays.borrow(self._hardware, spec, value, place)
 
     def prepare(self, sizes: Sizes) -> Callable[[Sequence[Input]], Sequence[object]]:
@@ -90,8 +90,7 @@ class GpuExecutable:
             addresses = self._workspace.addresses
             launches = dict(call.launches.each(hardware, self._functions, addresses))
             if hardware.milliseconds(partial(hardware.replay, graph)) < _SHORT_MS:
-                record = partial(self._record, call.launches, math.ceil(_LEAD_LAUNCHES / len(launches)))
-                graph = self._workspace.graph((call.key, "lead"), record)
+                graph = self._graph(call, math.ceil(_LEAD_LAUNCHES / len(launches)))
             replay = partial(hardware.replay, graph)
             (replay_ms,) = hardware.laps([replay], lead=replay)
 
@@ -103,6 +102,7 @@ class GpuExecutable:
             for number, ms in zip(launches, hardware.laps(list(launches.values()), lead), strict=True):
                 seconds[number] = ms / 1000
 
+        self._call(call, hardware.replay, inputs)  # A fault is raised before the call is repeated.
         self._call(call, one_by_one, inputs)
         return seconds
 
@@ -123,10 +123,16 @@ class GpuExecutable:
     def _call(self, call: _Layout, run: Callable[[object], None], inputs: Sequence[Input]) -> Sequence[object]:
         with self._calling() as driver:
             self._copy_in(inputs, call.nbytes)
+            workspace, needed = self._workspace, call.launches.nbytes[STATUS]
+            clear, workspace.clear_statuses = workspace.clear_statuses, 0
             if call.launches:
-                run(self._workspace.graph(call.key, partial(self._record, call.launches)))
+                graph = self._graph(call)
+                if clear < needed:
+                    call.launches.clear(driver, workspace.addresses)
+                run(graph)
             outputs = [self._copy_out(slot, form) for slot, form in enumerate(call.outputs)]
-            call.launches.finish(driver, self._workspace.addresses)
+            call.launches.finish(driver, workspace.addresses)
+            workspace.clear_statuses = max(clear, needed)
             return outputs
 
     def _extend(self, call: _Layout, inputs: Sequence[Input]) -> Sequence[object]:
@@ -144,6 +150,7 @@ class GpuExecutable:
             unused = {*rooms, *(buffer for slot, buffer in self._inputs if slot in slots)}
             self._copy_in(inputs, {buffer: size for buffer, size in call.nbytes.items() if buffer not in unused})
             launches, addresses = call.launches.without({a.launch for a in kept}), self._workspace.addresses | rooms
+            self._workspace.clear_statuses = 0
             launches.clear(driver, addresses)
             launches.issue(driver, self._functions, addresses)
             outputs = [grown.get(slot) or self._copy_out(slot, form) for slot, form in enumerate(call.outputs)]
@@ -152,7 +159,7 @@ class GpuExecutable:
 
     @contextmanager
     def _calling(self) -> Iterator[Driver]:
-        with self._resources.held() as driver:
+        with self._resources.held() as driver, driver.current():
             try:
                 yield driver
             except BaseException:
@@ -178,7 +185,6 @@ class GpuExecutable:
             self._resources.driver.download(output, address)
         return caches.arranged(output, form.shape, self._appends[slot].axis) if slot in self._appends else output
 
-    def _record(self, launches: Launches, calls: int = 1) -> None:
-        for _ in range(calls):
-            launches.clear(self._resources.driver, self._workspace.addresses)
-            launches.issue(self._resources.driver, self._functions, self._workspace.addresses)
+    def _graph(self, call: _Layout, repeats: int = 1) -> object:
+        nodes = partial(call.launches.nodes, self._functions, self._workspace.addresses, repeats)
+        return self._workspace.graph((call.key, repeats), nodes)

@@ -1,21 +1,24 @@
 """A real GPU: what CUDA and HIP have in common, and what they offer beyond the `Driver` protocol."""
 
-import gc
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from ctypes import addressof, c_int64, c_void_p, sizeof
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from dawn_dist.plan.binaries import ENTRY
+from dawn_dist.errors import UsageError
+from dawn_dist.plan.binaries import ENTRY, GpuReport
 from dawn_dist.runtime.errors import DriverError, LoadError, ProgramError
+from dawn_dist.runtime.gpu.driver import Node
 from dawn_dist.runtime.tensors import Array
 
-# Waiting for a whole device is an error while any of its streams captures, and it spoils the capture.
-_CAPTURE = threading.RLock()
+GRAPHS_VARIABLE = "DAWN_GPU_GRAPHS"
+_UNTIMED = 2
+"""Both vendors' flag for an event that only orders work."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +53,35 @@ class Names:
     launch: str
     begin_capture: str
     end_capture: str
+    create_graph: str
     instantiate: str
     destroy_graph: str
     launch_graph: str
     destroy_executable: str
     create_event: str
     record_event: str
-    elapsed_time: str
+    wait_event: str
     destroy_event: str
 
 
 @dataclass(frozen=True)
-class _Function:
+class Function:
     module: Any
     handle: Any
     binary: bytes
     """HIP may read a module's image as late as its first launch."""
+    report: GpuReport
+
+
+class KernelCall:
+    """A launch, with its arguments laid out as both drivers take them."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.function, Function)
+        self.function, self.blocks, self.threads, self.after = node.function, node.blocks, node.threads, node.after
+        self._values = values = (c_int64 * len(node.arguments))(*node.arguments)
+        self._places = (c_void_p * len(values))(*range(addressof(values), addressof(values) + sizeof(values), 8))
+        self.parameters = addressof(self._places)
 
 
 class Hardware(ABC):
@@ -78,7 +94,10 @@ class Hardware(ABC):
         """Takes the vendor's flag for a stream that ignores the default stream, and its relaxed mode of capture."""
         self.card = card
         self._relaxed = relaxed
-        self._filling: list[Array] = []
+        self._has_graphs = _wants_graphs()
+        self._in_transit: list[Array] = []
+        self._marker: Any = None
+        self._current_in: set[int] = set()
         self._stream = self._call(self.names.create_stream, non_blocking)
         self.stream = int(self._stream)
 
@@ -88,8 +107,31 @@ class Hardware(ABC):
         """Calls the driver, and returns its result if it has one. Raises an error that names the call."""
 
     @abstractmethod
+    def _switch(self) -> AbstractContextManager[None]:
+        """To this card, and back."""
+
+    @abstractmethod
+    def _add_node(self, graph: Any, call: KernelCall, earlier: Sequence[Any]) -> Any:
+        """A kernel node, after at least those of the `earlier` nodes that the call names."""
+
+    @abstractmethod
+    def _elapsed(self, start: Any, end: Any) -> float:
+        """Milliseconds between two events."""
+
+    def _prepare(self, function: Function) -> None:  # noqa: B027
+        """Whatever a function needs before its first launch."""
+
     def current(self) -> AbstractContextManager[None]:
-        """Makes this card the calling thread's, for a while."""
+        return nullcontext() if threading.get_ident() in self._current_in else self._switched()
+
+    @contextmanager
+    def _switched(self) -> Iterator[None]:
+        with self._switch():
+            self._current_in.add(threading.get_ident())
+            try:
+                yield
+            finally:
+                self._current_in.remove(threading.get_ident())
 
     def why_not_share(self) -> str | None:
         """Why another library in this process could not use this stream and this memory."""
@@ -104,28 +146,28 @@ class Hardware(ABC):
     def free(self, address: int) -> None:
         self._call(self.names.free, address)
 
-    def load(self, name: str, binary: bytes) -> object:
+    def load(self, name: str, binary: bytes, report: GpuReport) -> object:
         try:
             with ExitStack() as undo:
                 module = self._call(self.names.load_module, binary)
                 undo.callback(self._quietly, self.names.unload_module, module)
-                function = _Function(module, self._call(self.names.get_function, module, ENTRY.encode()), binary)
+                function = Function(module, self._call(self.names.get_function, module, ENTRY.encode()), binary, report)
+                self._prepare(function)
                 undo.pop_all()
         except DriverError as error:
             raise LoadError(f"the code of kernel {name} cannot be loaded: {error}") from None
         return function
 
     def unload(self, function: object) -> None:
-        assert isinstance(function, _Function)
+        assert isinstance(function, Function)
         self._call(self.names.unload_module, function.module)
 
     def upload(self, address: int, source: Array) -> None:
+        self._in_transit.append(source)
         self._call(self.names.upload, address, source.ctypes.data, source.nbytes, self._stream)
-        # A caller's array may be pinned, and then the device reads it later.
-        self.synchronize()
 
     def download(self, target: Array, address: int) -> None:
-        self._filling.append(target)
+        self._in_transit.append(target)
         self._call(self.names.download, target.ctypes.data, address, target.nbytes, self._stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -135,48 +177,52 @@ class Hardware(ABC):
         self._call(self.names.zero, address, 0, nbytes, self._stream)
 
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
-        assert isinstance(function, _Function)
-        values = (c_int64 * len(arguments))(*arguments)
-        places = (c_void_p * len(values))(*range(addressof(values), addressof(values) + sizeof(values), 8))
-        grid, block, dynamic_shared, extra = (blocks, 1, 1), (threads, 1, 1), 0, 0
-        self._call(
-            self.names.launch, function.handle, *grid, *block, dynamic_shared, self._stream, addressof(places), extra
-        )
+        self._issue(KernelCall(Node(function, blocks, threads, arguments)))
+
+    def build_graph(self, nodes: Sequence[Node]) -> object:
+        """From nodes, since any thread that waits for the whole device would spoil a stream capture."""
+        calls = list(map(KernelCall, nodes))
+        if not self._has_graphs:
+            return calls
+        with self.current():
+            return self._instantiated(self._call(self.names.create_graph, 0), calls)
 
     def capture(self, record: Callable[[], None]) -> object:
-        with _CAPTURE, _no_collection(), self.current():
-            # In any other mode, an allocation by another library or thread could spoil the capture.
-            self._call(self.names.begin_capture, self._stream, self._relaxed)
-            try:
-                record()
-            except BaseException:
-                with suppress(ProgramError):
-                    self._call(self.names.destroy_graph, self._call(self.names.end_capture, self._stream))
-                raise
-            graph = self._call(self.names.end_capture, self._stream)
-        with ExitStack() as undo:
-            undo.callback(self._quietly, self.names.destroy_graph, graph)
-            executable = self._call(self.names.instantiate, graph, 0)
-            undo.pop_all()
-            undo.callback(self._quietly, self.names.destroy_executable, executable)
-            self._call(self.names.destroy_graph, graph)
-            undo.pop_all()
-        return executable
+        """A graph of all that is given to the stream, by other libraries too. No other thread may use the device."""
+        self._call(self.names.begin_capture, self._stream, self._relaxed)
+        try:
+            record()
+        except BaseException:
+            with suppress(ProgramError):
+                self._call(self.names.destroy_graph, self._call(self.names.end_capture, self._stream))
+            raise
+        return self._instantiated(self._call(self.names.end_capture, self._stream), ())
 
     def replay(self, graph: object) -> None:
-        self._call(self.names.launch_graph, graph, self._stream)
+        if isinstance(graph, list):
+            for call in graph:
+                self._issue(call)
+        else:
+            self._call(self.names.launch_graph, graph, self._stream)
 
     def discard(self, graph: object) -> None:
-        self._call(self.names.destroy_executable, graph)
+        if not isinstance(graph, list):
+            self._call(self.names.destroy_executable, graph)
 
     def synchronize(self) -> None:
         self._call(self.names.synchronize_stream, self._stream)
-        self._filling.clear()
+        self._in_transit.clear()
+
+    def follow(self, stream: int) -> None:
+        """Later work waits for all that another stream has been given so far."""
+        if self._marker is None:
+            self._marker = self._call(self.names.create_event, _UNTIMED)
+        self._call(self.names.record_event, self._marker, stream)
+        self._call(self.names.wait_event, self._stream, self._marker, 0)
 
     def synchronize_all(self) -> None:
         """Waits for the streams of other libraries too."""
-        with _CAPTURE:
-            self._call(self.names.synchronize_device)
+        self._call(self.names.synchronize_device)
 
     def milliseconds(self, work: Callable[[], None]) -> float:
         """How long the stream takes over what `work` gives it, by the device's own clock."""
@@ -197,13 +243,35 @@ class Hardware(ABC):
             except BaseException:
                 self._quietly(self.names.synchronize_stream, self._stream)
                 raise
-            return [float(self._call(self.names.elapsed_time, *pair)) for pair in pairwise(events)]
+            return [self._elapsed(*pair) for pair in pairwise(events)]
 
     def close(self) -> None:
+        if self._marker is not None:
+            self._quietly(self.names.destroy_event, self._marker)
         self._call(self.names.destroy_stream, self._stream)
 
+    def _issue(self, call: KernelCall) -> None:
+        geometry = call.blocks, 1, 1, call.threads, 1, 1, call.function.report.dynamic_shared
+        self._call(self.names.launch, call.function.handle, *geometry, self._stream, call.parameters, 0)
+
+    def _instantiated(self, graph: Any, calls: Sequence[KernelCall]) -> object:
+        """Adds the calls to the graph, and destroys it once it has an executable."""
+        with ExitStack() as undo:
+            undo.callback(self._quietly, self.names.destroy_graph, graph)
+            added: list[Any] = []
+            for call in calls:
+                added.append(self._add_node(graph, call, added))
+            executable = self._call(self.names.instantiate, graph, 0)
+            undo.pop_all()
+            undo.callback(self._quietly, self.names.destroy_executable, executable)
+            self._call(self.names.destroy_graph, graph)
+            undo.pop_all()
+        return executable
+
     def _call(self, name: str, *arguments: object) -> Any:
-        with self.current():
+        if threading.get_ident() in self._current_in:
+            return self.checked(name, *arguments)
+        with self._switched():
             return self.checked(name, *arguments)
 
     def _quietly(self, name: str, *arguments: object) -> None:
@@ -212,13 +280,7 @@ class Hardware(ABC):
             self._call(name, *arguments)
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A collection in the middle of a capture could finalise an array whose release waits for the device."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _wants_graphs() -> bool:
+    if (setting := os.environ.get(GRAPHS_VARIABLE) or "1") not in ("0", "1"):
+        raise UsageError(f"{GRAPHS_VARIABLE} must be 0 or 1, not {setting!r}")
+    return setting == "1"

@@ -1,15 +1,20 @@
 """AMD's HIP, through `rocm-bindings-hip`. Import this only where HIP is installed."""
 
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from ctypes import addressof, c_void_p
 from typing import Any
 
 from rocm.bindings import hip
+from rocm.bindings.util import paths
 
 from dawn_dist.runtime.errors import DriverError, OutOfMemoryError, ProgramError
-from dawn_dist.runtime.gpu import dlpack
-from dawn_dist.runtime.gpu.hardware import Card, Hardware, Names
+from dawn_dist.runtime.gpu import dlpack, hip_library
+from dawn_dist.runtime.gpu.hardware import Card, Hardware, KernelCall, Names
+
+_REDIRECTING = threading.Lock()
 
 
 def _invoke(name: str, *arguments: object) -> Any:
@@ -32,10 +37,24 @@ def checked(name: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
+@contextmanager
+def _preferring(library: str | None) -> Iterator[None]:
+    """The bindings ask this function for HIP's path at their first call, and have no setting for it."""
+    with _REDIRECTING:
+        own = paths.get_library_path
+        if library:
+            paths.get_library_path = lambda _: os.fsencode(library)
+        try:
+            yield
+        finally:
+            paths.get_library_path = own
+
+
 def cards() -> list[Card]:
     try:
-        # This starts HIP too. `hipInit` would call the lack of a device an invalid device.
-        count = checked("hipGetDeviceCount")
+        with _preferring(hip_library.shared()):
+            # This starts HIP too. `hipInit` would call the lack of a device an invalid device.
+            count = checked("hipGetDeviceCount")
     except DriverError as error:
         if error.code == "hipErrorNoDevice":
             return []
@@ -68,13 +87,14 @@ class Device(Hardware):
         launch="hipModuleLaunchKernel",
         begin_capture="hipStreamBeginCapture",
         end_capture="hipStreamEndCapture",
+        create_graph="hipGraphCreate",
         instantiate="hipGraphInstantiateWithFlags",
         destroy_graph="hipGraphDestroy",
         launch_graph="hipGraphLaunch",
         destroy_executable="hipGraphExecDestroy",
         create_event="hipEventCreateWithFlags",
         record_event="hipEventRecord",
-        elapsed_time="hipEventElapsedTime",
+        wait_event="hipStreamWaitEvent",
         destroy_event="hipEventDestroy",
     )
     dlpack_type = dlpack.ROCM
@@ -85,7 +105,7 @@ class Device(Hardware):
         self._alone = False
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def _switch(self) -> Iterator[None]:
         if (before := checked("hipGetDevice")) == self.card.number:
             yield
             return
@@ -98,11 +118,23 @@ class Device(Hardware):
             raise
         checked("hipSetDevice", before)
 
+    def _add_node(self, graph: Any, call: KernelCall, earlier: Sequence[Any]) -> Any:
+        """In a chain, since HIP gives a graph's branches streams of their own, at a cost that nobody has measured."""
+        launch: Any = hip.hipKernelNodeParams()  # type: ignore[no-untyped-call]
+        launch.func, launch.kernelParams = int(call.function.handle), call.parameters
+        launch.gridDim.x, launch.gridDim.y, launch.gridDim.z = call.blocks, 1, 1
+        launch.blockDim.x, launch.blockDim.y, launch.blockDim.z = call.threads, 1, 1
+        launch.sharedMemBytes = call.function.report.dynamic_shared
+        before = c_void_p(int(earlier[-1]) if earlier else None)
+        return self._call("hipGraphAddKernelNode", graph, addressof(before), len(earlier[-1:]), launch)
+
+    def _elapsed(self, start: Any, end: Any) -> float:
+        return float(self._call("hipEventElapsedTime", start, end))
+
     def why_not_share(self) -> str | None:
         """A wheel may bring a HIP of its own, to which this stream is a stray pointer. Looks until it finds one HIP."""
         if not self._alone:
-            mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-            copies = sorted({path for path in mapped if Path(path).name.startswith("libamdhip64.so")})
+            copies = hip_library.loaded()
             if len(copies) > 1:
                 return (
                     f"this process has more than one copy of HIP ({', '.join(copies)}); "

@@ -10,7 +10,8 @@ import numpy as np
 from dawn_dist.plan.launches import Launch
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime.faults import LaunchFailedError
-from dawn_dist.runtime.gpu.driver import Driver
+from dawn_dist.runtime.gpu.dependencies import dependencies
+from dawn_dist.runtime.gpu.driver import Driver, Node
 from dawn_dist.runtime.layout import needs
 from dawn_dist.runtime.validation import Sizes
 
@@ -32,10 +33,11 @@ class _Step:
     views: tuple[tuple[int, int], ...]
     """A buffer and an offset in bytes."""
     dims: tuple[int, ...]
+    has_scratch: bool
 
 
 class Launches:
-    """Holds no address, so it stays good when memory moves. Launches run in turn, and so share their scratch."""
+    """Holds no address, so it stays good when memory moves. Launches share their scratch, and take turns at it."""
 
     def __init__(self, linked: Linked, launches: Iterable[Launch], sizes: Sizes) -> None:
         self._steps = []
@@ -52,7 +54,7 @@ class Launches:
             scratch = max(scratch, nbytes)
             views = tuple((v.buffer, sizes[v.offset] * v.dtype.itemsize) for v in (*launch.reads, *launch.writes))
             dims = tuple(sizes[dim] for dim in launch.dims)
-            self._steps.append(_Step(launch, number, blocks, report.gpu.threads, views, dims))
+            self._steps.append(_Step(launch, number, blocks, report.gpu.threads, views, dims, nbytes > 0))
         self.nbytes = {SCRATCH: scratch, STATUS: len(self._steps) * _WORD.itemsize}
 
     def __bool__(self) -> bool:
@@ -75,11 +77,17 @@ class Launches:
         self, driver: Driver, functions: Mapping[str, object], addresses: Mapping[int, int]
     ) -> Iterator[tuple[int, Callable[[], None]]]:
         """The number of each launch that has blocks, and what issues it."""
-        for index, step in enumerate(self._steps):
-            pointers = [addresses[buffer] + offset for buffer, offset in step.views]
-            arguments = [*pointers, addresses[SCRATCH], addresses[STATUS] + index * _WORD.itemsize, *step.dims]
-            function = functions[step.launch.kernel]
-            yield step.number, partial(driver.launch, function, step.blocks, step.threads, arguments)
+        for step, node in zip(self._steps, self._unordered(functions, addresses), strict=True):
+            yield step.number, partial(driver.launch, node.function, node.blocks, node.threads, node.arguments)
+
+    def nodes(self, functions: Mapping[str, object], addresses: Mapping[int, int], repeats: int = 1) -> list[Node]:
+        """Of a graph in which launches that share no written buffer, such as sibling projections, run side by side."""
+        nodes = list(self._unordered(functions, addresses)) * repeats
+        accesses = (
+            ({v.buffer for v in step.launch.reads}, {v.buffer for v in step.launch.writes} | _scratch_of(step))
+            for step in self._steps * repeats
+        )
+        return [node._replace(after=after) for node, after in zip(nodes, dependencies(accesses), strict=True)]
 
     def finish(self, driver: Driver, addresses: Mapping[int, int]) -> None:
         """Waits for the device, and raises `LaunchFailedError` for the first launch that left a status."""
@@ -89,3 +97,13 @@ class Launches:
         driver.synchronize()
         for index in np.flatnonzero(statuses):
             raise LaunchFailedError(self._steps[index].launch, int(statuses[index]))
+
+    def _unordered(self, functions: Mapping[str, object], addresses: Mapping[int, int]) -> Iterator[Node]:
+        for index, step in enumerate(self._steps):
+            pointers = [addresses[buffer] + offset for buffer, offset in step.views]
+            arguments = [*pointers, addresses[SCRATCH], addresses[STATUS] + index * _WORD.itemsize, *step.dims]
+            yield Node(functions[step.launch.kernel], step.blocks, step.threads, arguments)
+
+
+def _scratch_of(step: _Step) -> set[int]:
+    return {SCRATCH} if step.has_scratch else set()

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from dawn_dist.plan.model import Digest
+from dawn_dist.plan.program import LinkedKernel
 from dawn_dist.runtime.errors import ClosedError, DriverError, ProgramError
 from dawn_dist.runtime.gpu.driver import Driver
 
@@ -14,7 +16,7 @@ from dawn_dist.runtime.gpu.driver import Driver
 class Resources:
     """Gives everything back on `close`, and closes the driver once no output is left on the device.
 
-    A finaliser can run in any thread at any moment, even in the middle of a capture. So it only queues its work
+    A finaliser can run in any thread at any moment, even in the middle of a call. So it only queues its work
     with `soon`, and whoever has the lock does that work on leaving.
     """
 
@@ -76,12 +78,12 @@ class Resources:
             self._wait()
             self._wait = None
 
-    def load(self, name: str, binary: bytes) -> object:
-        self._functions.append(self.driver.load(name, binary))
+    def load(self, name: str, kernel: LinkedKernel, read: Callable[[Digest], bytes]) -> object:
+        assert kernel.report.gpu is not None, "validation refuses a GPU kernel without its report"
+        self._functions.append(self.driver.load(name, read(kernel.binary), kernel.report.gpu))
         return self._functions[-1]
 
-    def capture(self, record: Callable[[], None]) -> object:
-        graph = self.driver.capture(record)
+    def keep(self, graph: object) -> object:
         self._graphs[id(graph)] = graph
         return graph
 

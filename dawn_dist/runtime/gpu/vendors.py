@@ -12,6 +12,7 @@ from types import ModuleType
 from dawn_dist import extras
 from dawn_dist.plan.binaries import Target
 from dawn_dist.runtime.errors import ProgramError
+from dawn_dist.runtime.gpu import hip_library
 from dawn_dist.runtime.gpu.hardware import Card, Hardware
 
 
@@ -28,8 +29,9 @@ def _loads(library: str) -> bool:
 
 
 def _has_hip(library: str) -> bool:
-    """Looks where the bindings do, in their order, so that no second copy is loaded."""
-    return importlib.util.find_spec("rocm_sdk") is not None or (rocm_folder() / library).exists() or _loads(library)
+    """Loads one only as the last resort, like the bindings, so that no second copy is loaded."""
+    found = hip_library.shared() or importlib.util.find_spec("rocm_sdk") or (rocm_folder() / library).exists()
+    return bool(found) or _loads(library)
 
 
 def _runs_cubin(built: str, card: str) -> bool:
@@ -50,7 +52,7 @@ class _Vendor:
 
 _VENDORS = {
     "cuda": _Vendor("NVIDIA", "libcuda.so.1", _loads, "cuda-bindings", "cuda-run", _runs_cubin),
-    "rocm": _Vendor("AMD", "libamdhip64.so", _has_hip, "rocm-bindings-hip", "rocm-run", str.__eq__),
+    "rocm": _Vendor("AMD", hip_library.NAME, _has_hip, "rocm-bindings-hip", "rocm-run", str.__eq__),
 }
 
 

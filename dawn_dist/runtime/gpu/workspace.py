@@ -1,9 +1,10 @@
 """The memory that calls use in turn, and the graphs that hold its addresses."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from dawn_dist.runtime.errors import OutOfMemoryError
+from dawn_dist.runtime.gpu.driver import Node
 from dawn_dist.runtime.gpu.resources import Resources
 
 REMEMBERED_GRAPHS = 64
@@ -14,6 +15,8 @@ class Workspace:
 
     def __init__(self, resources: Resources, constants: Mapping[int, int]) -> None:
         self.addresses = dict(constants)
+        self.clear_statuses = 0
+        """Bytes of status words that are known to be 0, as they are after every call that had no fault."""
         self._resources = resources
         self._room: dict[int, int] = {}
         self._graphs: OrderedDict[Hashable, object] = OrderedDict()
@@ -33,11 +36,11 @@ class Workspace:
                 self._drop(list(self._room))
                 raise
 
-    def graph(self, key: Hashable, record: Callable[[], None]) -> object:
+    def graph(self, key: Hashable, nodes: Callable[[], Sequence[Node]]) -> object:
         if key not in self._graphs:
             if len(self._graphs) >= REMEMBERED_GRAPHS:
                 self._resources.discard(self._graphs.popitem(last=False)[1])
-            self._graphs[key] = self._resources.capture(record)
+            self._graphs[key] = self._resources.keep(self._resources.driver.build_graph(nodes()))
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
@@ -50,6 +53,7 @@ class Workspace:
     def _drop(self, buffers: list[int]) -> None:
         # A call that was interrupted may have left work behind.
         self._resources.driver.synchronize()
+        self.clear_statuses = 0
         while self._graphs:
             self._resources.discard(self._graphs.popitem()[1])
         for buffer in buffers:

@@ -106,7 +106,9 @@ class Rig:
         listed = tuple(Kernel(name, KernelClass.CONTRACTION) for name in kernels)
         plan, weights = Plan(signature, listed, tuple(buffers), (), tuple(launches)), signature.weights
         threads = "pool" if "pool" in self._own else None
-        linked = Linked(version_for(plan), self._target, plan, kernels, threads, tuple(w.name for w in weights), "ops")
+        linked = Linked(
+            version_for(plan, kernels), self._target, plan, kernels, threads, tuple(w.name for w in weights), "ops"
+        )
         return Program(linked, lambda n: self._own[n] if n in self._own else self._read(n), threads=self._threads)
 
 

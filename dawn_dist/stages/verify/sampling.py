@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from dawn_dist.plan.binaries import FAULTS, GPU_ALIGNMENT
+from dawn_dist.plan.binaries import FAULTS, GPU_ALIGNMENT, GpuReport
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator.device import Simulator
@@ -40,12 +40,12 @@ class Sampler(Simulator):
         self.sampled: dict[tuple[str, tuple[int, ...]], int] = {}
         """How many blocks ran, for each kernel and its dimensions."""
 
-    def load(self, name: str, binary: bytes = b"") -> object:
+    def load(self, name: str, binary: bytes = b"", report: GpuReport | None = None) -> object:
         super().load(name, binary)
         return name
 
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
-        self.submit(partial(self._run, str(function), blocks, threads, tuple(arguments)))
+        self._run(str(function), blocks, threads, tuple(arguments))
 
     def _run(self, name: str, blocks: int, threads: int, arguments: tuple[int, ...]) -> None:
         kernel = host_kernels.read(self._linalg[name])

@@ -8,4 +8,5 @@ from dawn_dist.targets.gpu.backend import GpuBackend
 
 
 def create(target: Target) -> GpuBackend:
-    return GpuBackend(chips.of(target), Nvidia(), codegen.generate, codegen.assemble)
+    chip = chips.of(target)
+    return GpuBackend(chip, Nvidia(chip), codegen.generate, codegen.assemble)

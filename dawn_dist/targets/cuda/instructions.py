@@ -8,6 +8,8 @@ from torch_mlir import ir
 from dawn_dist.ir import builder, elements
 from dawn_dist.ir.builder import Pointer, Value, create, integer_attribute
 from dawn_dist.ir.steps import module_passes
+from dawn_dist.targets.cuda.wgmma import Wgmma
+from dawn_dist.targets.gpu.chips import Chip, Feature
 from dawn_dist.targets.gpu.units import WIDEST, Place
 from dawn_dist.targets.gpu.vendor import numbering
 
@@ -33,9 +35,7 @@ class TensorCore:
         return [(lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8)]
 
     def read(self, start: Pointer) -> Value:
-        place = [start.raw, builder.index(start.offset).raw]
-        options = {"transpose": ir.BoolAttr.get(False), "numTiles": integer_attribute(4, "i32")}
-        return Value(create("nvgpu.ldmatrix", place, [_pairs(4, self.operand)], **options).result, self.operand, 8)
+        return _load_matrices(start, transposed=False)
 
     def multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
         shape = ir.ArrayAttr.get([integer_attribute(size) for size in (16, 8, 16)])
@@ -51,6 +51,26 @@ class TensorCore:
     def places(self, lane: Value) -> Sequence[Place]:
         row, column = lane // 4, lane % 4 * 2
         return [(row + down, column + (half + next_)) for half in (0, 8) for down in (0, 8) for next_ in (0, 1)]
+
+
+class TensorCoreSoftmax:
+    row_of: Sequence[int] = (0, 0, 1, 1) * 2
+    lanes_of_a_row = 4
+
+    def as_left(self, fragment: Value) -> Value:
+        return Value(_reshaped(fragment.raw, _pairs(4, fragment.element)), fragment.element, 8)
+
+    def read_transposed(self, start: Pointer) -> Value:
+        return _load_matrices(start, transposed=True)
+
+    def exp2(self, power: Value) -> Value:
+        return builder.apply("nvvm.ex2", power, ftz=ir.BoolAttr.get(True))
+
+
+def _load_matrices(start: Pointer, *, transposed: bool) -> Value:
+    place = [start.raw, builder.index(start.offset).raw]
+    options = {"transpose": ir.BoolAttr.get(transposed), "numTiles": integer_attribute(4, "i32")}
+    return Value(create("nvgpu.ldmatrix", place, [_pairs(4, start.element)], **options).result, start.element, 8)
 
 
 def _pairs(count: int, element: str) -> ir.Type:
@@ -92,10 +112,14 @@ class CpAsync:
 
 class Nvidia:
     copies = CpAsync()
+    register_softmax = TensorCoreSoftmax()
     steps = module_passes("convert-nvgpu-to-nvvm")
     # With line tables proper, ptxas would compile for debugging.
     lines = "DebugDirectivesOnly"
     convention = "ptx_kernelcc"
+
+    def __init__(self, chip: Chip) -> None:
+        self.warpgroup = Wgmma() if Feature.WGMMA in chip.features else None
 
     def thread(self, count: int) -> ir.Value:
         return numbering("nvvm.read.ptx.sreg.tid.x", count)

@@ -4,27 +4,32 @@ A block goes through the sum one tile of each operand at a time. While it multip
 to shared memory. At the end the sums pass through shared memory too, so that the epilogue's accesses coalesce.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import reduce
 
 from dawn_dist.ir import builder, elements, indexing, modules
 from dawn_dist.ir.builder import Operand, Value
 from dawn_dist.ir.evaluation import Lanes, Scope
-from dawn_dist.ir.indexing import estimate
 from dawn_dist.ir.nests import Contraction, Nest
 from dawn_dist.plan import shapes
+from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.targets.gpu import tiles
 from dawn_dist.targets.gpu.chips import Chip
 from dawn_dist.targets.gpu.frame import GpuFrame, Region, unit_for, vector_width
-from dawn_dist.targets.gpu.products import BlockProduct
+from dawn_dist.targets.gpu.products import BlockProduct, WarpgroupProduct
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
-from dawn_dist.targets.gpu.tiles import Tile
+from dawn_dist.targets.gpu.tiles import Arrangement, Problem, Tile
 from dawn_dist.targets.gpu.units import WIDEST, Unit
 from dawn_dist.targets.gpu.vendor import Vendor
 
 _FEWEST = 8
 """With fewer rows or columns, a product is bound by memory, and a reduction reads that better."""
+_IN_FLIGHT = 4
+"""Vectors of the epilogue that a thread computes before it stores any, so that their loads overlap."""
 _GROUP = 8
 """Blocks are numbered down this many rows of tiles at a time, so those that run together share their operands."""
 
@@ -37,6 +42,7 @@ class Blocking:
     right: Matrix
     unit: Unit
     tile: Tile
+    arrangement: Arrangement
 
 
 def plan(nest: Nest, chip: Chip, vendor: Vendor, options: Mapping[str, str]) -> Blocking | None:
@@ -46,29 +52,29 @@ def plan(nest: Nest, chip: Chip, vendor: Vendor, options: Mapping[str, str]) -> 
     rows = {loop: extent for loop, extent in nest.loops.items() if loop not in product.right.symbols}
     columns = {loop: nest.loops[loop] for loop in product.columns}
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows | columns}
-    height, width, count = (estimate(shapes.product(loops.values())) for loops in (rows, columns, batch))
-    if min(height, width) < _FEWEST:
+    problem = Problem.of(_count(rows), _count(columns), _count(product.sum.loops), _count(batch), chip)
+    if min(problem.rows, problem.columns) < _FEWEST:
         return None
     unit = unit_for([product.left.element, product.right.element], chip, vendor)
-    tile = (
-        tiles.parse(options["tile"], unit, chip)
-        if "tile" in options
-        else tiles.choose(height, width, count, unit, chip)
-    )
+    tile = tiles.parse(options["tile"], unit, chip) if "tile" in options else tiles.choose(problem, unit, chip)
     left, right = Matrix(product.left, rows, product.sum.loops), Matrix(product.right, columns, product.sum.loops)
-    return Blocking(product, batch, left, right, unit, tile)
+    return Blocking(product, batch, left, right, unit, tile, tiles.arrange(tile, unit, chip, problem))
 
 
 def emit(frame: GpuFrame, nest: Nest, blocking: Blocking) -> None:
-    tile, unit = blocking.tile, blocking.unit
+    tile, unit, arranged, mma = blocking.tile, blocking.unit, blocking.arrangement, frame.vendor.warpgroup
     scope, top, left = _place(frame, nest, blocking)
-    stages = tile.stages(unit, frame.chip, asynchronous=frame.vendor.copies is not None)
-    product = BlockProduct(frame, unit, tile.rows, tile.columns)
-    region = frame.share(max(stages * tile.stage_bytes(unit), _band_bytes(product, tile)))
+    product = (
+        WarpgroupProduct(frame, unit, tile.rows, tile.columns, mma)
+        if mma and arranged.by_warpgroups
+        else BlockProduct(frame, unit, tile.rows, tile.columns, arranged.slices)
+    )
+    region = frame.share(max(arranged.stages * tile.stage_bytes(unit), _band_bytes(product, tile)), product.alignment)
     with modules.location_of(blocking.product.sum.origins):
-        sums = _multiply(frame, scope, blocking, product, region, stages, (top, left))
+        sums = _multiply(frame, scope, blocking, product, region, (top, left))
     _finish(frame, scope, nest, blocking, product, region, sums, (top, left))
-    frame.describe(f"{tile} tiles in {stages} stages, with {unit.name}")
+    sliced = f" and {arranged.slices} slices" * (arranged.slices > 1)
+    frame.describe(f"{tile} tiles in {arranged.stages} stages{sliced}, with {product.name}")
     frame.state_tile(tile, tile.smaller())
 
 
@@ -80,7 +86,7 @@ def _place(frame: GpuFrame, nest: Nest, blocking: Blocking) -> tuple[Scope, Valu
     while down % group != 0:
         group //= 2
     grid = [*blocking.batch.values(), down // group, across, group]
-    *batch, outer, column, inner = frame.launch(tile.threads(blocking.unit, frame.chip), grid)
+    *batch, outer, column, inner = frame.launch(blocking.arrangement.warps * frame.chip.warp, grid)
     scope = frame.scope(nest.extents).bind(dict(zip(blocking.batch, batch, strict=True)))
     return scope, (outer * group + inner) * tile.rows, column * tile.columns
 
@@ -91,13 +97,14 @@ def _multiply(
     blocking: Blocking,
     product: BlockProduct,
     region: Region,
-    stages: int,
     corner: tuple[Value, Value],
 ) -> list[Value]:
-    tile, copies = blocking.tile, frame.vendor.copies
+    tile, copies, arranged = blocking.tile, frame.vendor.copies, blocking.arrangement
+    stages, ahead = arranged.stages, arranged.stages - 1 - arranged.lag
     left = SharedTile(region.view(blocking.unit.operand), tile.rows, tile.depth)
     right = SharedTile(left.start + tile.rows * tile.depth, tile.columns, tile.depth)
-    stagers = Stager(frame, scope, blocking.left, left), Stager(frame, scope, blocking.right, right)
+    # Asynchronous copies bypass the L1, so repeats of the last row would all queue at one place in the L2.
+    stagers = [Stager(frame, scope, *pair, bool(copies)) for pair in ((blocking.left, left), (blocking.right, right))]
 
     def stage(step: Operand) -> Value:
         return builder.index(step) % stages * ((tile.rows + tile.columns) * tile.depth)
@@ -120,22 +127,28 @@ def _multiply(
 
     def body(step: Value, sums: list[Value]) -> list[Value]:
         if copies:
-            copies.wait(stages - 2)
-        # This step's tiles have arrived, and no thread still reads the last step's, whose place is now refilled.
+            copies.wait(ahead - 1)
+        product.publish()
+        # This step's tiles have arrived, and no thread still reads those whose place is now refilled.
         frame.vendor.barrier()
-        finish = fetch(step + (stages - 1))
+        if isinstance(product, WarpgroupProduct):
+            sums = product.accumulate(sums, left + stage(step), right + stage(step))
+            fetch(step + ahead)()
+            product.mma.wait(arranged.lag)
+            return sums
+        finish = fetch(step + ahead)
         frame.vendor.keep_order()
         sums = product.accumulate(sums, left + stage(step), right + stage(step))
         frame.vendor.keep_order()
         finish()
         return sums
 
-    with builder.loop(0, stages - 1) as early:
+    with builder.loop(0, ahead) as early:
         fetch(early)()
     sums = builder.fold(0, frame.size(ceildiv(_count(blocking.left.depth), tile.depth)), 1, product.zeros(), body)
     if copies:
         copies.wait(0)
-    return sums
+    return product.finish(sums)
 
 
 def _finish(
@@ -154,32 +167,70 @@ def _finish(
     height, stride, handed = bands * unit.size, tile.columns + unit.padding, region.view(unit.sum)
     inner, extent = list(blocking.right.rows.items())[-1]
     width = min(vector_width(extent, nest.value.element), 2 * WIDEST // elements.itemsize(unit.sum))
+    slice_size = product.warps_down * height * stride
     listed = list(product.each(sums))
+
+    def apply_epilogue(turn: Value, vector: Value) -> Callable[[], None]:
+        """Gives what stores the result. Beyond the matrix it stays in bounds, and stores nothing."""
+        line, rows, columns = vector // (tile.columns // width), blocking.left.rows, blocking.right.rows
+        row = corner[0] + line // height * product.height + turn * height + line % height
+        column = corner[1] + vector % (tile.columns // width) * width
+        row, has_row = _clamped(frame, row, _count(rows), tile.rows, 1)
+        column, has_column = _clamped(frame, column, _count(columns), tile.columns, width)
+        indices = scope.unravel(rows, row) | scope.unravel(columns, column)
+        exists = builder.every(has_row, has_column)
+        inside = replace(scope, kernel=_Excused(frame, ~exists) if exists else frame)
+        inside = inside.bind(indices, Lanes(inner, width) if width > 1 else None)
+        parts = (handed + line * stride + (column - corner[1]) + n * slice_size for n in range(product.slices))
+        summed = reduce(operator.add, (part.load(width if width > 1 else None) for part in parts))
+        inside.known[total] = summed.to_float(total.element)
+        value = inside.value(nest.value)
+
+        def store() -> None:
+            with builder.when(exists) if exists else nullcontext():
+                inside.store(frame.writes[0], nest.address, value)
+
+        return store
 
     with builder.loop(0, product.bands // bands) as turn:
         frame.vendor.barrier()
         for first in range(0, product.bands, bands):
             with builder.when(turn.equals(first // bands)), modules.location_of(total.origins):
                 for each in (each for each in listed if first <= each.band < first + bands):
-                    row = product.warp_row * height + each.row
-                    (handed + row * stride + each.column + (each.band - first) * unit.size * stride).store(each.value)
+                    place = handed + product.slice * slice_size + (product.warp_row * height + each.row) * stride
+                    (place + each.column + (each.band - first) * unit.size * stride).store(each.value)
         frame.vendor.barrier()
-        with builder.loop(frame.thread, product.warps_down * height * tile.columns // width, frame.threads) as vector:
-            line, offset = vector // (tile.columns // width), vector % (tile.columns // width) * width
-            row = corner[0] + line // height * product.height + turn * height + line % height
-            column = corner[1] + offset
-            rows, columns = blocking.left.rows, blocking.right.rows
-            with builder.when(row.within(frame.size(_count(rows))) & column.within(frame.size(_count(columns)))):
-                indices = scope.unravel(rows, row) | scope.unravel(columns, column)
-                inside = scope.bind(indices, Lanes(inner, width) if width > 1 else None)
-                value = (handed + line * stride + offset).load(width if width > 1 else None)
-                inside.known[total] = value.to_float(total.element)
-                inside.store(frame.writes[0], nest.address, inside.value(nest.value))
+        vectors = product.warps_down * height * tile.columns // width
+        together = max(1, min(_IN_FLIGHT, vectors // frame.threads))
+        with builder.loop(frame.thread, vectors, together * frame.threads) as vector:
+            for store in [apply_epilogue(turn, vector + number * frame.threads) for number in range(together)]:
+                store()
+
+
+class _Excused:
+    """The frame, with no fault for what a thread computes beyond the matrix."""
+
+    def __init__(self, frame: GpuFrame, is_beyond: Value) -> None:
+        self._frame, self._is_beyond = frame, is_beyond
+        self.reads, self.shuffles_pairs = frame.reads, frame.shuffles_pairs
+
+    def reduction_width(self, extent: Size) -> int | None:
+        return self._frame.reduction_width(extent)
+
+    def check(self, holds: Value, fault: Fault) -> None:
+        self._frame.check(holds | self._is_beyond, fault)
+
+
+def _clamped(frame: GpuFrame, index: Value, count: Size, side: int, width: int) -> tuple[Value, Value | None]:
+    """The nearest index that exists, and whether that is this one. None where tiles of `side` leave no edge."""
+    if count % side == 0:
+        return index, None
+    return builder.minimum(index, frame.size(count - width)), index.within(frame.size(count))
 
 
 def _band_bytes(product: BlockProduct, tile: Tile) -> int:
     unit = product.unit
-    return product.warps_down * unit.size * (tile.columns + unit.padding) * elements.itemsize(unit.sum)
+    return product.slices * product.warps_down * unit.size * (tile.columns + unit.padding) * elements.itemsize(unit.sum)
 
 
 def _count(loops: indexing.Extents) -> Size:

@@ -63,12 +63,14 @@ class GpuFrame(Frame):
     def launch_groups(self, count: Size, size: int = 1) -> Value:
         """Starts `count` groups of `size` threads, and some more to fill the last block. Gives this group's number."""
         threads = max(size, THREADS)
+        if size > self.chip.warp:
+            threads = size  # It combines through shared memory, which is the whole block's.
         while threads > max(size, self.chip.warp) and threads // 2 >= indexing.estimate(count) * size:
             threads //= 2
         (block,) = self.launch(threads, [ceildiv(count, threads // size)])
         return block * (threads // size) + self.thread // size
 
-    def reduction_width(self, extent: Size) -> None:
+    def reduction_width(self, extent: Size) -> int | None:
         return None
 
     def share_out(self, count: Size, work: int) -> tuple[Value, Value]:
@@ -81,9 +83,11 @@ class GpuFrame(Frame):
         generic = create("memref.memory_space_cast", [self._scratch], [Pointer.type_for("i8")]).result
         return create("memref.view", [generic, offset.raw, *dynamic_sizes], [kind]).result
 
-    def share(self, nbytes: int) -> Region:
+    def share(self, nbytes: int, alignment: int = WIDEST) -> Region:
         if (total := nbytes + sum(region.nbytes for region in self._regions)) > self.chip.block_shared:
             raise StageError(f"it needs {total} bytes of shared memory, and a block may have {self.chip.block_shared}")
+        if (static := total - max([nbytes, *(region.nbytes for region in self._regions)])) > self.chip.static_shared:
+            raise StageError(f"it needs {static} bytes of static shared memory, and may have {self.chip.static_shared}")
         kind = ir.MemRefType.get([nbytes], builder.type_of("i8"), memory_space=builder.integer_attribute(SHARED))
         name = f"shared{len(self._regions)}"
         with ir.InsertionPoint(self.function):
@@ -93,7 +97,7 @@ class GpuFrame(Frame):
                 sym_visibility=ir.StringAttr.get("private"),
                 type=ir.TypeAttr.get(kind),
                 initial_value=ir.UnitAttr.get(),
-                alignment=builder.integer_attribute(WIDEST),
+                alignment=builder.integer_attribute(alignment),
             )
         found = ir.Operation.create("memref.get_global", [kind], attributes={"name": ir.FlatSymbolRefAttr.get(name)})
         self._regions.append(Region(found.result, nbytes))

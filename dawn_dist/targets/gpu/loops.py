@@ -19,6 +19,8 @@ from dawn_dist.plan import shapes
 from dawn_dist.targets.gpu.frame import THREADS, GpuFrame, vector_width
 
 _SHORTEST_SHARED_ROW = 16
+_FEW_ROWS = 4
+"""For each multiprocessor."""
 _STEPS_OF_A_WARP = 16
 """A row that would take one warp more steps than this gets a whole block."""
 
@@ -69,7 +71,9 @@ def _group_size(frame: GpuFrame, nest: Nest, rows: indexing.Extents) -> int:
     vectors = length // width_along(nest, longest.loops)
     if vectors > frame.chip.warp * _STEPS_OF_A_WARP:
         return THREADS
-    return min(frame.chip.warp, 1 << (vectors - 1).bit_length())
+    # Few rows wait on the latency of each step, and on nothing else.
+    are_few = count <= frame.chip.multiprocessors * _FEW_ROWS
+    return min(THREADS if are_few else frame.chip.warp, 1 << (vectors - 1).bit_length())
 
 
 def width_along(nest: Nest, loops: indexing.Extents) -> int:

@@ -11,6 +11,7 @@ from dawn_dist.ir.tensors import Padded
 from dawn_dist.plan import shapes
 from dawn_dist.targets.gpu.frame import GpuFrame, vector_width
 from dawn_dist.targets.gpu.units import WIDEST
+from dawn_dist.targets.gpu.vendor import SharedMatrix
 
 _BANK_PIECES = 8
 """The banks of shared memory span 128 bytes: this many of the widest accesses."""
@@ -21,8 +22,9 @@ _NARROWEST_COPY = 4
 class SharedTile:
     """`rows` runs of `depth` elements, both powers of two.
 
-    A row's 16-byte pieces are permuted by its number, so that the same piece of any eight adjacent rows lies in
-    different banks. Rows eight apart are permuted alike.
+    A row's 16-byte pieces are swizzled by its number, so that the same piece of any eight adjacent rows lies in
+    different banks. Rows eight apart are swizzled alike. A tile that is deeper than the banks are wide is cut into
+    panels that are not, one after the other. This is the layout that `wgmma` reads.
     """
 
     start: Pointer
@@ -32,11 +34,30 @@ class SharedTile:
     def __add__(self, offset: Operand) -> "SharedTile":
         return replace(self, start=self.start + offset)
 
+    @property
+    def pitch(self) -> int:
+        """Elements from one row to the next."""
+        return min(self.depth, _BANK_PIECES * self._piece)
+
+    @property
+    def _piece(self) -> int:
+        return WIDEST // elements.itemsize(self.start.element)
+
     def at(self, row: Value, k: Operand) -> Pointer:
-        piece = WIDEST // elements.itemsize(self.start.element)
-        pieces = min(self.depth // piece, _BANK_PIECES)
+        pieces = self.pitch // self._piece
         twist = row // (_BANK_PIECES // pieces) % pieces
-        return self.start + row * self.depth + ((twist * piece) ^ k)
+        panel, k = self._split(k)
+        return self.start + row * self.pitch + ((twist * self._piece) ^ k) + panel
+
+    def matrix(self, row: Operand, k: int, *, transposed: bool = False) -> SharedMatrix:
+        """For an instruction that swizzles addresses itself."""
+        panel, within = self._split(k)
+        start = self.start + row * self.pitch + (panel + within)
+        return SharedMatrix(start, self.pitch, self.rows * self.pitch, transposed)
+
+    def _split(self, k: Operand) -> tuple[Operand, Operand]:
+        """Where the panel of `k` starts, and its place in a row of that."""
+        return (0, k) if self.depth == self.pitch else (k // self.pitch * (self.rows * self.pitch), k % self.pitch)
 
 
 @dataclass(frozen=True)
@@ -49,9 +70,12 @@ class Matrix:
 
 
 class Stager:
-    """Copies tiles of a matrix. Beyond its last row comes that row again, and beyond its depth come zeros."""
+    """Copies tiles of a matrix. Beyond its depth come zeros, and beyond its last row that row again, or zeros too."""
 
-    def __init__(self, frame: GpuFrame, scope: Scope, matrix: Matrix, like: SharedTile) -> None:
+    def __init__(
+        self, frame: GpuFrame, scope: Scope, matrix: Matrix, like: SharedTile, zeros_below: bool = False
+    ) -> None:
+        self.zeros_below = zeros_below
         self.frame, self.scope, self.matrix, self.like = frame, scope, matrix, like
         load = matrix.load
         self.address = tensors.address(load)
@@ -82,10 +106,12 @@ class Stager:
     def _copy(self, target: Pointer, row: Value, k: Value, may_end: bool) -> list[Callable[[], None]]:
         matrix, scope = self.matrix, self.scope
         height, depth = (shapes.product(loops.values()) for loops in (matrix.rows, matrix.depth))
-        if height % self.like.rows != 0:
+        present = k.within(scope.size(depth)) if may_end else None
+        if height % self.like.rows != 0 and self.zeros_below:
+            present = builder.every(present, row.within(scope.size(height)))
+        elif height % self.like.rows != 0:
             row = builder.minimum(row, scope.size(height - 1))
         scope = scope.bind(scope.unravel(matrix.rows, row) | scope.unravel(matrix.depth, k))
-        present = k.within(scope.size(depth)) if may_end else None
         wanted = builder.every(present, *scope.inside(matrix.load))
         offset = scope.size(self.address)
         # A thread with nothing to read is given the operand's first element, which is always there.

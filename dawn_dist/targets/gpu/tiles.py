@@ -2,13 +2,14 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import elements
-from dawn_dist.plan.shapes import ceildiv
-from dawn_dist.targets.gpu.chips import Chip
+from dawn_dist.ir.indexing import estimate
+from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.targets.gpu.chips import Chip, Feature
 from dawn_dist.targets.gpu.units import WIDEST, MultiplyAdds, Unit
 
 _CHOICES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32))
@@ -17,6 +18,22 @@ _ROW_BYTES = 64
 _SMALLEST = 32
 _FEWEST_WARPS, _MOST_WARPS = 4, 8
 _MOST_STAGES = 4
+
+_HOPPER_DEPTHS = {
+    2: {(128, 256): 64, (128, 128): 64, (128, 64): 64, (64, 64): 64, (64, 32): 64, (32, 32): 128},
+    4: {(128, 128): 16, (128, 64): 16, (32, 64): 128, (32, 32): 128},
+    8: dict.fromkeys(_CHOICES, 8),
+}
+"""By the bytes of an element, the shapes that were fastest on an H100 for some product, and their depths."""
+_HOPPER_DYNAMIC_ROWS = 512
+"""Its large tiles are several times too slow for a short input, and its medium ones still good for a long one."""
+BAND = 16
+"""Rows of a warp that takes a tile's whole width."""
+WIDEST_BAND = 256
+"""Columns of one `wgmma`, whose sums take half of a thread's registers."""
+_MOST_HOPPER_STAGES = 8
+_SLICED_WORDS = 64 * 32
+"""Sums of the largest tile that one warp takes whole, with a slice of its depth."""
 
 
 @dataclass(frozen=True)
@@ -37,34 +54,96 @@ class Tile:
     def stage_bytes(self, unit: Unit) -> int:
         return (self.rows + self.columns) * self.depth * elements.itemsize(unit.operand)
 
-    def threads(self, unit: Unit, chip: Chip) -> int:
-        """Few, since a larger share of the tile reads less for each product, unless the sums would not fit."""
-        registers = self.rows * self.columns * elements.itemsize(unit.sum) // 4 // (_FEWEST_WARPS * chip.warp)
-        # Multiply-adds also keep a whole row and column of operands in registers.
-        most = 64 if isinstance(unit, MultiplyAdds) else 128
-        return (_FEWEST_WARPS if registers <= most else _MOST_WARPS) * chip.warp
 
-    def stages(self, unit: Unit, chip: Chip, *, asynchronous: bool) -> int:
-        """Tiles in shared memory at once. Registers can hold only one on its way."""
-        return min(_MOST_STAGES if asynchronous else 2, chip.block_shared // self.stage_bytes(unit))
+class Problem(NamedTuple):
+    """A contraction's sizes, with estimates for those that are dynamic."""
+
+    rows: int
+    columns: int
+    depth: int
+    batch: int
+
+    @staticmethod
+    def of(rows: Size, columns: Size, depth: Size, batch: Size, chip: Chip) -> "Problem":
+        problem = Problem(*map(estimate, (rows, columns, depth, batch)))
+        if Feature.WGMMA in chip.features and not isinstance(rows, int):
+            return problem._replace(rows=min(problem.rows, _HOPPER_DYNAMIC_ROWS))
+        return problem
+
+    def waves(self, tile: Tile, chip: Chip) -> int:
+        """Blocks for the busiest multiprocessor."""
+        blocks = self.batch * ceildiv(self.rows, tile.rows) * ceildiv(self.columns, tile.columns)
+        return ceildiv(blocks, chip.multiprocessors)
 
 
-def choose(rows: int, columns: int, batch: int, unit: Unit, chip: Chip) -> Tile:
+@dataclass(frozen=True)
+class Arrangement:
+    """How a block works on its tile."""
+
+    warps: int
+    stages: int
+    """Tiles in shared memory at once."""
+    slices: int = 1
+    """Parts of the tile's depth, each of which has warps of its own."""
+    by_warpgroups: bool = False
+    lag: int = 0
+    """Steps whose multiplications may still run while the next begins."""
+
+
+def arrange(tile: Tile, unit: Unit, chip: Chip, problem: Problem) -> Arrangement:
+    """Few warps, since a larger share of the tile reads less for each product, unless the sums would not fit."""
+    words, stage = tile.rows * tile.columns * elements.itemsize(unit.sum) // 4, tile.stage_bytes(unit)
+    # Multiply-adds also keep a whole row and column of operands in registers.
+    most = (64 if isinstance(unit, MultiplyAdds) else 128) * chip.warp
+    warps = _FEWEST_WARPS if words <= most * _FEWEST_WARPS else _MOST_WARPS
+    if Feature.WGMMA not in chip.features:
+        # Registers can hold only one tile on its way.
+        deepest = _MOST_STAGES if Feature.ASYNCHRONOUS_COPIES in chip.features else 2
+        return Arrangement(warps, min(deepest, chip.block_shared // stage))
+    # Two blocks share a multiprocessor, unless that leaves few stages and the launch has no second block for it.
+    half = chip.shared // 2 - 1024
+    shares = half // stage > (2 if problem.waves(tile, chip) > 1 else 4)
+    stages = min(_MOST_HOPPER_STAGES, (half if shares else chip.block_shared) // stage)
+    stages = min(stages if unit.operand in elements.HALVES else 3, stages, ceildiv(problem.depth, tile.depth) + 2)
+    if unit.operand in elements.HALVES and 64 <= tile.rows <= 256 and tile.columns <= WIDEST_BAND and words <= 1 << 15:
+        return Arrangement(tile.rows // BAND, stages, by_warpgroups=True, lag=int(stages > 3))
+    slices = min(_MOST_WARPS, tile.depth * elements.itemsize(unit.operand) // _ROW_BYTES)
+    if words <= _SLICED_WORDS and slices > 1:
+        return Arrangement(max(_FEWEST_WARPS, slices), stages, slices)
+    return Arrangement(warps, stages)
+
+
+def choose(problem: Problem, unit: Unit, chip: Chip) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
+    is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(unit.operand)
+    is_arithmetic_bound = is_hopper and isinstance(unit, MultiplyAdds)
 
     def time(tile: Tile) -> float:
-        blocks = batch * ceildiv(rows, tile.rows) * ceildiv(columns, tile.columns)
-        # Copying a row or column of a tile takes about as long as 64 of its products.
-        return ceildiv(blocks, chip.multiprocessors) * (tile.rows * tile.columns + 64 * (tile.rows + tile.columns))
+        # Copying a row or column of a tile takes about as long as so many of its products.
+        copying = 8 if is_arithmetic_bound else 64
+        return problem.waves(tile, chip) * (tile.rows * tile.columns + copying * (tile.rows + tile.columns))
 
-    depth = _ROW_BYTES // elements.itemsize(unit.operand)
-    return min((Tile(*sides, depth) for sides in _CHOICES), key=time)
+    tile = min((Tile(*sides, depth) for sides, depth in _depths(unit, chip).items()), key=time)
+    if is_arithmetic_bound and tile.depth > shallowest and problem.waves(tile, chip) > 1:
+        tile = replace(tile, depth=tile.depth // 2)  # With half the slices, several blocks fit a multiprocessor.
+    # A deep tile that the sum fills only in part would multiply zeros.
+    while tile.depth > shallowest and -problem.depth % tile.depth > problem.depth // 8:
+        tile = replace(tile, depth=tile.depth // 2)
+    return tile
+
+
+def _depths(unit: Unit, chip: Chip) -> dict[tuple[int, int], int]:
+    """The usual shapes, each with its usual depth."""
+    itemsize = elements.itemsize(unit.operand)
+    return (
+        _HOPPER_DEPTHS[itemsize] if Feature.WGMMA in chip.features else dict.fromkeys(_CHOICES, _ROW_BYTES // itemsize)
+    )
 
 
 def fitting(rows: int, columns: int, unit: Unit, chip: Chip) -> list[Tile]:
     """The usual shapes at half, once and twice the usual depth, without those that are twice the matrix's size."""
-    usual, found = _ROW_BYTES // elements.itemsize(unit.operand), []
-    for (height, width), depth in product(_CHOICES, (usual // 2, usual, usual * 2)):
+    found, usual = [], _depths(unit, chip).items()
+    for height, width, depth in ((*sides, n) for sides, one in usual for n in (one // 2, one, one * 2)):
         if (height == _SMALLEST or height // 2 < rows) and (width == _SMALLEST or width // 2 < columns):
             with suppress(StageError):
                 found.append(parse(str(Tile(height, width, depth)), unit, chip))
@@ -86,8 +165,9 @@ def parse(text: str, unit: Unit, chip: Chip) -> Tile:
         raise StageError(
             f"the tile {tile} is too small; for {unit.operand} the least is {Tile(_SMALLEST, _SMALLEST, shallowest)}"
         )
-    if min(tile.rows, tile.columns) * tile.depth < tile.threads(unit, chip):
-        raise StageError(f"the tile {tile} is too narrow for its {tile.threads(unit, chip)} threads; make it deeper")
+    threads = arrange(tile, unit, chip, Problem(tile.rows, tile.columns, tile.depth, 1)).warps * chip.warp
+    if min(tile.rows, tile.columns) * tile.depth < threads:
+        raise StageError(f"the tile {tile} is too narrow for its {threads} threads; make it deeper")
     if (needed := 2 * tile.stage_bytes(unit)) > chip.block_shared:
         raise StageError(
             f"the tile {tile} needs {needed} bytes of shared memory, and a block may have {chip.block_shared}"

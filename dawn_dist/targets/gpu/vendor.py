@@ -1,7 +1,7 @@
 """All that the shared schedules need to know of one vendor's instructions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch_mlir import ir
 
@@ -23,7 +23,67 @@ class AsynchronousCopies(Protocol):
         """Until only this thread's latest `pending` groups can be unfinished."""
 
 
+class SharedMatrix(NamedTuple):
+    """An operand in a swizzled tile. Distances count elements."""
+
+    start: Pointer
+    pitch: int
+    panel: int
+    transposed: bool = False
+    """The terms of its sums go down the tile's rows."""
+
+
+class RegisterSoftmax(Protocol):
+    """What a softmax between two products needs, where the matrix unit's sums lie as its left operand must."""
+
+    row_of: Sequence[int]
+    """For each of a lane's sums of a fragment, which of that lane's rows it is in."""
+    lanes_of_a_row: int
+
+    def as_left(self, fragment: Value) -> Value: ...
+
+    def read_transposed(self, start: Pointer) -> Value:
+        """A right operand whose terms go down a tile's rows. A lane gives the place that it would for a left one."""
+
+    def exp2(self, power: Value) -> Value:
+        """The hardware's, in float32: good to a few steps, and 0 in the place of a subnormal result."""
+
+
+class WarpgroupMma(Protocol):
+    """Several warps multiply together and asynchronously, straight from shared memory.
+
+    A warp's sums are one band of the matrix unit's fragments, and lie in its registers as those do.
+    """
+
+    name: str
+    warps: int
+    rows: int
+    depth: int
+    alignment: int
+    """Of a tile, whose swizzle follows its address."""
+
+    def publish(self) -> None:
+        """Lets the multiplications after the next barrier see what this thread has put in shared memory."""
+
+    def start(
+        self, sums: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]
+    ) -> list[Value]:
+        """One group, which adds the product of each pair. A left operand may be a fragment in registers."""
+
+    def wait(self, pending: int) -> None:
+        """Until only the latest `pending` groups can be unfinished."""
+
+    def finish(self, sums: Sequence[Value]) -> list[Value]:
+        """Waits for every group. Nothing but `start` may use the sums before that."""
+
+
 class Vendor(Protocol):
+    @property
+    def register_softmax(self) -> RegisterSoftmax | None: ...
+
+    @property
+    def warpgroup(self) -> WarpgroupMma | None: ...
+
     @property
     def copies(self) -> AsynchronousCopies | None: ...
 

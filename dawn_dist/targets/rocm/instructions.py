@@ -50,7 +50,7 @@ class MatrixCore:
 
 
 class Amd:
-    copies = None
+    copies = register_softmax = warpgroup = None
     lines = "LineTablesOnly"
     convention = "amdgpu_kernelcc"
 

@@ -5,12 +5,13 @@ unsigned int, `b` an unsigned char, and `z` and `l` are unsigned and signed numb
 """
 
 import ctypes
+import struct
 import threading
 from ctypes import c_double, c_float, c_int, c_void_p
 
 import numpy as np
 
-from tests.runtime.standin.machine import NO_DEVICE, NOT_FOUND, RefusedError, Stream, Work, host
+from tests.runtime.standin.machine import NO_DEVICE, NOT_FOUND, Event, Graph, RefusedError, Stream, Work, host
 
 INVALID_DEVICE = 101
 EXPLANATION = ctypes.create_string_buffer(b"as the stand-in was told to")
@@ -72,21 +73,31 @@ class Interface(threading.local):
         self.machine.begin_capture(stream, self.device)
 
     def end_capture(self, stream, out):
-        works = self.machine.end_capture(stream, self.device)
-        put(out, c_void_p, self.machine.create("graph", self.device, works))
+        graph, last = Graph(), []
+        for work in self.machine.end_capture(stream, self.device):
+            last = [graph.add(work, last)]
+        put(out, c_void_p, self.machine.create("graph", self.device, graph))
 
     def instantiate(self, out, graph, flags):
         assert flags == 0
-        works = self.machine.get("graph", graph, self.device)
+        works = self.machine.get("graph", graph, self.device).in_order(self.machine.reorders)
         put(out, c_void_p, self.machine.create("executable graph", self.device, works))
 
     def create_event(self, out, flags):
-        assert flags == 0, "an event that may not be timed"
-        put(out, c_void_p, self.machine.create("event", self.device, []))
+        assert flags in (0, 2)
+        put(out, c_void_p, self.machine.create("event", self.device, Event(is_timed=not flags)))
+
+    def add_node(self, out, graph, before, count, launch):
+        """`launch` holds what the call to launch a kernel would be given, less the stream."""
+        after = list((c_void_p * count).from_address(before)) if count else []
+        work = self.machine.kernel(self.device, *launch)
+        put(out, c_void_p, self.machine.get("graph", graph, self.device).add(work, after))
 
     def elapsed(self, out, start, end):
-        (begun,), (ended,) = (self.machine.get("event", event, self.device) for event in (start, end))
-        put(out, c_float, ended - begun)
+        begun, ended = (self.machine.get("event", event, self.device) for event in (start, end))
+        assert begun.is_timed
+        assert ended.is_timed
+        put(out, c_float, ended.moment - begun.moment)
 
     def common(self):
         """By role, since most calls differ between the vendors only in name."""
@@ -115,6 +126,9 @@ class Interface(threading.local):
             "LaunchKernel": ("puuuuuuuppp", self.launch),
             "StreamBeginCapture": ("pi", self.begin_capture),
             "StreamEndCapture": ("pp", self.end_capture),
+            "GraphCreate": ("pu", lambda out, _: put(out, c_void_p, machine.create("graph", self.device, Graph()))),
+            "GraphAddKernelNode": ("pppzp", lambda *node: self.add_node(*node[:4], self.read_launch(node[4]))),
+            "StreamWaitEvent": ("ppu", lambda stream, event, _: machine.follow(stream, self.device, event)),
             "GraphInstantiateWithFlags": ("ppz", self.instantiate),
             "GraphDestroy": destroy("graph"),
             "GraphLaunch": ("pp", lambda executable, stream: machine.replay(stream, self.device, executable)),
@@ -163,11 +177,29 @@ class Cuda(Interface):
     def pop(self, out):
         put(out, c_void_p, self.CONTEXT + self.contexts.pop())
 
+    def read_launch(self, address):
+        function, *geometry, shared, parameters, extra = struct.unpack("P7IPP", ctypes.string_at(address, 56))
+        return function, tuple(geometry[:3]), tuple(geometry[3:]), shared, parameters, extra or None
+
+    def allow_shared(self, function, attribute, nbytes):
+        assert attribute == 8
+        self.machine.shared_limits[function] = nbytes
+
+    def add_edges(self, graph, sources, targets, data, count):
+        """Only programmatic ones, which leave the waiting to the later kernel."""
+        assert self.machine.version >= 12030, "this driver has no edge data"
+        assert ctypes.string_at(data, 8 * count) == bytes([1, 0, 1, 0, 0, 0, 0, 0]) * count
+        nodes = self.machine.get("graph", graph, self.device).nodes
+        for source, target in zip(*((c_void_p * count).from_address(at) for at in (sources, targets)), strict=True):
+            nodes[target][1].append(source)
+
     def own(self):
         machine = self.machine
         return {
+            "cuFuncSetAttribute": ("pii", self.allow_shared),
+            "cuGraphAddDependencies": ("ppppz", self.add_edges),
             "cuInit": ("u", self.initialise),
-            "cuDriverGetVersion": ("p", lambda out: put(out, c_int, 13020)),
+            "cuDriverGetVersion": ("p", lambda out: put(out, c_int, machine.version)),
             "cuDeviceGetCount": ("p", self.count),
             "cuDeviceGet": ("pi", lambda out, number: self.chip(number) and put(out, c_int, number)),
             "cuDeviceGetName": ("pii", lambda out, length, number: put_text(out, f"Stand-in {number}"[: length - 1])),
@@ -204,6 +236,10 @@ class Hip(Interface):
     def properties(self, out, number):
         put_text(out + self._ARCHITECTURE, f"{self.chip(number)}:sramecc+:xnack-")
         put_text(out, f"Stand-in {number}")
+
+    def read_launch(self, address):
+        *block, extra, function, x, y, z, parameters, shared = struct.unpack("3IPP3IPI", ctypes.string_at(address, 60))
+        return function, (x, y, z), tuple(block), shared, parameters, extra or None
 
     def take_error(self):
         error, self.last_error = self.last_error, 0

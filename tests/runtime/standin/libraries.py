@@ -26,12 +26,13 @@ _TYPES = {
     "z": ("unsigned long long", ctypes.c_uint64),
     "l": ("long long", ctypes.c_int64),
 }
-# CUDA's bindings find every other function through this one.
+# CUDA's bindings find every other function through this one. Like a driver before 12.8, it lacks the newer timing.
 _LOOK_UP = """
 int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned long long flags, int *outcome) {
     *found = 0;
     for (unsigned i = 0; i < sizeof names / sizeof *names; i++)
         if (!__builtin_strcmp(name, names[i])) *found = table[i];
+    if (version >= 12080 && !__builtin_strcmp(name, "cuEventElapsedTime")) *found = 0;
     if (outcome) *outcome = !*found;
     return 0;
 }

@@ -51,6 +51,33 @@ class Work:
     things: tuple = ()
 
 
+@dataclass
+class Event:
+    is_timed: bool
+    moment: float | None = None
+    stream: int | None = None
+
+
+class Graph:
+    def __init__(self):
+        self.nodes = {}
+        """By handle, each one's work and the handles of those that it follows."""
+
+    def add(self, work, after):
+        assert set(after) <= self.nodes.keys()
+        self.nodes[handle := 8 * (1 + len(self.nodes))] = work, after
+        return handle
+
+    def in_order(self, reordered):
+        """As they were added, or else always the latest that the edges allow."""
+        done = {}
+        while len(done) < len(self.nodes):
+            ready = (h for h, (_, after) in self.nodes.items() if h not in done and all(a in done for a in after))
+            handle = max(ready) if reordered else next(ready)
+            done[handle] = self.nodes[handle][0]
+        return list(done.values())
+
+
 def host(address, nbytes):
     assert address, "a null pointer to the host's memory"
     return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
@@ -64,6 +91,7 @@ class Machine:
         self.breaches, self.calls, self.lock = [], Counter(), threading.RLock()
         self.things, self.blocks, self.starts = {}, {}, []
         self.peak, self.clock, self.fault = 0, 0.0, None
+        self.version, self.reorders, self.shared_limits = 13020, True, {}
         self.issue_ms, self._host_clock = 0.0, 0.0
         """What the host spends on a launch, a graph or an event. The device starts none before it has been issued."""
         self._failures, self._handles, self._next = {}, itertools.count(0x1000, 16), 0x2000_0000_0000
@@ -150,10 +178,16 @@ class Machine:
         assert nbytes > 0, "an empty fill"
         self.submit(stream, device, Work(lambda: self.memory(address, nbytes, device).fill(value), (address,)))
 
-    def launch(self, stream, device, function, grid, block, shared, parameters, extra):
+    def launch(self, stream, device, *launch):
+        work = self.kernel(device, *launch)
+        self._issue(stream, device)
+        self.submit(stream, device, work)
+
+    def kernel(self, device, function, grid, block, shared, parameters, extra):
         module = function - 1
         image = self.get("module", module, device)
-        assert (grid[1:], block, shared, extra) == ((1, 1), (image.threads, 1, 1), 0, None), "the wrong geometry"
+        assert (grid[1:], block, extra) == ((1, 1), (image.threads, 1, 1), None), "the wrong geometry"
+        assert shared == self.shared_limits.get(function, 0), "other dynamic shared memory than the kernel was allowed"
         assert 0 < grid[0] < 1 << 31, f"a grid of {grid[0]} blocks"
         places = (ctypes.c_void_p * image.parameters).from_address(parameters)
         arguments = [ctypes.c_int64.from_address(place).value for place in places]
@@ -162,8 +196,7 @@ class Machine:
             self.get("module", module, device)
             self.clock += image.run(self, device, grid[0], arguments) or 0
 
-        self._issue(stream, device)
-        self.submit(stream, device, Work(run, tuple(arguments), (module,)))
+        return Work(run, tuple(arguments), (module,))
 
     def begin_capture(self, stream, device):
         state = self.get("stream", stream, device)
@@ -182,10 +215,16 @@ class Machine:
             self.submit(stream, device, Work(work.run, work.memory, (*work.things, executable)), capturable=False)
 
     def record(self, stream, device, event):
-        moment = self.get("event", event, device)
-        moment.clear()
+        state = self.get("event", event, device)
+        state.moment, state.stream = None, stream
         self._issue(stream, device)
-        self.submit(stream, device, Work(lambda: moment.append(self.clock), things=(event,)), capturable=False)
+        self.submit(
+            stream, device, Work(lambda: setattr(state, "moment", self.clock), things=(event,)), capturable=False
+        )
+
+    def follow(self, stream, device, event):
+        other = self.get("event", event, device).stream
+        self.submit(stream, device, Work(lambda: self.wait(other, device)), capturable=False)
 
     def wait(self, stream, device):
         state = self.get("stream", stream, device)

@@ -1,0 +1,415 @@
+; Hopper's warpgroup MMA on 16-bit operands, as the PTX ISA describes it. wgmma.py turns its inline PTX into these calls.
+;
+; The first lane of each warp reads the operands and multiplies at once. Until the wait it reads them again after every
+; barrier, so that a write to a tile which the hardware could still be reading is a race.
+
+%Operand = type {
+  i64,                    ; 0 its matrix descriptor
+  i64,                    ; 1 its first row or column
+  i64,                    ; 2 how many of those
+  i64,                    ; 3 whether it is transposed
+  i64                     ; 4 its group
+}
+
+%Products = type {
+  i64,                    ; 0 groups committed
+  i64,                    ; 1 operands recorded
+  i64,                    ; 2 operands waited for
+  [${MAX_COPIES} x %Operand] ; 3 a ring
+}
+
+@products = internal global [32 x %Products] zeroinitializer
+@shared_base = internal global i64 0
+; Whether each thread has written shared memory since its last proxy fence.
+@unpublished = internal global [${MAX_THREADS} x i8] zeroinitializer
+; The latest even and odd epochs that such a thread ended.
+@unpublished_epochs = internal global [2 x i32] zeroinitializer
+; Each has a row for every k. The product has one for every row of the warp.
+@left = internal global [16 x [256 x float]] zeroinitializer, align 64
+@right = internal global [16 x [256 x float]] zeroinitializer, align 64
+@product = internal global [16 x [256 x float]] zeroinitializer, align 64
+
+define internal ptr @own_products() {
+  %thread = load i64, ptr @thread
+  %warp = lshr i64 %thread, 5
+  %products = getelementptr %Products, ptr @products, i64 %warp
+  ret ptr %products
+}
+
+define internal i1 @leads_warp() {
+  %lane = call i32 @lane_id()
+  %leads = icmp eq i32 %lane, 0
+  ret i1 %leads
+}
+
+define internal void @reset_products() {
+begin:
+  call void @note_published(i1 true)
+  %leads = call i1 @leads_warp()
+  br i1 %leads, label %warp, label %done
+warp:
+  %products = call ptr @own_products()
+  call void @llvm.memset(ptr %products, i8 0, i64 24, i1 false)
+  %thread = load i64, ptr @thread
+  %first = icmp eq i64 %thread, 0
+  br i1 %first, label %block, label %done
+block:
+  store [2 x i32] [i32 -1, i32 -1], ptr @unpublished_epochs
+  br label %done
+done:
+  ret void
+}
+
+define internal void @note_published(i1 %published) {
+  %thread = load i64, ptr @thread
+  %place = getelementptr i8, ptr @unpublished, i64 %thread
+  %flag = select i1 %published, i8 0, i8 1
+  store i8 %flag, ptr %place
+  ret void
+}
+
+define void @sim.nvvm.fence.proxy.async.shared_cta() {
+  call void @note_published(i1 true)
+  ret void
+}
+
+define internal ptr @unpublished_epoch(i32 %epoch) {
+  %parity = and i32 %epoch, 1
+  %place = getelementptr i32, ptr @unpublished_epochs, i32 %parity
+  ret ptr %place
+}
+
+define internal void @before_barrier() {
+begin:
+  %thread = load i64, ptr @thread
+  %flag_place = getelementptr i8, ptr @unpublished, i64 %thread
+  %flag = load i8, ptr %flag_place
+  %published = icmp eq i8 %flag, 0
+  br i1 %published, label %done, label %note
+note:
+  %epoch = load i32, ptr @epoch
+  %place = call ptr @unpublished_epoch(i32 %epoch)
+  store i32 %epoch, ptr %place
+  br label %done
+done:
+  ret void
+}
+
+define internal void @after_barrier() {
+begin:
+  %products = call ptr @own_products()
+  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %recorded = load i64, ptr %recorded_place
+  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %waited = load i64, ptr %waited_place
+  %leads = call i1 @leads_warp()
+  br i1 %leads, label %operand, label %done
+operand:
+  %i = phi i64 [ %waited, %begin ], [ %next, %read ]
+  %pending = icmp ult i64 %i, %recorded
+  br i1 %pending, label %read, label %done
+read:
+  %slot = urem i64 %i, ${MAX_COPIES}
+  %place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot
+  %record = load %Operand, ptr %place
+  call void @read_operand(%Operand %record, i1 false, ptr null)
+  %next = add i64 %i, 1
+  br label %operand
+done:
+  ret void
+}
+
+define void @sim.nvvm.wgmma.fence.sync.aligned() {
+  ret void
+}
+
+define void @sim.nvvm.wgmma.commit_group.sync.aligned() {
+  %products = call ptr @own_products()
+  %groups = load i64, ptr %products
+  %leads = call i1 @leads_warp()
+  %step = zext i1 %leads to i64
+  %next = add i64 %groups, %step
+  store i64 %next, ptr %products
+  ret void
+}
+
+define void @sim.nvvm.wgmma.wait_group.sync.aligned(i64 %newest) {
+begin:
+  %products = call ptr @own_products()
+  %groups = load i64, ptr %products
+  %due = call i64 @llvm.usub.sat(i64 %groups, i64 %newest)
+  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %recorded = load i64, ptr %recorded_place
+  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %oldest = load i64, ptr %waited_place
+  %leads = call i1 @leads_warp()
+  br i1 %leads, label %operand, label %done
+operand:
+  %i = phi i64 [ %oldest, %begin ], [ %next, %operand ]
+  store i64 %i, ptr %waited_place
+  %slot = urem i64 %i, ${MAX_COPIES}
+  %group_place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot, i32 4
+  %group = load i64, ptr %group_place
+  %pending = icmp ult i64 %i, %recorded
+  %is_due = icmp ult i64 %group, %due
+  %ends = and i1 %pending, %is_due
+  %next = add i64 %i, 1
+  br i1 %ends, label %operand, label %done
+done:
+  ret void
+}
+
+; Every form starts here, so that the whole warp must take part. A left operand in registers lies as for mma.m16n8k16.
+define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
+  %1 = insertelement <4 x i32> poison, i32 %a01, i32 0
+  %2 = insertelement <4 x i32> %1, i32 %a23, i32 1
+  %3 = insertelement <4 x i32> %2, i32 %a45, i32 2
+  %4 = insertelement <4 x i32> %3, i32 %a67, i32 3
+  %lane = call i32 @lane_id()
+  %mine = getelementptr [16 x i8], ptr @offered, i32 %lane
+  store <4 x i32> %4, ptr %mine
+  call void @stop(ptr @EXCHANGE)
+  ret void
+}
+
+; Adds to the sums in @sim.value. Of each four, the first two are at (g, p) in the next 8 columns, and the others at
+; (g + 8, p). %base has the address bits that a descriptor lacks.
+define void @sim.wgmma.multiply(
+    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats) {
+begin:
+  %g = call i32 @group_id()
+  %p = call i32 @first_of_pair()
+  %leads = call i1 @leads_warp()
+  br i1 %leads, label %lead, label %add
+lead:
+  store i64 %base, ptr @shared_base
+  %epoch = load i32, ptr @epoch
+  %last = sub i32 %epoch, 1
+  %noted_place = call ptr @unpublished_epoch(i32 %last)
+  %noted = load i32, ptr %noted_place
+  %published = icmp ne i32 %noted, %last
+  call void @sim.require(i1 %published, i64 ${NO_PROXY_FENCE}, i64 0, i64 0, i64 0)
+  call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i1 %bfloats, ptr @right)
+  br i1 %in_registers, label %registers, label %shared
+registers:
+  call void @gather_fragment(i1 %bfloats)
+  br label %multiply
+shared:
+  %thread = load i64, ptr @thread
+  %in_group = and i64 %thread, 127
+  %top = lshr i64 %in_group, 1
+  call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i1 %bfloats, ptr @left)
+  br label %multiply
+multiply:
+  call void @multiply_band(i64 %columns)
+  br label %add
+add:
+  %i = phi i64 [ 0, %begin ], [ 0, %multiply ], [ %next, %add ]
+  %pair = trunc i64 %i to i32
+  %half = and i32 %pair, 1
+  %down = shl i32 %half, 3
+  %row = add i32 %g, %down
+  %eighth = lshr i32 %pair, 1
+  %across = shl i32 %eighth, 3
+  %column = add i32 %p, %across
+  %term_place = getelementptr [256 x float], ptr @product, i32 %row, i32 %column
+  %term = load <2 x float>, ptr %term_place
+  %sum_place = getelementptr <2 x float>, ptr @sim.value, i64 %i
+  %sum = load <2 x float>, ptr %sum_place
+  %total = fadd <2 x float> %sum, %term
+  store <2 x float> %total, ptr %sum_place
+  %next = add i64 %i, 1
+  %covered = shl i64 %next, 2
+  %more = icmp ult i64 %covered, %columns
+  br i1 %more, label %add, label %done
+done:
+  ret void
+}
+
+define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i1 %bfloats, ptr %into) {
+  %products = call ptr @own_products()
+  %group = load i64, ptr %products
+  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %recorded = load i64, ptr %recorded_place
+  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %waited = load i64, ptr %waited_place
+  %pending = sub i64 %recorded, %waited
+  %room = icmp ult i64 %pending, ${MAX_COPIES}
+  call void @sim.require(i1 %room, i64 ${TOO_MANY_COPIES}, i64 0, i64 0, i64 0)
+  %1 = insertvalue %Operand poison, i64 %descriptor, 0
+  %2 = insertvalue %Operand %1, i64 %first, 1
+  %3 = insertvalue %Operand %2, i64 %count, 2
+  %4 = insertvalue %Operand %3, i64 %transposed, 3
+  %record = insertvalue %Operand %4, i64 %group, 4
+  %slot = urem i64 %recorded, ${MAX_COPIES}
+  %place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot
+  store %Operand %record, ptr %place
+  %next = add i64 %recorded, 1
+  store i64 %next, ptr %recorded_place
+  call void @read_operand(%Operand %record, i1 %bfloats, ptr %into)
+  ret void
+}
+
+; In pieces of 8 elements, which it keeps as floats unless %into is null.
+;
+; A descriptor has, in units of 16 bytes: the start in bits 0-13, the leading offset in 16-29 and the stride in 32-45.
+; Bits 62-63 give the width of a line: 128, 64 or 32 bytes. Lines come in eights, a stride apart. A line runs along k,
+; or if transposed along the rows or columns, which then go on a leading offset later. The swizzle is on the address:
+; its bits from 7 up flip as many of those from 4 up as stay inside a line.
+define internal void @read_operand(%Operand %record, i1 %bfloats, ptr %into) {
+begin:
+  %descriptor = extractvalue %Operand %record, 0
+  %first = extractvalue %Operand %record, 1
+  %count = extractvalue %Operand %record, 2
+  %flag = extractvalue %Operand %record, 3
+  %transposed = icmp ne i64 %flag, 0
+  %mode = lshr i64 %descriptor, 62
+  %swizzled = icmp ne i64 %mode, 0
+  %base_offset = and i64 %descriptor, u0xE000000000000
+  %plain = icmp eq i64 %base_offset, 0
+  %modelled = and i1 %swizzled, %plain
+  call void @sim.require(i1 %modelled, i64 ${UNMODELLED_OPERAND}, i64 2, i64 0, i64 0)
+  %width = lshr i64 256, %mode
+  %start = call i64 @descriptor_field(i64 %descriptor, i64 0)
+  %leading = call i64 @descriptor_field(i64 %descriptor, i64 16)
+  %stride = call i64 @descriptor_field(i64 %descriptor, i64 32)
+  %flippable = sub i64 %width, 16
+  %base = load i64, ptr @shared_base
+  %pieces = shl i64 %count, 1
+  %keeps = icmp ne ptr %into, null
+  %step = select i1 %transposed, i64 1, i64 256
+  br label %piece
+piece:
+  %i = phi i64 [ 0, %begin ], [ %next, %skip ]
+  %pair = lshr i64 %i, 1
+  %odd = and i64 %i, 1
+  %eighth_k = shl i64 %odd, 3
+  %every_k = and i64 %i, 15
+  %eighth_index = and i64 %pair, -8
+  %k = select i1 %transposed, i64 %every_k, i64 %eighth_k
+  %index = select i1 %transposed, i64 %eighth_index, i64 %pair
+  %placed = add i64 %first, %index
+  %line = select i1 %transposed, i64 %k, i64 %placed
+  %along = select i1 %transposed, i64 %placed, i64 %k
+  %along_bytes = shl i64 %along, 1
+  %panel = udiv i64 %along_bytes, %width
+  %in_line = urem i64 %along_bytes, %width
+  %eight = lshr i64 %line, 3
+  %in_eight = and i64 %line, 7
+  %to_panel = mul i64 %panel, %leading
+  %to_eight = mul i64 %eight, %stride
+  %to_line = mul i64 %in_eight, %width
+  %at_panel = add i64 %start, %to_panel
+  %at_eight = add i64 %at_panel, %to_eight
+  %at_line = add i64 %at_eight, %to_line
+  %unswizzled = add i64 %at_line, %in_line
+  %upper = lshr i64 %unswizzled, 3
+  %flips = and i64 %upper, %flippable
+  %offset = xor i64 %unswizzled, %flips
+  %address = add i64 %base, %offset
+  %pointer = inttoptr i64 %address to ptr
+  %contents = call ptr @sim.read(ptr %pointer, i64 16, i64 16, i64 3)
+  br i1 %keeps, label %keep, label %skip
+keep:
+  %bits = load <8 x i16>, ptr %contents, align 1
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
+  %corner = getelementptr [256 x float], ptr %into, i64 %k, i64 %index
+  br label %element
+element:
+  %j = phi i64 [ 0, %keep ], [ %next_j, %element ]
+  %value = extractelement <8 x float> %floats, i64 %j
+  %apart = mul i64 %j, %step
+  %place = getelementptr float, ptr %corner, i64 %apart
+  store float %value, ptr %place
+  %next_j = add i64 %j, 1
+  %more_elements = icmp ult i64 %next_j, 8
+  br i1 %more_elements, label %element, label %skip
+skip:
+  %next = add i64 %i, 1
+  %more = icmp ult i64 %next, %pieces
+  br i1 %more, label %piece, label %done
+done:
+  ret void
+}
+
+define internal i64 @descriptor_field(i64 %descriptor, i64 %shift) {
+  %shifted = lshr i64 %descriptor, %shift
+  %units = and i64 %shifted, 16383
+  %bytes = shl i64 %units, 4
+  ret i64 %bytes
+}
+
+define internal <8 x float> @widened(<8 x i16> %bits, i1 %bfloats) {
+  %halves = bitcast <8 x i16> %bits to <8 x half>
+  %from_halves = fpext <8 x half> %halves to <8 x float>
+  %brains = bitcast <8 x i16> %bits to <8 x bfloat>
+  %from_brains = fpext <8 x bfloat> %brains to <8 x float>
+  %floats = select i1 %bfloats, <8 x float> %from_brains, <8 x float> %from_halves
+  ret <8 x float> %floats
+}
+
+; Element e of lane l is in row l / 4 + 8 * (bit 1 of e), at k = 2 * (l % 4) + (bit 0 of e) + 8 * (bit 2 of e).
+define internal void @gather_fragment(i1 %bfloats) {
+begin:
+  br label %element
+element:
+  %i = phi i32 [ 0, %begin ], [ %next, %element ]
+  %lane = lshr i32 %i, 3
+  %e = and i32 %i, 7
+  %given = getelementptr [16 x i8], ptr @exchanged, i32 %lane
+  %bits = load <8 x i16>, ptr %given
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
+  %value = extractelement <8 x float> %floats, i32 %e
+  %g = lshr i32 %lane, 2
+  %lower = and i32 %e, 2
+  %down = shl i32 %lower, 2
+  %row = add i32 %g, %down
+  %member = and i32 %lane, 3
+  %p = shl i32 %member, 1
+  %second = and i32 %e, 1
+  %later = and i32 %e, 4
+  %on = shl i32 %later, 1
+  %near = add i32 %p, %second
+  %k = add i32 %near, %on
+  %place = getelementptr [256 x float], ptr @left, i32 %k, i32 %row
+  store float %value, ptr %place
+  %next = add i32 %i, 1
+  %more = icmp ult i32 %next, 256
+  br i1 %more, label %element, label %done
+done:
+  ret void
+}
+
+; Eight columns of one row at a time.
+define internal void @multiply_band(i64 %columns) {
+begin:
+  %count = shl i64 %columns, 1
+  br label %strip
+strip:
+  %i = phi i64 [ 0, %begin ], [ %next, %keep ]
+  %row = and i64 %i, 15
+  %doubled = and i64 %i, -16
+  %column = lshr i64 %doubled, 1
+  br label %step
+step:
+  %k = phi i64 [ 0, %strip ], [ %next_k, %step ]
+  %so_far = phi <8 x float> [ zeroinitializer, %strip ], [ %sum, %step ]
+  %a_place = getelementptr [256 x float], ptr @left, i64 %k, i64 %row
+  %a_first = load float, ptr %a_place
+  %a_vector = insertelement <8 x float> poison, float %a_first, i32 0
+  %a = shufflevector <8 x float> %a_vector, <8 x float> poison, <8 x i32> zeroinitializer
+  %b_place = getelementptr [256 x float], ptr @right, i64 %k, i64 %column
+  %b = load <8 x float>, ptr %b_place
+  %sum = call <8 x float> @llvm.fmuladd(<8 x float> %a, <8 x float> %b, <8 x float> %so_far)
+  %next_k = add i64 %k, 1
+  %more_steps = icmp ult i64 %next_k, 16
+  br i1 %more_steps, label %step, label %keep
+keep:
+  %place = getelementptr [256 x float], ptr @product, i64 %row, i64 %column
+  store <8 x float> %sum, ptr %place
+  %next = add i64 %i, 1
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %strip, label %done
+done:
+  ret void
+}

@@ -1,0 +1,51 @@
+"""The schedules of attention: two block products with an online softmax between them, and no stored scores."""
+
+from collections.abc import Mapping
+from dataclasses import astuple
+
+from dawn_dist.errors import StageError
+from dawn_dist.ir import elements, indexing
+from dawn_dist.ir.nests import AttentionNest
+from dawn_dist.ir.tensors import Attention
+from dawn_dist.plan import shapes
+from dawn_dist.targets.gpu import tiles
+from dawn_dist.targets.gpu.attention.flash import FlashAttention
+from dawn_dist.targets.gpu.attention.staged import SIDE, WARPS, StagedAttention
+from dawn_dist.targets.gpu.frame import GpuFrame
+from dawn_dist.targets.gpu.tiles import Tile
+
+_ROW_BYTES = 256
+"""At most, of a query's or a value's part in shared memory. Longer ones take several steps, or several blocks."""
+
+
+def emit(frame: GpuFrame, nest: AttentionNest, options: Mapping[str, str]) -> None:
+    """A tile is a block's queries, its columns of the values, and the depth of one step of the scores."""
+    attention = nest.attention
+    given = tiles.read(options["tile"]) if "tile" in options else None
+    if given and (min(astuple(given)) < SIDE or given.rows > WARPS * frame.chip.warp):
+        raise StageError(f"attention cannot have the tile {given}: no size is below {SIDE}, and a row needs a thread")
+    tile = given or _flash_tile(attention)
+    if FlashAttention.can_take(frame, attention, tile):
+        FlashAttention(frame, nest, tile).emit()
+    else:
+        StagedAttention(frame, nest, tile := given or _staged_tile(attention)).emit()
+    frame.state_tile(tile, tile.smaller())
+
+
+def _flash_tile(attention: Attention) -> Tile:
+    *_, queries, width = attention.shape
+    most = _ROW_BYTES // 2
+    return Tile(_fitted(queries, 64), _fitted(width, most), _fitted(attention.depth, most))
+
+
+def _staged_tile(attention: Attention) -> Tile:
+    *_, queries, width = attention.shape
+    itemsize = elements.itemsize(attention.operands[0].element)
+    columns, depth = _ROW_BYTES // itemsize, _ROW_BYTES // max(itemsize, 4)
+    rows = 64 if itemsize == 2 else SIDE
+    return Tile(_fitted(queries, rows), _fitted(width, columns), _fitted(attention.depth, depth))
+
+
+def _fitted(extent: shapes.Size, most: int) -> int:
+    """The power of two that covers it, within limits."""
+    return max(SIDE, min(most, 1 << (indexing.estimate(extent) - 1).bit_length()))

@@ -1,0 +1,82 @@
+"""What both schedules of attention know of a block: it takes some of one head's queries through the keys."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from dawn_dist.ir import builder, softmax, tensors
+from dawn_dist.ir.builder import Operand, Value
+from dawn_dist.ir.calls import BLOCK, Block
+from dawn_dist.ir.evaluation import Scope
+from dawn_dist.ir.nests import AttentionNest
+from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.targets.gpu.frame import GpuFrame, unit_for
+from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
+from dawn_dist.targets.gpu.tiles import Tile
+
+
+class AttentionBlock:
+    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile, warps: int) -> None:
+        self.frame, self.nest, self.attention = frame, nest, nest.attention
+        attention = nest.attention
+        self.unit = unit_for([attention.operands[0].element], frame.chip, frame.vendor)
+        *_, self.queries, self.width = attention.shape
+        self.height, self.part, self.depth = tile.rows, tile.columns, tile.depth
+        batch, rounds = tensors.axes(attention.shape[:-2]), ceildiv(self.queries, self.height)
+        grid = [*batch.values(), rounds, ceildiv(self.width, self.part)]
+        *indices, down, across = frame.launch(warps * frame.chip.warp, grid)
+        self.batch = dict(zip(batch, indices, strict=True))
+        # The last queries see the most keys, so they start first.
+        down = frame.size(rounds - 1) - down if attention.causal else down
+        self.top, self.left = down * self.height, across * self.part
+
+    def keys_seen(self, query: Value) -> Value:
+        """By a query, and so by all before it, if no mask hides more."""
+        keys = self.frame.size(self.attention.keys)
+        return builder.minimum(keys, query + 1) if self.attention.causal else keys
+
+    def query_at(self, row: Operand) -> Value:
+        """A row beyond the last query repeats it."""
+        return builder.minimum(self.top + row, self.frame.size(self.queries - 1))
+
+    def mask_state(self, query: Value, key: Value) -> Value:
+        return softmax.block(self.attention, self.scope(*self.attention.grid), query, key)
+
+    def is_visible(self, first: Value) -> Value:
+        """Whether any query sees the keys from `first`. All of a block's threads agree, so all reach its barriers."""
+        states = (self.mask_state(self.query_at(row), first) for row in range(0, self.height, BLOCK))
+        return ~reduce(operator.or_, states).equals(Block.HIDDEN)
+
+    def adjusted(self, scores: Sequence[Value], places: Sequence[tuple[Value, Value]], state: Value) -> list[Value]:
+        """Scaled, modified and masked. `places` has each one's query and key."""
+        attention, size = self.attention, self.frame.size
+        scale = softmax.scale(attention, size(attention.depth), self.unit.sum)
+        scope, last = self.scope(*attention.scores), size(attention.keys - 1)
+        scopes = [scope.bind({ROW: query, COLUMN: builder.minimum(key, last)}) for query, key in places]
+        modified = [softmax.modified(attention, at, score * scale) for at, score in zip(scopes, scores, strict=True)]
+        masked = partial(map, partial(softmax.masked, attention), scopes, modified)
+        return builder.choose(state.equals(Block.MIXED), lambda: list(masked()), modified)
+
+    def stager(self, operand: int, across: str, along: str, like: SharedTile, *, zeros_below: bool = False) -> Stager:
+        scope = self.scope(*self.attention.matrices[operand])
+        rows, depth = {across: scope.extents[across]}, {along: scope.extents[along]}
+        return Stager(self.frame, scope, Matrix(self.attention.operands[operand], rows, depth), like, zeros_below)
+
+    def copy(self, wanted: Sequence[tuple[Stager, Value, Operand]], offset: Operand = 0) -> None:
+        """Starts to copy each stager's tile from a row and a depth, to `offset` past its usual place."""
+        finishers = []
+        for stager, top, first in wanted:
+            (depth,) = stager.matrix.depth.values()
+            may_end = depth % stager.like.depth != 0
+            finishers.append(stager.start(stager.like + offset, top, builder.index(first), may_end=may_end))
+        for finish in finishers:
+            finish()
+
+    def wait_for_copies(self) -> None:
+        if copies := self.frame.vendor.copies:
+            copies.commit()
+            copies.wait(0)
+
+    def scope(self, rows: Size, columns: Size) -> Scope:
+        return self.frame.scope(self.attention.extents(rows, columns)).bind(self.batch)

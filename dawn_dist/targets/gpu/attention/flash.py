@@ -1,0 +1,148 @@
+"""FlashAttention-2: each warp owns whole rows, so scores, softmax and weights never leave its registers.
+
+Keys and values are double-buffered, with one barrier a step. On Hopper both products are `wgmma`.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from dawn_dist.ir import builder, elements, indexing, softmax
+from dawn_dist.ir.builder import Value, select
+from dawn_dist.ir.calls import BLOCK, Block
+from dawn_dist.ir.evaluation import Lanes
+from dawn_dist.ir.nests import AttentionNest
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention
+from dawn_dist.targets.gpu.attention.block import AttentionBlock
+from dawn_dist.targets.gpu.frame import GpuFrame
+from dawn_dist.targets.gpu.products import RowProduct, Sum, WarpgroupProduct
+from dawn_dist.targets.gpu.staging import SharedTile
+from dawn_dist.targets.gpu.tiles import BAND, WIDEST_BAND, Tile
+
+_KEYS = BLOCK
+"""At a time, so that a step is skipped or not as a whole."""
+
+
+def _shared_bytes(tile: Tile) -> int:
+    return 2 * (tile.rows * tile.depth + 2 * _KEYS * (tile.depth + tile.columns))
+
+
+class FlashAttention(AttentionBlock):
+    @staticmethod
+    def can_take(frame: GpuFrame, attention: Attention, tile: Tile) -> bool:
+        return (
+            frame.vendor.register_softmax is not None
+            and attention.operands[0].element in elements.HALVES
+            and indexing.at_most(1, attention.depth, {})
+            and indexing.at_most(attention.depth, tile.depth, {})
+            and tile.columns <= WIDEST_BAND
+            and _shared_bytes(tile) <= frame.chip.block_shared
+        )
+
+    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile) -> None:
+        super().__init__(frame, nest, tile, tile.rows // BAND)
+        assert frame.vendor.register_softmax is not None
+        self.registers, mma = frame.vendor.register_softmax, frame.vendor.warpgroup
+        product = partial(WarpgroupProduct, mma=mma) if mma and tile.rows >= mma.rows else RowProduct
+        self.scoring, self.weighing = (product(frame, self.unit, tile.rows, n) for n in (_KEYS, tile.columns))
+        start = frame.share(_shared_bytes(tile), self.scoring.alignment).view(self.unit.operand)
+        self.query = self.stager(0, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
+        start += tile.rows * tile.depth
+        self.key = self.stager(1, ROW, COLUMN, SharedTile(start, _KEYS, tile.depth))
+        start += _KEYS * tile.depth
+        # A repeated row would turn an infinite value into NaN, even with a weight of 0.
+        self.value = self.stager(2, ROW, COLUMN, SharedTile(start, _KEYS, tile.columns), zeros_below=True)
+        self.keys = self.keys_seen(self.top + (self.height - 1))
+        self.rows = max(self.registers.row_of) + 1
+
+    def emit(self) -> None:
+        self.copy([(self.query, self.top, 0)])
+        self._fetch(builder.constant(0))
+
+        def step(first: Value, carried: list[Value]) -> list[Value]:
+            self.wait_for_copies()
+            self.scoring.publish()
+            # This step's keys have arrived, and no thread still reads the last step's, whose place is now refilled.
+            self.frame.vendor.barrier()
+            self._fetch(first + _KEYS)
+            return builder.choose(self.is_visible(first), lambda: self._add(first, carried), carried)
+
+        start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0) for _ in range(self.rows)]
+        _, totals, sums = self._unpacked(builder.fold(0, self.keys, _KEYS, start + self.weighing.zeros(), step))
+        self.wait_for_copies()
+        self._write(sums, [softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals])
+        self.frame.describe(
+            f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.name}"
+        )
+
+    def _fetch(self, first: Value) -> None:
+        with builder.when(first < self.keys), builder.when(self.is_visible(first)):
+            self.copy([(self.key, first, 0), (self.value, first, self.left)], self._stage(first))
+
+    def _stage(self, first: Value) -> Value:
+        return first // _KEYS % 2 * (_KEYS * (self.depth + self.part))
+
+    def _add(self, first: Value, carried: Sequence[Value]) -> list[Value]:
+        """One step of the online softmax. A total is this thread's share of its row's."""
+        attention, stage = self.attention, self._stage(first)
+        before, totals, sums = self._unpacked(carried)
+        products = self.scoring.accumulate(self.scoring.zeros(), self.query.like, self.key.like + stage)
+        listed = list(self.scoring.each(self.scoring.finish(products)))
+        scores, rows = self._scores(listed, first), [self._row(each) for each in listed]
+
+        def of_row(row: int, values: Sequence[Value]) -> list[Value]:
+            return [value for value, its_row in zip(values, rows, strict=True) if its_row == row]
+
+        higher = partial(builder.apply, "arith.maxnumf")
+        highest = [
+            self._along_row("arith.maxnumf", reduce(higher, of_row(row, scores), before[row]))
+            for row in range(self.rows)
+        ]
+        floors = [softmax.floor(each) for each in highest]
+        weights = [self._exp(score - floors[row]) for score, row in zip(scores, rows, strict=True)]
+        decays = [softmax.applied(attention, self._exp(old - new)) for old, new in zip(before, floors, strict=True)]
+        totals = [reduce(operator.add, of_row(row, weights), totals[row] * decays[row]) for row in range(self.rows)]
+        sums = self.weighing.map(sums, lambda each: each.value * decays[self._row(each)])
+        applied = [softmax.applied(attention, weight) for weight in weights]
+        sums = self.weighing.accumulate_from_registers(sums, applied, self.value.like + stage, self.registers)
+        return [*highest, *totals, *self.weighing.finish(sums)]
+
+    def _scores(self, listed: Sequence[Sum], first: Value) -> list[Value]:
+        places = [(self.query_at(self.scoring.row(each)), first + each.column) for each in listed]
+        top = self.query_at(self.scoring.top)
+        state = self.mask_state(top, first)
+        scores = self.adjusted([each.value for each in listed], places, state)
+        is_hidden = state.equals(Block.HIDDEN)
+
+        def cut() -> list[Value]:
+            seen = (key < select(is_hidden, 0, self.keys_seen(query)) for query, key in places)
+            return [select(is_seen, score, -math.inf) for is_seen, score in zip(seen, scores, strict=True)]
+
+        return builder.choose(is_hidden | (first + _KEYS > self.keys_seen(top)), cut, scores)
+
+    def _write(self, sums: Sequence[Value], shares: Sequence[Value]) -> None:
+        """A thread's sums come in pairs of adjacent columns."""
+        scope, size = self.scope(self.queries, self.width), self.frame.size
+        listed, count = list(self.weighing.each(sums)), 2 if self.width % 2 == 0 else 1
+        for number in range(0, len(listed), count):
+            each = listed[number]
+            row, column = self.top + self.weighing.row(each), self.left + each.column
+            with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
+                values = builder.vector_of([other.value for other in listed[number : number + count]])
+                values = (values * shares[self._row(each)]).to_float(self.attention.element)
+                place = scope.bind({ROW: row, COLUMN: column}, Lanes(COLUMN, count))
+                place.store(self.frame.writes[0], self.nest.address, values)
+
+    def _unpacked(self, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+        return carried[: self.rows], carried[self.rows : 2 * self.rows], carried[2 * self.rows :]
+
+    def _row(self, each: Sum) -> int:
+        return self.registers.row_of[each.slot]
+
+    def _along_row(self, op: str, value: Value) -> Value:
+        return self.frame.combine(op, value, self.registers.lanes_of_a_row)
+
+    def _exp(self, gap: Value) -> Value:
+        """The difference is taken first, since a mask's sentinel times this factor would overflow."""
+        return self.registers.exp2(gap * math.log2(math.e))

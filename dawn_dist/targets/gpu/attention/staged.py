@@ -1,0 +1,136 @@
+"""Attention for any type, vendor and depth, with the scores and the weights staged in shared memory.
+
+A few threads take each row there, and keep its highest score and the sum of its weights.
+"""
+
+import math
+from collections.abc import Sequence
+
+from dawn_dist.ir import builder, elements, indexing, softmax
+from dawn_dist.ir.builder import Operand, Pointer, Value, select
+from dawn_dist.ir.calls import Block
+from dawn_dist.ir.nests import AttentionNest
+from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.targets.gpu.attention.block import AttentionBlock
+from dawn_dist.targets.gpu.frame import GpuFrame
+from dawn_dist.targets.gpu.products import BlockProduct, Sum
+from dawn_dist.targets.gpu.staging import SharedTile, Stager
+from dawn_dist.targets.gpu.tiles import Tile
+
+WARPS = 4
+SIDE = 32
+"""Keys at a time, and the least of every other size: two fragments each way, for four warps."""
+
+
+class StagedAttention(AttentionBlock):
+    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile) -> None:
+        super().__init__(frame, nest, tile, WARPS)
+        unit = self.unit
+        self.scoring = BlockProduct(frame, unit, self.height, SIDE)
+        self.weighing = BlockProduct(frame, unit, self.height, self.part)
+        self.group = frame.threads // self.height
+        self.row, self.member = frame.thread // self.group, frame.thread % self.group
+
+        self.query = self.stager(0, ROW, COLUMN, self._tile(self.height, self.depth))
+        self.key = self.stager(1, ROW, COLUMN, self._tile(SIDE, self.depth))
+        self.value = self.stager(2, COLUMN, ROW, self._tile(self.part, SIDE))
+        self.weights = self._tile(self.height, SIDE)
+        self.stride = SIDE + self.group
+        self.scores = self._shared(unit.sum, self.height * self.stride)
+        self.factors = self._shared(unit.sum, self.height)
+
+    def emit(self) -> None:
+        attention, barrier = self.attention, self.frame.vendor.barrier
+        keys = self.keys_seen(self.top + (self.height - 1))
+        fits = indexing.at_most(1, attention.depth, {}) and indexing.at_most(attention.depth, self.depth, {})
+        if fits:
+            self._fetch([(self.query, self.top, 0)])
+
+        def step(first: Value, carried: list[Value]) -> list[Value]:
+            if attention.blocks is None:
+                return add(first, carried)
+            return builder.choose(self.is_visible(first), lambda: add(first, carried), carried)
+
+        def add(first: Value, carried: list[Value]) -> list[Value]:
+            highest, total, *sums = carried
+            barrier()
+            if fits:
+                self._fetch([(self.key, first, 0), (self.value, self.left, first)])
+                scores = self.scoring.accumulate(self.scoring.zeros(), self.query.like, self.key.like)
+            else:
+                self._fetch([(self.value, self.left, first)])
+                scores = self._score_in_steps(first)
+            for each in self.scoring.each(scores):
+                (self.scores + self.scoring.row(each) * self.stride + each.column).store(each.value)
+            barrier()
+            highest, total = self._online_softmax(first, highest, total)
+            barrier()
+            sums = self.weighing.accumulate(self.weighing.map(sums, self._scaled), self.weights, self.value.like)
+            return [highest, total, *sums]
+
+        start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0)]
+        _, total, *sums = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
+        barrier()
+        self._publish(softmax.share(attention, self.frame.combine("arith.addf", total, self.group)))
+        barrier()
+        self._write(sums)
+        self.frame.describe(
+            f"online softmax of {self.height} queries over {SIDE} keys at a time, with {self.unit.name}"
+        )
+
+    def _score_in_steps(self, first: Value) -> list[Value]:
+        def step(k: Value, scores: list[Value]) -> list[Value]:
+            self._fetch([(self.query, self.top, k), (self.key, first, k)])
+            scores = self.scoring.accumulate(scores, self.query.like, self.key.like)
+            self.frame.vendor.barrier()
+            return scores
+
+        return builder.fold(0, self.frame.size(self.attention.depth), self.depth, self.scoring.zeros(), step)
+
+    def _fetch(self, wanted: Sequence[tuple[Stager, Value, Operand]]) -> None:
+        self.copy(wanted)
+        self.wait_for_copies()
+        self.frame.vendor.barrier()
+
+    def _online_softmax(self, first: Value, before: Value, total: Value) -> tuple[Value, Value]:
+        """Turns this thread's part of a row into weights. `total` is that part's share of the row's sum."""
+        attention, query, highest = self.attention, self.query_at(self.row), before
+        columns = [self.member + offset for offset in range(0, SIDE, self.group)]
+        products = [(self.scores + self.row * self.stride + column).load() for column in columns]
+        state = self.mask_state(query, first)
+        scores = self.adjusted(products, [(query, first + column) for column in columns], state)
+        visible = select(state.equals(Block.HIDDEN), 0, self.keys_seen(query))
+        for number, column in enumerate(columns):
+            scores[number] = select(first + column < visible, scores[number], -math.inf)
+            highest = softmax.higher(highest, scores[number])
+        highest = self.frame.combine("arith.maxnumf", highest, self.group)
+        decay = softmax.applied(attention, softmax.weight(before, highest))
+        self._publish(decay)
+        total = total * decay
+        for column, score in zip(columns, scores, strict=True):
+            weight = softmax.weight(score, highest)
+            self.weights.at(self.row, column).store(softmax.applied(attention, weight).to_float(self.unit.operand))
+            total += weight
+        return highest, total
+
+    def _publish(self, factor: Value) -> None:
+        """For the threads that hold this row's sums."""
+        with builder.when(self.member.equals(0)):
+            (self.factors + self.row).store(factor)
+
+    def _scaled(self, each: Sum) -> Value:
+        return each.value * (self.factors + self.weighing.row(each)).load()
+
+    def _write(self, sums: Sequence[Value]) -> None:
+        scope, size = self.scope(self.queries, self.width), self.frame.size
+        for each in self.weighing.each(sums):
+            row, column = self.top + self.weighing.row(each), self.left + each.column
+            with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
+                value = self._scaled(each).to_float(self.attention.element)
+                scope.bind({ROW: row, COLUMN: column}).store(self.frame.writes[0], self.nest.address, value)
+
+    def _tile(self, rows: int, depth: int) -> SharedTile:
+        return SharedTile(self._shared(self.unit.operand, rows * depth), rows, depth)
+
+    def _shared(self, element: str, count: int) -> Pointer:
+        return self.frame.share(count * elements.itemsize(element)).view(element)
