@@ -143,7 +143,9 @@ def _samples(op: Any, dtype: torch.dtype, chance: random.Random) -> Iterator[Pro
     for probe in itertools.islice(_picked(op, dtype, chance), 1 if _arity(op) else _SAMPLES):
         example = probe.example
         if _FACTORISATIONS.fullmatch(op.name):
-            probe.others = [[t * scale if t.is_floating_point() else t for t in example] for scale in (0, 2)]
+            # Where these report a failure, their other results mean nothing.
+            scales = (2,) if op.name.endswith("_ex") else (0, 2)
+            probe.others = [[t * scale if t.is_floating_point() else t for t in example] for scale in scales]
         elif _PRECONDITIONS.fullmatch(op.name):
             probe.others = [[t * 2 if t.is_floating_point() else t for t in example]]
         elif example and not _VALUES_ARE_COUNTS.fullmatch(op.full_name) and not _is_undefined(op, dtype):
@@ -174,6 +176,11 @@ def _on_extremes(op: Any, *operands: Any) -> Iterator[Probe]:
     tensors = [each for each in operands if torch.is_tensor(each)]
     if _REMAINDERS.fullmatch(op.name):
         tensors = [_moderate(t) if t.is_floating_point() else t for t in tensors]
+    if op.name == "special.zeta":
+        # Eager PyTorch's series overflows to NaN for a huge exponent, where the answer is 0.
+        tensors = [
+            torch.tensor([min(x, 1000) for x in t.flatten().tolist()], dtype=t.dtype).view_as(t) for t in tensors
+        ]
     ones = [torch.ones_like(each) if torch.is_tensor(each) else each for each in operands]
     try:
         keywords = op.sample_kwargs("cpu", tensors[0].dtype, tensors[0])[0]

@@ -198,8 +198,9 @@ def _difference(probe: Probe, inputs: Sequence[Tensor], slot: int, got: Tensor, 
         return f"{got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
     agrees = _agrees(got, wanted, probe.is_elementwise)
     if wanted.is_floating_point() and not agrees.all():
-        has_indices = any(tensor.is_floating_point() for tensor in inputs)
-        exact = answer(probe, [t if has_indices and not t.is_floating_point() else t.double() for t in inputs])
+        has_floats = any(tensor.is_floating_point() for tensor in inputs)
+        floats = inputs if has_floats else [tensor.to(wanted.dtype) for tensor in inputs]
+        exact = answer(probe, [tensor.double() if tensor.is_floating_point() else tensor for tensor in floats])
         if exact is not None and exact[slot].shape == wanted.shape:
             agrees |= _agrees(got, exact[slot].to(wanted.dtype), probe.is_elementwise)
     if agrees.all():

@@ -82,6 +82,16 @@ def test_movements_at_every_small_size():
         assert_equal(program, function, torch.arange(float(length)))
 
 
+def test_resizing_with_both_sides_dynamic():
+    def function(x):
+        doubled = (F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear"))
+        return *doubled, F.interpolate(x, (4, 3), mode="bilinear", antialias=True)
+
+    program = compiled(function, torch.ones(1, 2, 9, 7), dynamic=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
+    for sides in [(2, 3), (17, 5)]:
+        assert_matches(program, Function(function), [torch.randn(1, 2, *sides)])
+
+
 def test_a_guard_holds_where_a_size_is_one():
     def function(x):
         return [x.tensor_split(2)[1]]

@@ -45,13 +45,24 @@ def _compute_wider(graph: Graph, node: Node) -> None:
     wanted = _dtype(node)
     for source in node.all_input_nodes:
         kind = _dtype(source)
-        if kind in _WIDER or (kind is torch.uint64 and wanted not in (kind, torch.bool)):
+        common = _compared_in(node) if kind is torch.uint64 and wanted is torch.bool else wanted
+        if kind in _WIDER or (kind is torch.uint64 and common not in (kind, torch.bool)):
             with graph.inserting_before(node):
-                node.replace_input_with(source, converted(graph, source, _WIDER.get(kind, wanted), node))
+                node.replace_input_with(source, converted(graph, source, _WIDER.get(kind, common), node))
             if wanted in _WIDER and "dtype" not in node.kwargs and _dtype(node) is wanted:
                 _retype(graph, node, _WIDER[wanted])
         elif kind is torch.uint64 and str(node.target).split(".")[1] not in _BLIND_TO_SIGN:
             raise StageError(f"{node.target} is not supported on uint64; convert the tensor to int64")
+
+
+def _compared_in(node: Node) -> torch.dtype:
+    """The float type that a comparison's operands promote to, or else bool."""
+    operands = [each.meta["val"] if isinstance(each, Node) else each for each in node.args]
+    if len(operands) == 2 and any(
+        isinstance(x, float) or (torch.is_tensor(x) and x.is_floating_point()) for x in operands
+    ):
+        return torch.result_type(*operands)
+    return torch.bool
 
 
 def _retype(graph: Graph, node: Node, dtype: torch.dtype) -> None:

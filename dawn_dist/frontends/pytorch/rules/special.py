@@ -133,6 +133,8 @@ def _scaled_k(order: int, x: Tensor) -> Tensor:
         return (-2 * x.unsqueeze(-1) * (t / 2).sinh() ** 2).exp() * (order * t).cosh()
 
     value = _integral(integrand, 2 * (22 / x).sqrt().asinh(), 256)
+    # Near 0 the integral's range is too long for its steps, and the first term of the series is exact.
+    value = torch.where((x > 0) & (x < 1e-17), 1 / x if order else math.log(2) - x.log() - 0.5772156649015329, value)
     return torch.where(x == 0, math.inf, torch.where(x == math.inf, 0, value))
 
 
