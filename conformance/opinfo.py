@@ -1,7 +1,7 @@
 """PyTorch's OpInfo database: a case for each op that takes float32 on the CPU.
 
 A case is one model, which calls its op on up to three of the op's own samples and returns all the results. The samples
-that eager PyTorch accepts are shuffled, with the op's name as the seed. The first whose result has several elements is
+that have a finite answer are shuffled, with the op's name as the seed. The first whose result has several elements is
 taken, so that no op passes on empty tensors alone, and then the first two others. Dawn has no say in the choice.
 
 A sample's tensors are the model's inputs, and its other arguments are constants. An op is right if that model is
@@ -59,13 +59,15 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _result_size(function: Any, sample: Sample) -> int | None:
-    """None if PyTorch refuses the sample."""
+    """None if PyTorch refuses the sample, or if a result has nothing finite in it, which `verify` cannot vouch for."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, _copy, sample)
     try:
         results = pytree.tree_leaves(function(*args, **kwargs))
     except Exception:
         return None
-    return max((result.numel() for result in results if torch.is_tensor(result)), default=0)
+    tensors = [result for result in results if torch.is_tensor(result)]
+    dense = (each for each in tensors if each.layout is torch.strided and each.is_floating_point() and each.numel())
+    return max((each.numel() for each in tensors), default=0) if all(each.isfinite().any() for each in dense) else None
 
 
 @cache
