@@ -57,7 +57,7 @@ def _compute_wider(graph: Graph, node: Node) -> None:
 
 def _compared_in(node: Node) -> torch.dtype:
     """The float type that a comparison's operands promote to, or else bool."""
-    operands = [each.meta["val"] if isinstance(each, Node) else each for each in node.args]
+    operands: list[Any] = [each.meta["val"] if isinstance(each, Node) else each for each in node.args]
     if len(operands) == 2 and any(
         isinstance(x, float) or (torch.is_tensor(x) and x.is_floating_point()) for x in operands
     ):
