@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 
 from dawn_dist.errors import StageError, UsageError
 
@@ -63,7 +64,8 @@ def advice(extra: str) -> str:
 def install_command(arguments: Iterable[str]) -> str:
     """For this very Python, since the `pip` on PATH may belong to another."""
     python, wanted = shlex.quote(sys.executable), shlex.join(arguments)
-    if _is_installed("pip"):
+    # Asking every finder for pip would turn off setuptools' own, and a later import of setuptools would then fail.
+    if PathFinder.find_spec("pip"):
         return f"{python} -m pip install {wanted}"
     if shutil.which("uv"):
         return f"uv pip install --python {python} {wanted}"

@@ -1,6 +1,7 @@
 """`pyproject.toml`, `constraints.txt` and the messages that name an extra agree."""
 
 import shlex
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -56,3 +57,8 @@ def test_a_folder_with_a_librarys_name_is_not_the_library(tmp_path, monkeypatch)
         extras.require("onnx")
     command = shlex.split(str(raised.value).partition(" with: ")[2])
     assert command == [sys.executable, "-m", "pip", "install", "absent>=1,<2"]
+
+
+def test_advice_leaves_setuptools_importable():
+    script = "from dawn_dist import extras; extras.advice('onnx'); import setuptools"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
