@@ -64,7 +64,7 @@ class Nested(nn.Module):
 
 
 def test_nested_arguments_numbers_and_changed_inputs():
-    x, total = torch.randn(2, 3), torch.tensor(1.0)
+    x, total = torch.arange(6.0).reshape(2, 3) / 7, torch.tensor(1.0)
     program = verified(Nested(), {"total": total, "scale": 2, "batch": {"x": x, "pair": (x, torch.arange(4))}})
     assert [spec.name for spec in program.signature.inputs] == ["batch_x", "batch_pair_0", "batch_pair_1", "total"]
     assert program.signature.outputs[-1].name == "new_total"

@@ -52,5 +52,6 @@ def test_threads_switch_under_qemu(tmp_path):
     module = llvm.parse_assembly(f'target triple = "{triple}"\n{assembly.sub("", source)}{PROGRAM}')
     generator = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")
     (tmp_path / "program.o").write_bytes(generator.emit_object(module))
-    subprocess.run([aarch64.COMPILER, "-static", "program.o", "switch.s", "-o", "program"], cwd=tmp_path, check=True)
+    link = [aarch64.COMPILER, "-static", "program.o", "switch.s", "-lm", "-o", "program"]
+    subprocess.run(link, cwd=tmp_path, check=True)
     assert subprocess.run([aarch64.QEMU, tmp_path / "program"]).returncode == 64 * 3
