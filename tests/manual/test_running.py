@@ -33,6 +33,7 @@ OTHER_LINES = {
     r"cpu:zen3": "tests/custom/test_package.py",
     r"^python examples/generate\.py": "tests/zoo/test_dynamic_zoo.py, with its output",
     r"^python -m conformance": "tests/suites",
+    r"^python gpu-kit": "tests/runtime/test_kit.py",
     r"products\.toml|product\.dawn": "tests/runtime/test_hardware.py, on a GPU",
 }
 NEEDS_A_GPU = {"gpus"}
