@@ -164,12 +164,6 @@ def test_a_bound_that_is_a_fraction_is_a_refusal():
         imported(module, [torch.randn(9, 6)], (({0: Dim("n")},),))
 
 
-def test_verify_tries_each_dimension_alone_at_one():
-    module = Function(lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] > 1 else x + 1)
-    with pytest.raises(dawn_dist.CompileError, match="verify failed"):
-        dawn_dist.compile(module, (torch.randn(3, 9),), dynamic_shapes=(({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),))
-
-
 def test_linalg_fails_where_its_shape_is_not_the_imported_one():
     parts, blobs = imported(mlp(), [torch.randn(2, 3, 8)], [BOTH])
     text = blobs[parts["import.ir"]].decode()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
 from unittest import mock
 
@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.pytorch import attention, values
+from dawn_dist.frontends.pytorch import attention, branches, values
 from dawn_dist.frontends.pytorch.calls import Call, tensors_in
 from dawn_dist.frontends.sources import Source
 
@@ -32,6 +32,15 @@ class Exported:
     program: ExportedProgram
     names: dict[tuple[int, int], str]
     """Of the dynamic dimensions, by the input's place and the axis."""
+    taken: Sequence[branches.Branch] = ()
+    """What the model's Python asked about sizes."""
+
+    @property
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        """With their symbolic sizes."""
+        nodes = {node.name: node for node in self.program.graph.find_nodes(op="placeholder")}
+        names = self.program.graph_signature.user_inputs
+        return tensors_in([nodes[name].meta["val"] for name in names if name in nodes])
 
 
 def export_source(call: Call, source: Source) -> Exported:
@@ -43,7 +52,7 @@ def export_source(call: Call, source: Source) -> Exported:
     axes = [{entry.axis: dims[entry.dimension] for entry in source.dynamic if entry.input == name} for name in shapes]
     with blamed("torch.export", "export"):
         try:
-            return _export(call, axes)
+            return export(call, axes)
         except _ConstrainedError as error:
             return _export_within_bounds(call, axes, error)
 
@@ -52,7 +61,7 @@ def export_live(call: Call, dynamic_shapes: Any) -> Exported:
     with blamed("reading dynamic_shapes", "export", given=True):
         axes = _flatten(call, dynamic_shapes)
     with blamed("torch.export", "export"):
-        return _export(call, axes)
+        return export(call, axes)
 
 
 class _ConstrainedError(StageError):
@@ -70,19 +79,17 @@ def _export_within_bounds(call: Call, axes: Axes, refusal: _ConstrainedError) ->
         suggestion = "\n".join(["Suggested fixes:", *refusal.fixes])
         refined = export_shapes.refine_dynamic_shapes_from_suggested_fixes(suggestion, axes)
         with suppress(_ConstrainedError):
-            return _export(call, cast(Axes, refined))
+            return export(call, cast(Axes, refined))
     # A named dimension is refused even where a size computed from it might be 1, as after any convolution.
-    program = _export(call, [dict.fromkeys(dims, Dim.DYNAMIC) for dims in axes]).program
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    inputs = tensors_in([nodes[name].meta["val"] for name in program.graph_signature.user_inputs if name in nodes])
-    names = _names(axes)
+    exported = export(call, [dict.fromkeys(dims, Dim.DYNAMIC) for dims in axes])
+    names, inputs = _names(axes), exported.inputs
     sizes = {(name, str(inputs[slot].shape[axis])) for (slot, axis), name in names.items()}
     if len(sizes) > len(set(names.values())):
         raise refusal
-    return Exported(program, names)
+    return replace(exported, names=names)
 
 
-def _export(call: Call, axes: Axes) -> Exported:
+def export(call: Call, axes: Axes) -> Exported:
     def trace() -> ExportedProgram:
         traced = call.with_tensors(map(_traceable, call.tensors, axes)).on_copies()
         collection = ShapesCollection()  # type: ignore[no-untyped-call]
@@ -99,7 +106,10 @@ def _export(call: Call, axes: Axes) -> Exported:
     try:
         # `flex_attention` goes through Dynamo. To say why it traces again, Dynamo compares the sizes with those of
         # each earlier call in this process, which fixes a dynamic size whose example is equal to one.
-        with mock.patch("torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons", return_value=[]):
+        with (
+            mock.patch("torch._dynamo.convert_frame.get_and_maybe_log_recompilation_reasons", return_value=[]),
+            branches.recorded() as taken,
+        ):
             program = attention.at_any_length(trace)
     except GuardOnDataDependentSymNode as error:
         cause = "a branch or a size depends on a tensor's values; compute both sides and choose with torch.where"
@@ -113,7 +123,7 @@ def _export(call: Call, axes: Axes) -> Exported:
         if bound := re.fullmatch(r"Expected op to be '==', got \S+ for (.+)", str(error)):
             raise _ConstrainedError([f"export needs {bound[1]}"], ()) from error
         raise
-    return Exported(program, _names(axes))
+    return Exported(program, _names(axes), taken)
 
 
 def _names(axes: Axes) -> dict[tuple[int, int], str]:

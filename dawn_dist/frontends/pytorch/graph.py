@@ -3,9 +3,9 @@
 import keyword
 import operator
 import re
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from dawn_dist.frontends.pytorch import (
     primitives,
     refusals,
     slices,
+    symbols,
     widening,
 )
 from dawn_dist.frontends.pytorch.borders import Border
@@ -131,6 +132,7 @@ class _Sizes:
                     minimum=int(bounds.lower) if bounds.lower > 2 else int(bounds.lower == 1 or free not in lengths),
                     maximum=int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
                 )
+        self._known = ChainMap(self.found, {free: shapes.symbol(d.name) for free, d in self._named.items()})
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -152,31 +154,7 @@ class _Sizes:
         return name
 
     def convert(self, size: sympy.Expr) -> Size:
-        if size.is_Integer:
-            return int(size)
-        if size.is_Symbol:
-            if size in self.found:
-                return self.found[size]
-            if size not in self._named:
-                raise StageError("the size of its result depends on data, in a way that cannot be measured here")
-            return shapes.symbol(self._named[size].name)
-        combine = _SYMPY.get(type(size).__name__)
-        if combine is None:
-            raise StageError(f"the size {size} is not built from +, *, //, %, min and max")
-        return reduce(combine, map(self.convert, size.args))
-
-
-_SYMPY: Mapping[str, Any] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": lambda base, power: shapes.product([base] * power),
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Min": shapes.minimum,
-    "Max": shapes.maximum,
-}
+        return symbols.convert(size, self._known)
 
 
 def _named(nodes: Sequence[Node]) -> Iterator[tuple[Node, str]]:
@@ -229,7 +207,7 @@ class _Locations(ContextCache):  # type: ignore[misc]
 
     def format_asm_shape(self, shape: torch.Size) -> str:
         """A size that export has fixed, as it may one that is `Dim.AUTO`, is static."""
-        sizes = (slices.expression(size) for size in shape)
+        sizes = (symbols.expression(size) for size in shape)
         return ",".join(str(size) if size.is_Integer else "?" for size in sizes)
 
     def get_node_location(self, node: Node) -> ir.Location:

@@ -4,7 +4,7 @@ Export follows one branch of `if x.shape[0] > x.shape[1]`, and notes the conditi
 each such condition when it is called, or it would give that branch's answer for every size.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch.calls import tensors_in
+from dawn_dist.frontends.pytorch.symbols import Convert
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size
@@ -23,7 +24,7 @@ _TORCH_FOLDER = Path(torch.__file__).parent
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 
 
-def constraints(program: ExportedProgram, convert: Callable[[sympy.Expr], Size]) -> tuple[Constraint, ...]:
+def constraints(program: ExportedProgram, convert: Convert) -> tuple[Constraint, ...]:
     tensors = tensors_in([node.meta.get("val") for node in program.graph.nodes])
     every_size: list[object] = [size for tensor in tensors for size in tensor.shape]
     sizes = {
@@ -58,7 +59,7 @@ def _only_excludes_one(condition: sympy.Basic, sizes: Iterable[sympy.Expr]) -> b
     """Whether it follows from every size being 2 or more.
 
     Tracing asks that to choose between layouts, which are all the same at a size of 1. It assumes it of each dimension
-    with no guard at all, and `slices` has the ops whose meaning depends on it.
+    with no guard at all. `slices` has the ops whose meaning depends on it, and `branches` the model's own tests.
     """
     stand_ins: dict[sympy.Expr, int] = {}
     for size in sizes:
@@ -69,7 +70,7 @@ def _only_excludes_one(condition: sympy.Basic, sizes: Iterable[sympy.Expr]) -> b
     return bool(condition.xreplace(shifted).expand() == sympy.true)
 
 
-def truth(condition: sympy.Basic, convert: Callable[[sympy.Expr], Size]) -> tuple[Size, str]:
+def truth(condition: sympy.Basic, convert: Convert) -> tuple[Size, str]:
     """1 where the condition holds and 0 elsewhere, and the condition in the program's terms."""
     if condition in (sympy.true, sympy.false):
         return int(bool(condition)), str(condition)

@@ -15,7 +15,7 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.pytorch import precision, reference
+from dawn_dist.frontends.pytorch import paths, precision, reference
 from dawn_dist.frontends.pytorch.borders import Border, effects_of
 from dawn_dist.frontends.pytorch.calls import Call
 from dawn_dist.frontends.pytorch.decompositions import decompose
@@ -66,7 +66,7 @@ def _import(call: Call, exported: Exported, put: Put, original: Call | None = No
     border = _border(original) if original else None
     with blamed("importing the graph", "import-graph"):
         graph = import_graph(program, exported.names, border)
-    signature = _as_called(graph.signature, call)
+    signature = _as_called(graph.signature, call, exported)
     activity.begin("weights")
     weights = Weights(tuple(_store(tensor, put).blob for tensor in graph.weights))
     answered = reference.make(call, original or call, exported.program, program, signature, graph.dtype, put)
@@ -80,8 +80,8 @@ def _border(original: Call) -> Border:
     return Border([tensor.dtype for tensor in inputs], [tensor.dtype for tensor in outputs])
 
 
-def _as_called(signature: Signature, call: Call) -> Signature:
-    """Gives back what export changed: the names of the inputs, and the sizes of the example."""
+def _as_called(signature: Signature, call: Call, exported: Exported) -> Signature:
+    """Gives back what export changed or left out: the inputs' names, the example's sizes and the model's branches."""
     ranks = [tensor.ndim for tensor in (*call.tensors, *call.first_state)]
     if ranks != [len(spec.shape) for spec in signature.inputs]:
         wanted = ", ".join(f"{spec.name}{list(spec.shape)}" for spec in signature.inputs)
@@ -95,6 +95,14 @@ def _as_called(signature: Signature, call: Call) -> Signature:
                 f"model holds only from {dimension.minimum} up; give a larger example",
                 step="export",
             )
+    on_paths = paths.constraints(call, exported, signature)
+    if broken := [each for each in on_paths if not each.allows({d.name: d.example for d in dimensions})]:
+        raise StageError(
+            f"the model treats the example's sizes apart, and {broken[0].message}; give a larger example, or fix "
+            "that size",
+            step="export",
+        )
+    signature = dataclasses.replace(signature, constraints=signature.constraints + on_paths)
     names = [*call.names, *call.effects.state]
     inputs = tuple(dataclasses.replace(spec, name=name) for spec, name in zip(signature.inputs, names, strict=True))
     changed = [f"new_{name}" for name in (*(names[slot] for slot in call.effects.inputs), *call.effects.state)]

@@ -14,7 +14,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import guards, primitives, slices
 from dawn_dist.frontends.pytorch.calls import tensors_in
-from dawn_dist.frontends.pytorch.slices import Convert, expression
+from dawn_dist.frontends.pytorch.symbols import Convert, expression
 from dawn_dist.frontends.pytorch.widening import converted
 from dawn_dist.ir import indexing
 from dawn_dist.plan import measured, shapes

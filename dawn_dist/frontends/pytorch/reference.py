@@ -86,7 +86,7 @@ def _answers(model: _Eager, signature: Signature) -> Iterator[tuple[list[Array],
     if len(found) != len(traced) or not all(map(_fits, found, traced)):
         raise StageError(
             f"forward() returns the shapes {found}, but {traced} when it is exported; it must not depend on how it "
-            "is run, or treat a dynamic size of 1 apart as squeeze() does",
+            "is run",
             step="reference",
         )
     yield inputs, outputs

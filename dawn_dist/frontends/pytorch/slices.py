@@ -7,27 +7,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
 from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.pytorch.symbols import Convert, expression
 from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint, Op, Signature
 from dawn_dist.plan.shapes import Size
 
 aten = torch.ops.aten
-
-Convert = Callable[[sympy.Expr], Size]
-
-
-def expression(value: Any) -> sympy.Expr:
-    """Of a number, a `SymInt`, or a node that gives one."""
-    value = value.meta["val"] if isinstance(value, Node) else value
-    return sympy.Integer(value) if isinstance(value, int) else value.node.expr
 
 
 def arguments(node: Node) -> list[Any]:
