@@ -44,7 +44,7 @@ def as_nest(nest: AttentionNest) -> Nest:
         return rewriter.rewrite(root, {ROW: row, COLUMN: column})
 
     def operand(number: int, row: Size, column: Size) -> Scalar:
-        return _converted(at(attention.operands[number], row, column), element)
+        return converted(at(attention.operands[number], row, column), element)
 
     def apply(op: str, *arguments: Scalar) -> Scalar:
         return Apply(element, op, arguments)
@@ -83,7 +83,7 @@ def as_nest(nest: AttentionNest) -> Nest:
     result = apply("arith.divf", total(keys, apply("arith.mulf", weight, operand(2, key, column))), weights)
     if attention.masking.undefined is Undefined.ZERO_IF_HIDDEN:
         result = where_equal(weights, zero, zero, result)
-    return Nest(loops, _converted(result, attention.element), indexing.dot(index, nest.strides))
+    return Nest(loops, converted(result, attention.element), indexing.dot(index, nest.strides))
 
 
 def masked(score: Scalar, masks: Sequence[Scalar], masking: Masking) -> Scalar:
@@ -94,7 +94,7 @@ def masked(score: Scalar, masks: Sequence[Scalar], masking: Masking) -> Scalar:
             continue
         if mask.element == "i1":
             mask = Apply(element, "arith.select", (mask, Number(element, 0.0), Number(element, -math.inf)))
-        score = Apply(element, "arith.addf", (score, _converted(mask, element)))
+        score = Apply(element, "arith.addf", (score, converted(mask, element)))
     return score
 
 
@@ -103,7 +103,7 @@ def causal(score: Scalar, query: Size, key: Size) -> Scalar:
     return Apply(score.element, "arith.select", (visible, score, Number(score.element, -math.inf)))
 
 
-def _converted(value: Scalar, element: str) -> Scalar:
+def converted(value: Scalar, element: str) -> Scalar:
     if value.element == element:
         return value
     return Apply(

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from dawn_dist.plan import shapes
@@ -90,21 +91,19 @@ def blocky(queries, keys):
 
 
 @pytest.mark.parametrize("hiding", [None, -math.inf, torch.finfo(torch.float32).min], ids=str)
-def test_blocks_that_a_mask_hides_are_not_read(hiding):
-    """A NaN among the values would reach every row that is computed with it."""
-    query, key, value = heads(150, 270, 8, 5, count=2)
-    seen = blocky(150, 270)
+def test_a_nan_in_a_hidden_block_reaches_the_rows_that_it_does_in_pytorch(hiding):
+    operands, seen = heads(150, 270, 8, 5, count=2), blocky(150, 270)
     mask = seen if hiding is None else torch.where(seen, 0.0, hiding)
-    parts, blobs = compiling.imported(compiling.Function(attend), (query, key, value, mask))
-    poisoned = value.clone()
-    poisoned[:, :, 5] = math.nan
-    expected = attend(query, key, value, mask)
+    module = compiling.Function(attend)
+    parts, blobs = compiling.imported(module, (*operands, mask))
+    query, key, value = (tensor.clone() for tensor in operands)
+    query[0, 0, 130, 1] = key[0, 1, 5, 2] = math.nan
+    value[1, 0, 5, 3] = math.inf
     for chip in compiling.DEVICES:
         compiled = compiling.finish(parts, blobs, chip)
-        torch.testing.assert_close(torch.tensor(compiled(query, key, value, mask)[0]), expected)
-        (got,) = map(torch.tensor, compiled(query, key, poisoned, mask))
-        torch.testing.assert_close(got[:, :, 64:128], expected[:, :, 64:128])
-        assert got[:, :, :64].isnan().all()
+        torch.testing.assert_close(torch.tensor(compiled(*operands, mask)[0]), attend(*operands, mask))
+        with sdpa_kernel(SDPBackend.MATH):
+            compiling.assert_matches(compiled, module, (query, key, value, mask))
 
 
 def test_layers_share_the_table_of_their_mask():
@@ -112,7 +111,9 @@ def test_layers_share_the_table_of_their_mask():
         return attend(attend(query, key, value, mask[None]), key, value, mask[None])
 
     compiled = check(model, *heads(150, 270, 8, 8, count=1), blocky(150, 270), chip=compiling.HERE)
-    assert [kind for kind, _ in compiled.launched] == ["reduction", "attention", "attention"]
+    assert [kind for kind, _ in compiled.launched] == ["reduction", *["reduction", "attention"] * 2]
+    small = check(model, *heads(131, 131, 8, 8, count=1), blocky(131, 131), chip=compiling.HERE)
+    assert [kind for kind, _ in small.launched] == ["reduction", "attention", "attention"]
 
 
 def test_masks_at_any_size():
@@ -123,7 +124,9 @@ def test_masks_at_any_size():
         compiled = compiling.finish(parts, blobs, chip)
         for sizes in [(1, 1), (1, 200), (3, 63), (65, 65), (131, 129), (150, 270)]:
             mask = blocky(150, 270)[: sizes[0], : sizes[1]]
-            compiling.assert_matches(compiled, module, (*heads(*sizes, 20, 5, count=1), mask))
+            query, key, value = heads(*sizes, 20, 5, count=1)
+            value[1, 0, 0, 0] = math.nan
+            compiling.assert_matches(compiled, module, (query, key, value, mask))
 
 
 def test_a_bias_with_its_heads_innermost_is_laid_out_once():

@@ -1,6 +1,9 @@
 """Gives each masked attention a table of the blocks that its masks hide or leave alone.
 
 Ordinary kernels make the table from the masks, once for all the heads and layers that share them.
+
+A hidden score is still a term of the result: a NaN among its key or value reaches the whole row. So each attention
+scans its operands, and skips no block of a head that has such a number.
 """
 
 import math
@@ -19,6 +22,10 @@ _HIDING, _SEEN = -1e30, -1e29
 """Many models hide a score by adding the lowest float. That leaves it no weight only beside a score that is seen."""
 _MOST_STORED, _MOST_FUSED = 1 << 18, 24
 """Elements of a mask, and nodes of its expression."""
+_FEWEST_QUERIES, _FEWEST_SCORES = 32, 1 << 15
+"""With fewer, skipping saves less than the scan of the operands costs, so nothing is skipped."""
+_ORDINARY = 1e12
+"""While the magnitudes in a head sum to less, its scores are finite and far from `_SEEN`."""
 _DOWN, _ACROSS = "%down", "%across"
 
 
@@ -31,11 +38,11 @@ def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(tensor, Attention) and _may_skip(tensor):
             masks = [_seen_through(mask, tensor) for mask in tensor.masks]
             key = tensor.shape[:-2], tensor.scores, tensor.causal, tensor.masking.fills, *map(scalars.structure, masks)
+            table = _Table(tensor, masks)
             if key not in tables:
-                table = _Table(tensor, masks)
-                tables[key] = table.build()
-                result += table.tensors
-            tensor.blocks = tables[key]
+                tables[key] = table.of_masks()
+            tensor.blocks = table.for_operands(tables[key])
+            result += table.tensors
         result.append(tensor)
     return result
 
@@ -74,18 +81,19 @@ class _Table:
     def __init__(self, attention: Attention, masks: Sequence[Scalar]) -> None:
         self.attention, self.masks, self.element = attention, masks, attention.computed_in
         self.tensors: list[Tensor] = []
+        queries, keys = attention.scores
+        is_large = shapes.truth("ge", queries * keys, _FEWEST_SCORES)
+        self.skips = shapes.minimum(shapes.truth("ge", queries, _FEWEST_QUERIES), is_large)
+        """1 at the sizes where blocks are skipped, and else 0."""
 
-    def build(self) -> Load:
+    def of_masks(self) -> Load:
         attention = self.attention
-        bias = definition.masked(Number(self.element, 0.0), self.masks, attention.masking)
-        hidden = self._compare("oeq", bias, -math.inf)
-        if any(self._may_hide_finitely()):
-            hidden = self._either(hidden, self._both(self._compare("ole", bias, _HIDING), self._row_sees(bias)))
         unchanged = [mask if mask.element == "i1" else self._compare("oeq", mask, 0.0) for mask in self.masks]
         state: Scalar = Number("i8", int(Block.OPEN))
         for holds in unchanged:
             state = Apply("i8", "arith.select", (holds, state, Number("i8", int(Block.MIXED))))
-        state = Apply("i8", "arith.select", (hidden, Number("i8", int(Block.HIDDEN)), state))
+        if self.skips != 0:
+            state = Apply("i8", "arith.select", (self._is_hidden(), Number("i8", int(Block.HIDDEN)), state))
 
         # The last block is moved back to be whole. Scores from its neighbour can only make it mixed.
         inner: dict[str, Size] = {}
@@ -97,6 +105,39 @@ class _Table:
         loops = attention.extents(*attention.grid)
         state = scalars.Rewriter(loops | inner).rewrite(state, binding)
         return self._stored(Reduce("i8", "arith.ori", inner, Number("i8", 0), state) if inner else state, loops)
+
+    def for_operands(self, table: Load) -> Load:
+        """`table`, with the hidden blocks of a head mixed unless its operands are all ordinary numbers."""
+        if self.skips == 0:
+            return table
+        total, *others = map(self._magnitude, range(len(self.attention.operands)))
+        for other in others:
+            total = Apply(self.element, "arith.addf", (total, other))
+        may_skip = self._compare("olt", total, _ORDINARY)
+        if self.skips != 1:
+            skips = Apply("i1", "arith.cmpi", (Number("index", self.skips), Number("index", 1)), "eq")
+            may_skip = self._both(may_skip, skips)
+        unskipped = Apply("i8", "arith.ori", (table, Number("i8", int(Block.OPEN))))
+        state = Apply("i8", "arith.select", (may_skip, table, unskipped))
+        return self._stored(state, self.attention.extents(*self.attention.grid))
+
+    def _magnitude(self, operand: int) -> Load:
+        """The sum over a head. At the sizes where nothing is skipped, as in a step of decoding, it reads one row."""
+        attention, down, across = self.attention, f"{_DOWN}{operand}", f"{_ACROSS}{operand}"
+        batch, (rows, columns) = tensors.axes(attention.shape[:-2]), attention.matrices[operand]
+        inner = {down: shapes.maximum(rows * self.skips, shapes.minimum(rows, 1)), across: columns}
+        binding = {ROW: symbol(down), COLUMN: symbol(across)}
+        term = scalars.Rewriter(batch | inner).rewrite(attention.operands[operand], binding)
+        term = Apply(self.element, "math.absf", (definition.converted(term, self.element),))
+        total = Reduce(self.element, "arith.addf", inner, Number(self.element, 0.0), term)
+        return self._tensor(total, batch, stored=False)
+
+    def _is_hidden(self) -> Scalar:
+        bias = definition.masked(Number(self.element, 0.0), self.masks, self.attention.masking)
+        hidden = self._compare("oeq", bias, -math.inf)
+        if any(self._may_hide_finitely()):
+            return self._either(hidden, self._both(self._compare("ole", bias, _HIDING), self._row_sees(bias)))
+        return hidden
 
     def _may_hide_finitely(self) -> Iterator[bool]:
         for number, mask in enumerate(self.masks):
@@ -113,7 +154,9 @@ class _Table:
 
     def _stored(self, value: Scalar, extents: indexing.Extents) -> Load:
         """In a tensor with an axis for each loop that it depends on."""
-        loops = {loop: extent for loop, extent in extents.items() if loop in value.symbols}
+        return self._tensor(value, {loop: n for loop, n in extents.items() if loop in value.symbols}, stored=True)
+
+    def _tensor(self, value: Scalar, loops: indexing.Extents, *, stored: bool) -> Load:
         shape, origins = tuple(loops.values()), self.attention.origins
 
         def blamed(node: Scalar) -> Scalar:
@@ -121,7 +164,7 @@ class _Table:
             return node
 
         value = tensors.over_axes(value, loops, blamed)
-        self.tensors.append(Computed(shape, value.element, value, stored=True, origins=origins))
+        self.tensors.append(Computed(shape, value.element, value, stored=stored, origins=origins))
         return self.tensors[-1].at([0 if extent == 1 else symbol(loop) for loop, extent in loops.items()])
 
     @staticmethod
