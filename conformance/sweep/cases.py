@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
+from scipy import special
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -30,6 +31,16 @@ _REMAINDERS = re.compile(r"fmod|remainder|__rmod__|floor_divide")
 """Eager PyTorch's vector code gives NaN where the quotient overflows."""
 _RUNNING_MEANS = re.compile(r"(var|std)_mean|_?native_.*norm.*|_batch_norm.*")
 """Eager PyTorch's mean of a row with an infinity is that infinity or NaN, by where it stands."""
+_UNORDERED = re.compile(r"mode")
+"""Eager PyTorch sorts a row with NaN into no particular order."""
+_CANCELLING = re.compile(r".*triplet_margin.*")
+"""A difference of two distances between an integer type's limits is all rounding."""
+_SCIPY = {
+    **{f"special.bessel_{name}": getattr(special, name) for name in ("j0", "j1", "y0", "y1")},
+    "polygamma": lambda x, n: special.polygamma(n, x),
+    "special.polygamma": lambda x, n: special.polygamma(n, x),
+}
+"""These may answer for eager PyTorch, which has seven digits of a Bessel function, and finite values at poles."""
 _PRECONDITIONS = re.compile(r"searchsorted|bucketize|.*lu_(unpack|solve)|linalg.ldl_solve")
 """Eager PyTorch trusts their operands to be sorted, or to be pivots, and strays in memory if they are not."""
 _VALUES_ARE_COUNTS = re.compile(r".*polynomial.*|bincount|repeat_interleave|combinations|.*one_hot|.*space\..*")
@@ -47,6 +58,7 @@ class Probe:
     dynamic: int | None = None
     """Each axis of this size is dynamic."""
     is_elementwise: bool = False
+    scipy: Callable[..., Tensor] | None = None
 
     @cached_property
     def results(self) -> int:
@@ -100,15 +112,21 @@ def answer(probe: Probe, inputs: Sequence[Tensor]) -> list[Tensor] | None:
 def _probe(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Probe:
     leaves, layout = pytree.tree_flatten((tuple(args), kwargs))
 
+    def arguments(given: Iterator[Any]) -> Any:
+        return layout.unflatten(next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves)
+
     def function(*tensors: Tensor) -> list[Tensor]:
-        given = iter(tensors)
-        args, kwargs = layout.unflatten(next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves)
+        args, kwargs = arguments(iter(tensors))
         results = [each for each in pytree.tree_leaves(op.op(*args, **kwargs)) if torch.is_tensor(each)]
         return results[:1] if _TIES.fullmatch(op.name) else results
 
+    def scipy(*tensors: Tensor) -> Tensor:
+        args, kwargs = arguments(tensor.double().numpy() for tensor in tensors)
+        return torch.as_tensor(_SCIPY[op.name](*args, **kwargs))
+
     tensors = [leaf.detach() for leaf in leaves if torch.is_tensor(leaf)]
     dense = [t.clone(memory_format=torch.contiguous_format) if t.layout is torch.strided else t for t in tensors]
-    return Probe(function, dense, is_elementwise=_arity(op) > 0)
+    return Probe(function, dense, is_elementwise=_arity(op) > 0, scipy=scipy if op.name in _SCIPY else None)
 
 
 def _arity(op: Any) -> int:
@@ -152,10 +170,11 @@ def _samples(op: Any, dtype: torch.dtype, chance: random.Random) -> Iterator[Pro
             first, *rest = example
             probe.others = [[values.shuffled(first), *rest]]
             if first.is_floating_point():
-                specials = (math.nan,) if _RUNNING_MEANS.fullmatch(op.name) else (math.nan, math.inf, -math.inf)
+                specials = [] if _UNORDERED.fullmatch(op.name) else [math.nan]
+                specials += [] if _RUNNING_MEANS.fullmatch(op.name) else [math.inf, -math.inf]
                 probe.others += [[values.planted(first, value), *rest] for value in specials]
                 probe.others.append([torch.zeros_like(first), *rest])
-            elif first.dtype is dtype:
+            elif first.dtype is dtype and not _CANCELLING.fullmatch(op.name):
                 probe.others.append([values.drawn(values.extremes(dtype), first.shape), *rest])
             for slot, tensor in enumerate(example if dtype.is_floating_point else ()):
                 if tensor.dtype is torch.int64 and not op.name.startswith("_unsafe"):

@@ -203,6 +203,8 @@ def _difference(probe: Probe, inputs: Sequence[Tensor], slot: int, got: Tensor, 
         exact = answer(probe, [tensor.double() if tensor.is_floating_point() else tensor for tensor in floats])
         if exact is not None and exact[slot].shape == wanted.shape:
             agrees |= _agrees(got, exact[slot].to(wanted.dtype), probe.is_elementwise)
+        if probe.scipy:
+            agrees |= _agrees(got, probe.scipy(*inputs).to(wanted.dtype), by_element=True)
     if agrees.all():
         return None
     at = tuple((~agrees).nonzero()[0].tolist())

@@ -79,7 +79,7 @@ class Constraint:
     message: str
     op: int | None = None
 
-    def allows(self, values: Mapping[str, int]) -> bool:
+    def allows(self, values: Mapping[str, Size]) -> bool:
         """It may take for granted that a size is not zero, and divide by it."""
         try:
             return shapes.substitute(self.holds, values) != 0

@@ -7,13 +7,15 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import builder, llvm_text, modules
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.builder import Value, create, select
 from dawn_dist.ir.steps import Step, function_passes, module_passes, taken
 from dawn_dist.plan.binaries import ENTRY, Target
 from dawn_dist.targets import facts, machine
 
 _DESCRIPTOR = 5
 """A flat memref is passed as two pointers, an offset, a size and a stride."""
+_QUIET = 1 << 22
+"""The bit of a float32 that keeps it a NaN when its low half is dropped."""
 
 TIDYING = function_passes("canonicalize", "mem2reg", "cse", "loop-invariant-code-motion", "canonicalize")
 """The end of every schedule."""
@@ -23,6 +25,7 @@ def steps(bind: Callable[[ir.Module], None], own: Sequence[Step] = (), lines: st
     """`own` lower the target's own ops. `bind` gives the function its calling convention."""
     return (
         *module_passes("convert-math-to-funcs"),
+        Step("round-to-bfloat16", _round_to_bfloat16),
         *function_passes("expand-strided-metadata", "lower-affine", "arith-expand{include-bf16}", "convert-scf-to-cf"),
         *own,
         *module_passes("convert-vector-to-llvm", "convert-math-to-llvm", "finalize-memref-to-llvm"),
@@ -39,6 +42,17 @@ def in_float32(halves: Sequence[str]) -> Sequence[Step]:
     """For the arithmetic on these types that the general path has left."""
     emulate = f"arith-emulate-unsupported-floats{{source-types={','.join(halves)} target-type=f32}}"
     return function_passes(emulate, "math-extend-to-supported-types{target-type=f32}")
+
+
+def _round_to_bfloat16(module: ir.Module) -> None:
+    """To the nearest, and of two to the even one. Upstream's drops the sign of a NaN, which `copysign` can see."""
+    for op in modules.find(module, "arith.truncf".__eq__):
+        single = Value.of(op.operands[0])
+        if (single.element, Value.of(op.result).element) == ("f32", "bf16"):
+            with ir.InsertionPoint(op), op.location:
+                bits = single.cast("bitcast", "i32")
+                rounded = select(single.equals(single), bits + 0x7FFF + (bits >> 16 & 1), bits | _QUIET)
+                modules.replace(op, (rounded >> 16).cast("trunci", "i16").cast("bitcast", "bf16").raw)
 
 
 def to_llvm_ir(kernel: ir.Module, target: Target) -> str:

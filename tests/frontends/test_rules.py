@@ -8,7 +8,8 @@ from torch import linalg, nn, special
 from torch.export import Dim
 from torch.nn import functional as F  # noqa: N812
 
-from tests.compiling import HERE, VENDORS, Function, assert_matches, check
+from dawn_dist.runtime.errors import InputShapeError, KernelError
+from tests.compiling import HERE, VENDORS, Function, assert_matches, check, finish, imported
 
 r = torch.randn
 EDGES = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.1, -2.5, 7.0])
@@ -91,3 +92,48 @@ def test_windows_sorts_and_scatters_at_dynamic_sizes():
 
     compiled = check(function, r(3, 9), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},), chip=(VENDORS[0], HERE))
     assert_matches(compiled, Function(function), (r(5, 15),))
+
+
+def test_special_functions_at_the_limits_of_float64():
+    limit = torch.finfo(torch.float64).max
+    x, powers = (
+        torch.tensor([limit, -limit, math.inf, -math.inf, 0.0], dtype=torch.float64),
+        torch.tensor([-2000, 9999]),
+    )
+
+    def function(x, powers):
+        return x.lgamma(), x[:2].i0(), special.i1(x[:2]), x[2:].polygamma(1), x[:, None].expand(5, 2).ldexp(powers)
+
+    for got, wanted in zip(check(function, x, powers)(x, powers), function(x, powers), strict=True):
+        torch.testing.assert_close(torch.tensor(got), wanted, atol=0, rtol=1e-10, equal_nan=True)
+
+
+def test_bfloat16_keeps_the_sign_of_a_nan():
+    x = torch.tensor([-1, 0x7FC0, -0x7F, 0x7F81], dtype=torch.int16).view(torch.bfloat16)
+    for chip in (HERE, *VENDORS):
+        (got,) = finish(*imported(Function(torch.signbit), [x]), chip)(x.float())
+        assert got.tolist() == [True, False, True, False]
+
+
+def test_the_inverse_of_a_singular_tensor_is_an_error():
+    compiled = check(linalg.tensorinv, torch.eye(6).reshape(2, 3, 6))
+    with pytest.raises(KernelError):
+        compiled(torch.zeros(2, 3, 6))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "allowed", "refused"),
+    [
+        (lambda x: F.pixel_unshuffle(x, 3), lambda n: [(1, 1, n, 6)], 9, 8),
+        (lambda x: x.diagonal(1), lambda n: [(n, 9)], 8, 12),
+        (lambda x, y: x.diagonal_scatter(y, 2), lambda n: [(n, 9), (n,)], 7, 8),
+        (lambda x: x.tile(0, 1, 1, 2), lambda n: [(n,)], 1, None),
+    ],
+)
+def test_an_op_that_holds_only_for_some_sizes(function, shapes, allowed, refused):
+    dynamic = tuple({shape.index(3): Dim.DYNAMIC} for shape in shapes(3))
+    compiled = check(function, *map(r, shapes(6)), dynamic_shapes=dynamic)
+    assert_matches(compiled, Function(function), [*map(r, shapes(allowed))])
+    if refused:
+        with pytest.raises(InputShapeError):
+            compiled(*map(r, shapes(refused)))

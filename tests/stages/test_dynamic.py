@@ -6,7 +6,6 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F  # noqa: N812
 
-import dawn_dist
 from dawn_dist.errors import StageError
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import OpTable

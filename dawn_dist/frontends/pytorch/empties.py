@@ -4,16 +4,19 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 
 def fold(graph: Graph) -> None:
     for node in list(graph.nodes):
         tensor = node.meta.get("val")
-        if node.op != "call_function" or not isinstance(tensor, torch.Tensor) or not _is_static(tensor):
+        if node.op != "call_function" or not isinstance(tensor, torch.Tensor) or has_free_unbacked_symbols(tensor):
             continue
-        if (value := 0 if tensor.numel() == 0 else _from_nothing(node)) is not None:
-            node.target, node.args = torch.ops.aten.full.default, (list(tensor.shape), value)
+        is_empty = any(isinstance(size, int) and size == 0 for size in tensor.shape)
+        if (value := 0 if is_empty else _from_nothing(node) if _is_static(tensor) else None) is not None:
+            with graph.inserting_before(node):
+                shape = list(tensor.shape) if _is_static(tensor) else graph.materialize_symints(tensor.shape)
+            node.target, node.args = torch.ops.aten.full.default, (shape, value)
             node.kwargs = {"dtype": tensor.dtype}
 
 

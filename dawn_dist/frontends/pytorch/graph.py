@@ -42,7 +42,7 @@ from dawn_dist.ir.attributes import (
     layout_attributes,
     sizes_attribute,
 )
-from dawn_dist.plan import measured, shapes
+from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
 
@@ -132,7 +132,8 @@ class _Sizes:
                     minimum=int(bounds.lower) if bounds.lower > 2 else int(bounds.lower == 1 or free not in lengths),
                     maximum=int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None,
                 )
-        self._known = ChainMap(self.found, {free: shapes.symbol(d.name) for free, d in self._named.items()})
+        named: dict[sympy.Symbol, Size] = {free: shapes.symbol(d.name) for free, d in self._named.items()}
+        self._known = ChainMap(self.found, named)
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -258,8 +259,8 @@ def _record_shapes(function: Any, signature: Signature, ops: list[Op]) -> None:
     """Writes each symbolic shape beside its value, where `linalg` checks it. A type holds a static one."""
     function.arg_attrs = [layout_attributes(spec.shape) for spec in (*signature.weights, *signature.inputs)]
     function.attributes[DIMENSIONS] = dimensions_attribute(signature.dimensions)
-    if assumed := [each.holds for each in signature.constraints if measured.among(each.holds)]:
-        function.attributes[CONSTRAINTS] = sizes_attribute(assumed)
+    if signature.constraints:
+        function.attributes[CONSTRAINTS] = sizes_attribute(each.holds for each in signature.constraints)
     final = {modules.line(operation.location): operation for operation in function.entry_block.operations}
     for op in ops:
         if op.id in final and any(shapes.symbols(size) for shape in op.shapes for size in shape):

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import sympy
 import torch
@@ -59,7 +60,7 @@ class _Trace:
             factor, symbol = term.as_coeff_Mul()
             if symbol.is_Symbol:
                 self._known.setdefault(symbol, (size - int(offset)) // int(factor))
-        sizes = (size for tensor in exported.inputs for size in tensor.shape if isinstance(size, torch.SymInt))
+        sizes: list[Any] = [size for tensor in exported.inputs for size in tensor.shape if not isinstance(size, int)]
         # Export rewrites one symbol as another, or as a number, once it finds them equal.
         self._rewritten = next((size.node.shape_env.replace for size in sizes), sympy.sympify)
 
@@ -126,7 +127,7 @@ def _equivalent_paths(call: Call, exported: Exported, signature: Signature, own:
             seen.append(path)
             pending.append((sizes, path))
             if agrees:
-                yield reduce(shapes.minimum, (holds for holds in path if holds != 1), 1)
+                yield reduce(shapes.minimum, [holds for holds in path if holds != 1] or [1])
 
 
 def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) -> Iterator[dict[str, int]]:

@@ -110,9 +110,8 @@ class _Table:
         """`table`, with the hidden blocks of a head mixed unless its operands are all ordinary numbers."""
         if self.skips == 0:
             return table
-        total, *others = map(self._magnitude, range(len(self.attention.operands)))
-        for other in others:
-            total = Apply(self.element, "arith.addf", (total, other))
+        query, key, value = map(self._magnitude, range(3))
+        total = Apply(self.element, "arith.addf", (Apply(self.element, "arith.addf", (query, key)), value))
         may_skip = self._compare("olt", total, _ORDINARY)
         if self.skips != 1:
             skips = Apply("i1", "arith.cmpi", (Number("index", self.skips), Number("index", 1)), "eq")

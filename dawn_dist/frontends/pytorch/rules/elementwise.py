@@ -54,10 +54,22 @@ rule(aten.fmax.default)(lambda x, y: torch.where((x > y) | (y != y), x, y))
 rule(aten.fmin.default)(lambda x, y: torch.where((x < y) | (y != y), x, y))
 rule(aten.erfc.default)(floating(torch.float32)(lambda x: mlir("math.erfc", x)))
 rule(aten.angle.default)(floating(torch.float32)(lambda x: torch.where(x != x, x, (x < 0).to(x.dtype) * math.pi)))
-rule(aten.ldexp.Tensor)(floating(torch.float64)(lambda x, power: x * 2**power))
 rule(aten.copysign.Tensor, aten.copysign.Scalar)(floating(torch.float16)(lambda x, y: mlir("math.copysign", x, y)))
 rule(aten.signbit.default)(lambda x: (torch.ones_like(x).copysign(x) if x.is_floating_point() else x) < 0)
 borrow(aten.logaddexp.default, aten.logaddexp2.default, aten.isclose.default)
+
+
+@rule(aten.ldexp.Tensor)
+def _ldexp(x: Tensor, power: Tensor) -> Tensor:
+    """A whole power is exact even where 2 to that power is no float, so it is applied in thirds."""
+
+    def in_thirds(x: Tensor, power: Tensor) -> Tensor:
+        power = power.clamp(-3000, 3000)
+        third = (power / 3).trunc()
+        return x * 2**third * 2**third * 2 ** (power - 2 * third)
+
+    is_whole = x.is_floating_point() and not power.is_floating_point()
+    return floating(torch.float64)(in_thirds if is_whole else lambda x, power: x * 2**power)(x, power)
 
 
 @rule(aten.hypot.default)

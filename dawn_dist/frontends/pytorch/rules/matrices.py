@@ -194,6 +194,13 @@ rule(aten._linalg_check_errors.default)(lambda info, *_, **__: require(info == 0
 borrow(aten.addmv.default, aten.linalg_slogdet.default)
 
 
+@rule(aten.linalg_tensorinv.default)
+def _tensor_inverse(a: Tensor, ind: int = 2) -> Any:
+    """PyTorch's own leaves out its check for a singular matrix while it is traced."""
+    square = a.reshape(math.prod(a.shape[:ind]), math.prod(a.shape[ind:]))
+    return torch.linalg.inv(square).reshape(*a.shape[ind:], *a.shape[:ind])
+
+
 @rule(aten.geqrf.default)
 def _reflections(a: Tensor) -> Any:
     packed, scales = _stacked(primitives.qr, [a])

@@ -142,7 +142,9 @@ def _group_norm(
         result = result * weight.reshape(groups, channels // groups, 1)
     if bias is not None:
         result = result + bias.reshape(groups, channels // groups, 1)
-    return result.reshape(x.shape).to(x.dtype), mean.reshape(batch, groups), scale.reshape(batch, groups)
+    kind = next(each.dtype for each in (weight, bias, x) if each is not None)
+    mean, scale = (each.reshape(batch, groups).to(kind) for each in (mean, scale))
+    return result.reshape(x.shape).to(x.dtype), mean, scale
 
 
 @rule(aten.argmax.default)

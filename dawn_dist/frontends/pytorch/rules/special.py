@@ -16,6 +16,7 @@ from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 """Those of even index, from 2 on."""
+_EULER = 0.5772156649015329
 _SHIFT = 12
 """From here on, series in those numbers are right to the last digits."""
 
@@ -54,7 +55,7 @@ def _log_gamma(x: Tensor) -> Tensor:
     tail = _series(1 / (w * w), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / w
     value = (w - 0.5) * w.log() - w + math.log(2 * math.pi) / 2 + tail - skipped.log()
     value = torch.where(x < 0, (math.pi / _turn(x).sin().abs()).log() - value, value)
-    return torch.where(x.isinf(), math.inf, torch.where((x == 1) | (x == 2), 0, value))
+    return torch.where(x.isinf() | ((x < 0) & (x == x.floor())), math.inf, torch.where((x == 1) | (x == 2), 0, value))
 
 
 @_special("digamma")
@@ -76,7 +77,10 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     for k, b in reversed(list(enumerate(_BERNOULLI, 1))):
         rest = b / math.factorial(2 * k) + rest * (power + (2 * k - 1)) * (power + 2 * k) / (w * w)  # type: ignore[assignment]
     head = ((starts.unsqueeze(-1) + _steps(_SHIFT)) ** -power.unsqueeze(-1)).sum(-1)
-    above, near, far = (head + w**-power * (w / (power - 1) + 0.5 + rest * power / w)).unbind(-1)
+    tail = w**-power * (w / (power - 1) + 0.5 + rest * power / w)
+    # As PyTorch does, it stops where the terms vanish beside the first ones. The tail would be 0 times infinity.
+    is_done = (w**-power == 0) & ((head > 0) | (q < 0).unsqueeze(-1))
+    above, near, far = torch.where(is_done, head, head + tail).unbind(-1)
     value = torch.where(q < 0, above + torch.full_like(s, -1) ** s * (near - far), above)
     value = torch.where((s == 1) | ((q <= 0) & (q == q.floor())), math.inf, value)
     return torch.where(s < 1, math.nan, value)
@@ -85,7 +89,9 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
 @rule(aten.polygamma.default)
 def _polygamma(n: int, x: Tensor) -> Tensor:
     def derivative(x: Tensor) -> Tensor:
-        return _zeta(torch.full_like(x, n + 1), x) * (math.factorial(n) * (1.0 if n % 2 else -1.0))
+        value = _zeta(torch.full_like(x, n + 1), x) * (math.factorial(n) * (1.0 if n % 2 else -1.0))
+        # PyTorch has a formula of its own for the first derivative, with other answers at the infinities.
+        return torch.where(x.isinf(), torch.where(x < 0, math.nan, 0), value) if n == 1 else value
 
     return floating(torch.float64)(derivative if n else _digamma)(x)
 
@@ -121,7 +127,7 @@ def _scaled_i(order: int, x: Tensor) -> Tensor:
     """The integral ends where its integrand has vanished."""
 
     def integrand(t: Tensor) -> Tensor:
-        value = (-2 * x.abs().unsqueeze(-1) * (t / 2).sin() ** 2).exp()
+        value = (x.abs().unsqueeze(-1) * (t / 2).sin() ** 2 * -2).exp()
         return value * t.sin() ** 2 * x.unsqueeze(-1) if order else value
 
     end = 2 * (20 / x.abs()).sqrt().clamp(max=1).asin()
@@ -130,11 +136,11 @@ def _scaled_i(order: int, x: Tensor) -> Tensor:
 
 def _scaled_k(order: int, x: Tensor) -> Tensor:
     def integrand(t: Tensor) -> Tensor:
-        return (-2 * x.unsqueeze(-1) * (t / 2).sinh() ** 2).exp() * (order * t).cosh()
+        return (x.unsqueeze(-1) * (t / 2).sinh() ** 2 * -2).exp() * (order * t).cosh()
 
     value = _integral(integrand, 2 * (22 / x).sqrt().asinh(), 256)
     # Near 0 the integral's range is too long for its steps, and the first term of the series is exact.
-    value = torch.where((x > 0) & (x < 1e-17), 1 / x if order else math.log(2) - x.log() - 0.5772156649015329, value)
+    value = torch.where((x > 0) & (x < 1e-17), 1 / x if order else math.log(2) - x.log() - _EULER, value)
     return torch.where(x == 0, math.inf, torch.where(x == math.inf, 0, value))
 
 
@@ -144,7 +150,7 @@ def _hankel(order: int, part: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     slope = logs.exp() / (2 * z)
     sizes = ((power + 1) * logs - logs.exp() + power / 2 * (slope * slope).log1p()).exp()
     total = (sizes * part(z - (order + 0.5) * math.pi / 2 + power * slope.atan())).sum(-1) / 4
-    return total * (2 / (math.pi * x)).sqrt() / math.gamma(order + 0.5)
+    return total * math.sqrt(2 / math.pi) / x.sqrt() / math.gamma(order + 0.5)
 
 
 def _bessel_j(order: int, x: Tensor) -> Tensor:
@@ -153,13 +159,18 @@ def _bessel_j(order: int, x: Tensor) -> Tensor:
     return torch.where(x.abs() < 0.05, near * (x / 2) ** order, far * x.sign() ** order)
 
 
+def _bessel_y(order: int, x: Tensor) -> Tensor:
+    near = (-1 / x if order else x.log() - math.log(2) + _EULER) * (2 / math.pi)
+    return torch.where(x == 0, -math.inf, torch.where((x > 0) & (x < 1e-17), near, _hankel(order, torch.sin, x)))
+
+
 def _bessel(order: int, *other_names: str) -> None:
     _special(f"special_i{order}e")(lambda x: _scaled_i(order, x))
     _special(f"special_modified_bessel_i{order}", *other_names)(lambda x: _scaled_i(order, x) * x.abs().exp())
     _special(f"special_scaled_modified_bessel_k{order}")(lambda x: _scaled_k(order, x))
     _special(f"special_modified_bessel_k{order}")(lambda x: _scaled_k(order, x) * (-x).exp())
     _special(f"special_bessel_j{order}")(lambda x: _bessel_j(order, x))
-    _special(f"special_bessel_y{order}")(lambda x: torch.where(x == 0, -math.inf, _hankel(order, torch.sin, x)))
+    _special(f"special_bessel_y{order}")(lambda x: _bessel_y(order, x))
 
 
 _bessel(0, "i0")

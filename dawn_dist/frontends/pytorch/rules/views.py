@@ -65,6 +65,8 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
 
 @rule(aten.diagonal_scatter.default)
 def _with_diagonal(x: Tensor, diagonal: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if diagonal.shape != (shape := _diagonal(x, offset, dim1, dim2).shape):
+        raise StageError(f"a diagonal of the shape {list(shape)} cannot be replaced by {list(diagonal.shape)}")
     rows, columns = (along(torch.arange(x.shape[axis]), axis, x.ndim) for axis in (dim1, dim2))
     if not diagonal.numel():
         return x.clone()
