@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
@@ -39,8 +40,10 @@ _SCIPY = {
     **{f"special.bessel_{name}": getattr(special, name) for name in ("j0", "j1", "y0", "y1")},
     "polygamma": lambda x, n: special.polygamma(n, x),
     "special.polygamma": lambda x, n: special.polygamma(n, x),
+    "special.zeta": lambda s, q: special.zeta(np.minimum(s, 1000), q),
 }
-"""These may answer for eager PyTorch, which has seven digits of a Bessel function, and finite values at poles."""
+"""These may answer for eager PyTorch. It has seven digits of a Bessel function, and finite values at polygamma's poles.
+Its series for zeta overflows to NaN at a huge exponent, long after the answer has reached 0."""
 _PRECONDITIONS = re.compile(r"searchsorted|bucketize|.*lu_(unpack|solve)|linalg.ldl_solve")
 """Eager PyTorch trusts their operands to be sorted, or to be pivots, and strays in memory if they are not."""
 _VALUES_ARE_COUNTS = re.compile(r".*polynomial.*|bincount|repeat_interleave|combinations|.*one_hot|.*space\..*")
@@ -195,11 +198,6 @@ def _on_extremes(op: Any, *operands: Any) -> Iterator[Probe]:
     tensors = [each for each in operands if torch.is_tensor(each)]
     if _REMAINDERS.fullmatch(op.name):
         tensors = [_moderate(t) if t.is_floating_point() else t for t in tensors]
-    if op.name == "special.zeta":
-        # Eager PyTorch's series overflows to NaN for a huge exponent, where the answer is 0.
-        tensors = [
-            torch.tensor([min(x, 1000) for x in t.flatten().tolist()], dtype=t.dtype).view_as(t) for t in tensors
-        ]
     ones = [torch.ones_like(each) if torch.is_tensor(each) else each for each in operands]
     try:
         keywords = op.sample_kwargs("cpu", tensors[0].dtype, tensors[0])[0]
