@@ -25,22 +25,22 @@ _SECONDS = 600
 """For one group of ops."""
 _TOGETHER = 24
 """About so many cases share a compilation."""
+_REFUSED = frozenset(tomllib.loads((Path(__file__).parents[1] / "known" / "opinfo.toml").read_text())["cpu"])
 
 
 def _in_time(ops: Sequence[str], choice: Choice) -> list[Verdict]:
     faulthandler.dump_traceback_later(_SECONDS, exit=True)
     try:
-        return checking.verdicts(ops, choice)
+        return checking.verdicts(ops, choice, apart=_REFUSED.issuperset(ops))
     finally:
         faulthandler.cancel_dump_traceback_later()
 
 
 def _groups(ops: Sequence[str], choice: Choice) -> list[list[str]]:
     """An op that is refused in float32 goes alone, so that it does not make others compile again."""
-    refused = tomllib.loads((Path(__file__).parents[1] / "known" / "opinfo.toml").read_text())["cpu"]
-    others, size = [op for op in ops if op not in refused], max(_TOGETHER // (choice.most or _TOGETHER), 1)
+    others, size = [op for op in ops if op not in _REFUSED], max(_TOGETHER // (choice.most or _TOGETHER), 1)
     return [others[start : start + size] for start in range(0, len(others), size)] + [
-        [op] for op in ops if op in refused
+        [op] for op in ops if op in _REFUSED
     ]
 
 

@@ -66,12 +66,13 @@ class _Together(torch.nn.Module):
         return [y for probe in self.probes for y in probe.function(*(next(given) for _ in probe.example))]
 
 
-def verdicts(ops: Sequence[str], choice: Choice) -> list[Verdict]:
+def verdicts(ops: Sequence[str], choice: Choice, *, apart: bool = False) -> list[Verdict]:
+    """With `apart` each case is compiled alone, which is quicker where most are refused."""
     with warnings.catch_warnings(action="ignore"):
         found = [case for op in ops for case in itertools.islice(of(op, choice), choice.most)]
         # Export traces a whole program symbolically if any size is dynamic, which is slow.
         groups = ([case for case in found if (case.way == "dynamic") is dynamic] for dynamic in (False, True))
-        return [verdict for group in groups for verdict in check(group)]
+        return [verdict for group in ([[case] for case in found] if apart else groups) for verdict in check(group)]
 
 
 def check(cases: Sequence[Case]) -> Iterator[Verdict]:

@@ -121,6 +121,7 @@ def test_all_missing_ops_are_named_at_once():
     [
         (F.dropout, "random numbers"),
         (torch.empty_like, "never wrote"),
+        (lambda x: x.new_empty(3, dtype=torch.bfloat16), "never wrote"),
         (lambda x: x[None].unique(dim=1), "depends on data"),
         (lambda x: torch.polar(x, x).real, "complex numbers"),
     ],

@@ -7,6 +7,8 @@ from dawn_dist.frontends.pytorch.calls import tensors_in
 
 aten = torch.ops.aten
 
+_COPIES = (torch.ops.prims.convert_element_type.default, aten.to.dtype, aten.clone.default, aten.view.default)
+
 
 def reason(node: Node) -> str | None:
     tensors = tensors_in([each.meta.get("val") for each in (node, *node.all_input_nodes)])
@@ -16,9 +18,13 @@ def reason(node: Node) -> str | None:
         return "sparse tensors are not supported"
     if _is_random(node):
         return "it draws random numbers; call eval() on the model, or pass the numbers as an input"
-    if node.target is aten.empty.memory_format and any(user.op == "output" for user in node.users):
+    if node.target is aten.empty.memory_format and _is_returned(node):
         return "the model returns memory that it never wrote"
     return None
+
+
+def _is_returned(node: Node) -> bool:
+    return any(user.op == "output" or (user.target in _COPIES and _is_returned(user)) for user in node.users)
 
 
 def _is_random(node: Node) -> bool:
