@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,10 +19,12 @@ from dawn_dist.artifacts.patience import Patience
 from dawn_dist.errors import DawnError
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _USER = re.compile(r"(?<=://)([^/@:]*(?::.*)?)@")
 _QUERY = re.compile(r"\?(.*)")
 _THREADS = 32
+_QUEUED = 1024
 
 
 class StoreError(DawnError):
@@ -86,7 +89,28 @@ class Files:
         return self._do("read", partial(_if_there, self._backend.size, self._path(name)))
 
     def sizes(self, names: Sequence[str]) -> list[int | None]:
-        return list((map if self.local or len(names) < 2 else self._threads.map)(self.size, names))
+        return list(self.each(self.size, names))
+
+    def each(self, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """For small files, where threads only hide a remote store's latency."""
+        return map(work, items) if self.local else self.in_threads(work, items)
+
+    def in_threads(self, work: Callable[[T], U], items: Iterable[T], at_once: int = _QUEUED) -> Iterator[U]:
+        """In order. All callers share one pool, which bounds the requests, so `work` must not use it in turn."""
+        queue: deque[Future[U]] = deque()
+        try:
+            for item in items:
+                queue.append(self._threads.submit(work, item))
+                if len(queue) == at_once:
+                    yield queue.popleft().result()
+            while queue:
+                yield queue.popleft().result()
+        except KeyboardInterrupt:
+            self.give_up()
+            raise
+        finally:
+            for future in queue:
+                future.cancel()
 
     def names(self, folder: str) -> list[str]:
         found = self._do("list", partial(_if_there, self._backend.names, self._path(folder)))

@@ -14,11 +14,14 @@ from dawn_dist.artifacts import inventory, records
 from dawn_dist.artifacts.blobs import is_digest, sharded, shards
 from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.index import Index
-from dawn_dist.artifacts.inventory import Entry, Pinned, Root, StoredJob, StoredRun, blobs_of, in_threads
+from dawn_dist.artifacts.inventory import Entry, Pinned, Root, StoredJob, StoredRun, blobs_of
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import SNAPSHOT
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
+
+_HASHED_AT_ONCE = 8
+"""Each holds a chunk of its blob in memory."""
 
 
 class Problem(StrEnum):
@@ -148,7 +151,7 @@ class _Survey:
 
     def _drop(self, index: Index[Any], entries: Sequence[Entry[Any]]) -> None:
         files = self._store.files
-        now = in_threads(files, index.get, [entry.key for entry in entries])
+        now = files.each(index.get, [entry.key for entry in entries])
         files.delete_all(
             [entry.file.name for entry, record in zip(entries, now, strict=True) if record == entry.record]
         )
@@ -165,7 +168,7 @@ class _Survey:
             key for key, file in self._blobs.items() if not self._quick or file.size != sizes.get(key, file.size)
         }
         order = sorted(suspects)
-        problems = in_threads(self._store.files, self._examine_listed, order)
+        problems = self._store.files.in_threads(self._examine_listed, order, _HASHED_AT_ONCE)
         return {digest: problem for digest, problem in zip(order, problems, strict=True) if problem}
 
     def _examine_listed(self, digest: Digest) -> Problem | None:

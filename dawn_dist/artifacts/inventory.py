@@ -2,9 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from dawn_dist.artifacts import records
@@ -28,14 +26,11 @@ from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 KERNELS = "kernels"
 """Takes the place of a stage's name, for the blob that pins a job's kernels."""
 USER_FILE = "plugins"
 """And this does for a plugin or a script."""
-_THREADS = 8
-_QUEUED = 1024
 
 
 class Root(NamedTuple):
@@ -76,18 +71,6 @@ class Entry(NamedTuple, Generic[T]):
     """None if it is damaged."""
 
 
-def in_threads(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """In order, with a bounded queue."""
-    pending = iter(items)
-    with ThreadPoolExecutor(_THREADS) as threads:
-        try:
-            while some := list(islice(pending, _QUEUED)):
-                yield from threads.map(work, some)
-        except KeyboardInterrupt:
-            files.give_up()
-            raise
-
-
 def read_runs(files: Files, listing: Sequence[Listed]) -> list[StoredRun]:
     """The oldest first."""
     found: dict[str, dict[str, Listed]] = defaultdict(dict)
@@ -97,7 +80,7 @@ def read_runs(files: Files, listing: Sequence[Listed]) -> list[StoredRun]:
         if match := RUN_FILE.fullmatch(file.name):
             found[match[1]][match[2]] = file
     ids = sorted(links.union(name for name, listed in found.items() if listed.keys() != {INCOMPLETE}))
-    return list(_each(files, lambda name: _read_run(files, name, found[name], is_linked=name in links), ids))
+    return list(files.each(lambda name: _read_run(files, name, found[name], is_linked=name in links), ids))
 
 
 def read_entries(files: Files, index: Index[T], listing: Iterable[Listed]) -> list[Entry[T]]:
@@ -107,7 +90,7 @@ def read_entries(files: Files, index: Index[T], listing: Iterable[Listed]) -> li
         data = files.read(listed[key].name)
         return None if data is None else Entry(key, listed[key], index.decode(key, data))
 
-    return [entry for entry in _each(files, read, listed) if entry is not None]
+    return [entry for entry in files.each(read, listed) if entry is not None]
 
 
 class Pinned:
@@ -144,7 +127,7 @@ class Pinned:
         def read(pin: Digest) -> tuple[Digest, T | None]:
             return pin, records.decode_or_none(self._store.blobs.peek(pin), kind)
 
-        found = {pin: record for pin, record in _each(self._store.files, read, pins) if record is not None}
+        found = {pin: record for pin, record in self._store.files.each(read, pins) if record is not None}
         self.unreadable |= pins - found.keys()
         return found
 
@@ -155,11 +138,6 @@ def blobs_of(record: Record) -> set[Digest]:
 
 def roots_of(runs: Iterable[StoredRun]) -> Iterator[Root]:
     return (root for run in runs for job in run.jobs for root in job.roots)
-
-
-def _each(files: Files, work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """For small files, where threads only hide a remote store's latency."""
-    return map(work, items) if files.local else in_threads(files, work, items)
 
 
 def _read_run(files: Files, run_id: str, listed: dict[str, Listed], *, is_linked: bool) -> StoredRun:

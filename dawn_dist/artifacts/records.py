@@ -1,7 +1,7 @@
 """What the store says about stages and jobs. Equal records have equal bytes."""
 
 from enum import StrEnum
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -19,11 +19,12 @@ EDIT = "edit"
 _SEAL = b',"$sha256":"'
 
 
-def encode(record: object) -> bytes:
+def encode(record: object, order: Literal["deterministic"] | None = "deterministic") -> bytes:
+    """With no `order`, a dict keeps its own, which is for people to read."""
     try:
-        return msgspec.json.encode(record, order="deterministic")
+        return msgspec.json.encode(record, order=order)
     except UnicodeEncodeError:
-        return encode(as_utf8(record))
+        return encode(as_utf8(record), order)
 
 
 def as_utf8(record: object) -> object:

@@ -11,7 +11,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from dawn_dist.artifacts.records import Status, as_utf8
+from dawn_dist.artifacts.records import Status, as_utf8, encode
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GAP = 2
@@ -102,11 +102,7 @@ def say_all(lines: Iterable[tuple[str, str]], *, stderr: bool = False) -> None:
 
 
 def print_json(record: object) -> None:
-    try:
-        data = msgspec.json.encode(record)
-    except UnicodeEncodeError:
-        data = msgspec.json.encode(as_utf8(record))
-    sys.stdout.buffer.write(msgspec.json.format(data) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.format(encode(record, order=None)) + b"\n")
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

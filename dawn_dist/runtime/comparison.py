@@ -1,14 +1,14 @@
 """Whether a program's outputs match the source framework's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from dawn_dist.plan.model import OWN_LOWERING, Digest, DType, Example, Reference, Signature, Trial
+from dawn_dist.plan.model import OWN_LOWERING, Digest, DType, Example, Reference, Signature
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.tensors import Array
 
@@ -58,7 +58,7 @@ def check(
         return Comparison(math.inf, "the reference has no example to compare with")
     worst, doubts, checked = Comparison(0.0), {}, set()
     for number, example in enumerate(reference.examples, 1):
-        outputs = _outputs(program, example, read)
+        outputs = outputs_of(program, read_tensors(example.inputs, read))
         if len(outputs) != len(example.outputs):
             return Comparison(
                 math.inf, f"the program has {len(outputs)} outputs, and the reference {len(example.outputs)}"
@@ -93,8 +93,9 @@ _NOT_INDEPENDENT = (
 )
 
 
-def _outputs(program: Program, case: Example | Trial, read: Callable[[Digest], bytes]) -> Sequence[Array]:
-    result = program(*read_tensors(case.inputs, read))
+def outputs_of(program: Program, inputs: Iterable[Array]) -> tuple[Array, ...]:
+    """A program returns a lone output bare."""
+    result = program(*inputs)
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -113,7 +114,7 @@ def _run_trials(
 ) -> list[list[_Errors]]:
     found = []
     for trial in example.trials:
-        outputs = first if trial.inputs == example.inputs else _outputs(program, trial, read)
+        outputs = first if trial.inputs == example.inputs else outputs_of(program, read_tensors(trial.inputs, read))
         sides = zip(outputs, read_tensors(trial.outputs, read), trial.own_errors, strict=True)
         found.append(
             [

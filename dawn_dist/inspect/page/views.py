@@ -1,11 +1,9 @@
 """What the page asks of a store."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from msgspec import Struct
 
@@ -21,7 +19,6 @@ from dawn_dist.plan.model import Digest
 from dawn_dist.plan.verdict import Verdict
 
 _MOST_RUNS = 50
-_READERS = 16
 
 
 @dataclass(frozen=True)
@@ -109,15 +106,10 @@ def _timeline(query: Query) -> list[Span]:
     def pins(job: Job) -> list[Digest]:
         return [*job.products.pins.values(), *StoredJob(store, run, job).kernel_pins()]
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        each: Callable[..., Iterator[Any]] = map if store.files.local else readers.map
-        found = zip(run.snapshot.jobs, each(pins, run.snapshot.jobs), strict=True)
-        owners = {pin: job for job, own in found for pin in own}
-        spans = [
-            span(job, r.key.stage, r.node or r.host, r)
-            for job, r in zip(owners.values(), each(lambda pin: store.pinned(pin, Record), owners), strict=True)
-            if r.run == run.request.id
-        ]
+    found = zip(run.snapshot.jobs, store.files.each(pins, run.snapshot.jobs), strict=True)
+    owners = {pin: job for job, own in found for pin in own}
+    done = zip(owners.values(), store.files.each(lambda pin: store.pinned(pin, Record), owners), strict=True)
+    spans = [span(job, r.key.stage, r.node or r.host, r) for job, r in done if r.run == run.request.id]
     failures = {one: job for job in run.snapshot.jobs for one in (*job.failed_stages, *FailedStage.of(job.failure))}
     spans += [span(job, one.stage, one.node or run.request.host, one) for one, job in failures.items()]
     return sorted(spans, key=lambda each: each.start)

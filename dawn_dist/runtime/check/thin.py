@@ -91,8 +91,7 @@ class Checksummed:
         return self.program.signature
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
-        outputs = self.program(*inputs)
-        return tuple(map(checksum, outputs if isinstance(outputs, tuple) else (outputs,)))
+        return tuple(map(checksum, comparison.outputs_of(self.program, inputs)))
 
 
 def _recipes(linked: Linked, reference: Reference) -> dict[Digest, Callable[[], bytes]]:

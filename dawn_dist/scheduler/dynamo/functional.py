@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dawn_dist.errors import CompileError
+from dawn_dist.runtime.comparison import outputs_of
 from dawn_dist.scheduler import api
 from dawn_dist.scheduler.dynamo import memory
 from dawn_dist.scheduler.dynamo.tracing import ONE_AT_A_TIME, with_origins, with_tensors_as_inputs
@@ -69,8 +70,7 @@ class _Bound:
         return all(snapshot.matches(inputs[place]) for place, snapshot in self._snapshots.items())
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        arrays = self._program(*[taken.of(inputs[place]) for place, taken in self._taken.items()])
-        return arrays if isinstance(arrays, tuple) else (arrays,)
+        return outputs_of(self._program, [taken.of(inputs[place]) for place, taken in self._taken.items()])
 
 
 class _RowMajor(torch.nn.Module):
