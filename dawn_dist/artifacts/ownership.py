@@ -8,6 +8,8 @@ it, with runs and leases of its own. Either way, what seems unused is not. So ea
 # ruff: noqa: PTH112, PTH114
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from dawn_dist.artifacts.blobs import shards
@@ -15,7 +17,8 @@ from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.runs import RUN_FILE
 
 OWNER, GUEST = ".dawn-owner", ".dawn-guest"
-"""Each holds the folder's path through one store. An empty guest stands for whoever wrote there before any owner."""
+"""Each holds the folder's name through one store. An empty guest stands for whoever wrote there before any owner."""
+_INODE = re.compile(r"\n[0-9]+\Z")
 # A writer that is killed between two of these must not leave runs/ looking as if it were away.
 FOLDERS = ("runs", "blobs", "stages", "jobs")
 
@@ -31,8 +34,11 @@ class Ownership:
     def claim(self, *, is_new: bool = False) -> None:
         """Comes before any other write. Whatever the folders of a new store hold is someone else's."""
         self.check_links()
+        if self._files.local:
+            with suppress(OSError):  # The first write says what is wrong.
+                Path(self._files.url).mkdir(parents=True, exist_ok=True)
         for folder in FOLDERS:
-            owner, own = self._read(folder, OWNER), self._path(folder)
+            owner, own = self._read(folder, OWNER), self._name(folder)
             if owner == own or (folder == "runs" and owner is None and not is_new and self._runs_are_away()):
                 continue
             if owner is not None and self._is_anothers(folder, owner):
@@ -53,7 +59,8 @@ class Ownership:
             )
         for folder in FOLDERS:
             for other in self._others(folder):
-                how = f"is also used as {other}" if other else "holds files that this store may not have written"
+                how = f"is also used as {_path_in(other)} by another store"
+                how = how if other else "holds files that this store may not have written"
                 raise OwnershipError(f"{folder}/ of {store} {how}; if nothing else needs them any more, {adopt}")
 
     def adopt(self) -> None:
@@ -62,9 +69,11 @@ class Ownership:
         for folder in FOLDERS:
             for other in self._others(folder):
                 if self._leads_here(folder, other):
-                    raise OwnershipError(f"{folder}/ of {self._files.shown} is still the same folder as {other}")
+                    raise OwnershipError(
+                        f"{folder}/ of {self._files.shown} is still the same folder as {_path_in(other)}"
+                    )
         for folder in FOLDERS:
-            self._write(folder, OWNER, self._path(folder))
+            self._write(folder, OWNER, self._name(folder))
             self._files.delete(f"{folder}/{GUEST}")
 
     def check_links(self) -> None:
@@ -75,10 +84,10 @@ class Ownership:
 
     def _others(self, folder: str) -> list[str]:
         owner, guest = self._read(folder, OWNER), self._read(folder, GUEST)
-        others = [] if guest is None or guest == self._path(folder) else [guest]
+        others = [] if guest is None or guest == self._name(folder) else [guest]
         if owner is None:
             return [*others, ""] if self._is_inherited(folder, is_new=False) else others
-        return [owner, *others] if owner != self._path(folder) and self._is_anothers(folder, owner) else others
+        return [owner, *others] if owner != self._name(folder) and self._is_anothers(folder, owner) else others
 
     def _is_anothers(self, folder: str, owner: str) -> bool:
         """A folder that lies in the store itself has come along when the store was moved or copied."""
@@ -90,7 +99,7 @@ class Ownership:
 
     def _runs_are_away(self) -> bool:
         """For a runs/ without an owner, which is as it should be in a store that an earlier release made."""
-        had_owner = self._read("blobs", OWNER) == self._path("blobs")
+        had_owner = _path_in(self._read("blobs", OWNER) or "") == self._path("blobs")
         is_bare = had_owner or (not self._is_used("runs") and self._is_used("blobs"))
         return is_bare and self._read("runs", OWNER) is None
 
@@ -104,7 +113,7 @@ class Ownership:
 
     def _leads_here(self, folder: str, other: str) -> bool:
         """Whether `other` is this very folder, as part of another store or under another name."""
-        own, path = Path(self._path(folder)), Path(other)
+        own, path = Path(self._path(folder)), Path(_path_in(other))
         try:
             is_same = self._files.local and path.is_absolute() and path.samefile(own)
             return is_same and not (path.name == folder and path.parent.samefile(own.parent))
@@ -115,9 +124,20 @@ class Ownership:
         """A remote store has no links, and its address may hold credentials."""
         return str(Path(os.path.realpath(self._files.url), folder)) if self._files.local else folder
 
+    def _name(self, folder: str) -> str:
+        """The path and the store's inode. Two stores can have one path, on two machines or one after the other."""
+        with suppress(OSError):
+            if self._files.local:
+                return f"{self._path(folder)}\n{Path(self._files.url).stat().st_ino}"
+        return self._path(folder)
+
     def _read(self, folder: str, name: str) -> str | None:
         data = self._files.read(f"{folder}/{name}")
         return None if data is None else os.fsdecode(data)
 
-    def _write(self, folder: str, name: str, path: str) -> None:
-        self._files.write(f"{folder}/{name}", os.fsencode(path))
+    def _write(self, folder: str, name: str, user: str) -> None:
+        self._files.write(f"{folder}/{name}", os.fsencode(user))
+
+
+def _path_in(name: str) -> str:
+    return _INODE.sub("", name)

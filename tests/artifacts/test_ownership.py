@@ -103,6 +103,15 @@ def test_a_store_is_moved_or_copied_freely_unless_the_copy_shares_a_link(tmp_pat
     assert_collected(store)
 
 
+def test_a_new_store_at_an_old_ones_path_does_not_collect_the_folder_that_both_link_to(tmp_path):
+    used(tmp_path / "store")
+    move_and_link(tmp_path / "store/blobs", tmp_path / "disk")
+    (tmp_path / "store").rename(tmp_path / "last year")
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/blobs").symlink_to(tmp_path / "disk")
+    assert_refused(used(tmp_path / "store", b"other IR"), "by another store")
+
+
 def test_what_a_folder_held_before_the_store_was_made_is_not_the_stores(anywhere):
     Store(anywhere).files.write(blob_path("ab" * 32), b"another tool's")
     store = Store.create(anywhere)
