@@ -133,6 +133,39 @@ def test_inputs_that_share_memory_only_in_a_later_call():
         torch.testing.assert_close((got, ours), (wanted, theirs))
 
 
+def test_a_write_to_memory_that_two_storages_share_is_refused():
+    compiled, table = torch.compile(lambda a, b: b + a.mul_(2), backend="dawn"), np.ones((4, 2), np.float32)
+    assert compiled(torch.from_numpy(table[:, 0]), torch.from_numpy(table[:, 1])).tolist() == [3] * 4
+    with pytest.raises(dawn_dist.CompileError, match="shares memory"):
+        compiled(torch.from_numpy(table[:, 0]), torch.from_numpy(table[:, 0]))
+    assert table.tolist() == [[2, 1]] * 4
+
+
+def test_an_empty_tensor_is_filled_after_a_graph_break():
+    def model(x):
+        first, second, doubled = torch.empty_like(x), x.new_empty(2, 3), x * 2
+        torch._dynamo.graph_break()
+        return first.copy_(doubled), second.fill_(1)
+
+    x = torch.randn(3, 2).T
+    torch.testing.assert_close(torch.compile(model, backend="dawn")(x), model(x), check_stride=True)
+
+
+def test_writes_and_views_that_an_ops_schema_hides():
+    def model(x, mean, variance):
+        x.type_as(mean).add_(1)
+        y = torch.nn.functional.instance_norm(x, mean, variance)
+        torch.einsum("bii->bi", y).zero_()
+        torch.atleast_3d(y).mul_(2)
+        torch.broadcast_tensors(y, mean)[0].sub_(1)
+        y.sum_to_size(y.shape).neg_()
+        return y, torch.einsum("bij,bkj->bik", y, y)
+
+    ours = torch.randn(2, 3, 3), torch.zeros(3), torch.ones(3)
+    theirs = copy.deepcopy(ours)
+    torch.testing.assert_close((torch.compile(model, backend="dawn")(*ours), ours), (model(*theirs), theirs))
+
+
 def test_layouts_types_and_an_op_with_no_derivative():
     def function(image, half, scale, weight):
         y = image.relu()

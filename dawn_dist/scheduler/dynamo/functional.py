@@ -1,6 +1,7 @@
 """Runs a graph of AOTAutograd's as a program, on tensors of any layout."""
 
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from dawn_dist.runtime.comparison import outputs_of
 from dawn_dist.scheduler import api
 from dawn_dist.scheduler.dynamo import memory
 from dawn_dist.scheduler.dynamo.tracing import ONE_AT_A_TIME, with_origins, with_tensors_as_inputs
+
+_UNWRITTEN = re.compile(r"aten::(new_)?empty")
 
 
 class Compiled:
@@ -32,6 +35,11 @@ class Compiled:
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
         inputs = (*inputs, *self._constants)
+        if self._written and memory.has_hidden_alias(inputs, self._written):
+            raise CompileError(
+                "the graph writes to an input that shares memory with another through numpy or DLPack, which PyTorch "
+                "cannot follow; pass views of one tensor, or a clone"
+            )
         if self._graph is None:
             return self._epilogue(*inputs)
         if (bound := self._bound) is None or not bound.is_current(inputs):
@@ -158,6 +166,8 @@ def _returning(module: GraphModule, computed: Sequence[Node]) -> GraphModule | N
             node.target = _one_by_one(node.target)
         elif str(node.target) == "prims.fma.default":
             node.target = _multiply_add
+        elif isinstance(node.target, OpOverload) and _UNWRITTEN.match(node.target.name()):
+            node.target = _zeroed(node.target)
     is_idle = all(node.op in ("placeholder", "output") for node in graph.nodes)
     return None if is_idle else GraphModule(module, graph)
 
@@ -165,6 +175,15 @@ def _returning(module: GraphModule, computed: Sequence[Node]) -> GraphModule | N
 def _multiply_add(a: Any, b: Any, c: Any) -> Any:
     """Dynamo writes `addcmul_` with an op of Inductor's, which means this in eager PyTorch."""
     return a * b + c
+
+
+def _zeroed(op: Any) -> Callable[..., Any]:
+    """A program returns no unwritten memory, but the code after a graph break may be what fills it."""
+
+    def zeros(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs).zero_()
+
+    return zeros
 
 
 def _one_by_one(op: Any) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from dawn_dist.runtime.tensors import Array
 
@@ -47,6 +48,31 @@ def _address(tensor: torch.Tensor) -> int:
     return tensor.const_data_ptr()  # type: ignore[attr-defined, no-any-return]
 
 
+def _array(tensor: torch.Tensor, element: str) -> Array:
+    """After `Tensor.numpy`, PyTorch could never resize the user's tensor again."""
+    layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
+    interface = {"version": 3, "data": (_address(tensor), True), "typestr": element, **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def has_hidden_alias(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
+    """Whether a written tensor overlaps one of another storage. Only a storage on borrowed memory can do that."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    if all(storage.resizable() for storage in storages):
+        return False
+    arrays = {place: _array(x, f"|V{x.itemsize}") for place, x in enumerate(tensors) if x.numel()}
+    earlier: list[tuple[int, int]] = []
+    for (start, end), place in sorted((byte_bounds(array), place) for place, array in arrays.items()):
+        earlier = [(its_end, other) for its_end, other in earlier if its_end > start]
+        for _, other in earlier:
+            is_hidden = storages[place]._cdata != storages[other]._cdata and (place in written or other in written)
+            is_hidden &= not (storages[place].resizable() and storages[other].resizable())  # Those copy on a write.
+            if is_hidden and np.shares_memory(arrays[place], arrays[other]):
+                return True
+        earlier.append((end, place))
+    return False
+
+
 class Argument:
     """One input of a program. Its tensors all have one type, shape and layout."""
 
@@ -64,10 +90,7 @@ class Argument:
         if not self._is_direct:
             kind = torch.float32 if tensor.dtype is torch.bfloat16 else tensor.dtype
             return ordered.to(kind, memory_format=torch.contiguous_format, copy=True).numpy(force=True)  # type: ignore[no-any-return]
-        # After `Tensor.numpy`, PyTorch could never resize the user's tensor again.
-        address, element = _address(tensor), np.dtype(str(tensor.dtype).removeprefix("torch."))
-        interface = {"version": 3, "data": (address, True), "shape": tuple(ordered.shape), "typestr": element.str}
-        self._last = last = address, np.asarray(SimpleNamespace(__array_interface__=interface))
+        self._last = last = _address(tensor), _array(ordered, np.dtype(str(tensor.dtype).removeprefix("torch.")).str)
         return last[1]
 
 

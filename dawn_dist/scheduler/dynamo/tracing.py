@@ -26,6 +26,11 @@ Compiler = Callable[[GraphModule, Sequence[int]], Callable[..., Sequence[object]
 """Takes a graph whose only writes are to its inputs at its end, and the places of all inputs that a call writes to."""
 
 _DIFFERENTIATES = re.compile(r"_(grad|jvp)_increment_nesting|_dual|autograd[._](grad|backward)\(")
+_UNDECLARED = re.compile(
+    r"aten::(instance_norm|rrelu|_saturate_weight_to_fp16|atleast_.d|broadcast_tensors|meshgrid|einsum|type_as|data"
+    r"|sum_to_size|to_dense|(un)?flatten_dense_tensors|nonzero_numpy|histogramdd|_reshape_from_tensor|_to_cpu|_cast_\w+)\b"
+)
+"""Composite ops that write to an operand, or may return a view, though their schemas do not say so."""
 
 ONE_AT_A_TIME = threading.RLock()
 """Tracing and export both replace kernels in PyTorch's dispatcher for a while."""
@@ -64,7 +69,8 @@ def trace(graph: GraphModule, arguments: Sequence[Any], compiler: Compiler) -> T
     # Composite ops, such as attention, stay whole, so a model is lowered as `dawn_dist.compile` lowers it.
     # A whole one has no derivative, which a model that differentiates needs.
     differentiates = any(_DIFFERENTIATES.search(part.code) for part in graph.modules() if isinstance(part, GraphModule))
-    whole = dict.fromkeys(() if differentiates else _collect_all_valid_cia_ops(), _special_op_to_preserve_cia)
+    composite = () if differentiates else _collect_all_valid_cia_ops()
+    whole = {op: _special_op_to_preserve_cia for op in composite if not _UNDECLARED.match(op.name())}
     module = _OfTensors(graph, arguments)
     try:
         with tracing(context), _override_composite_implicit_decomp(whole), _NoBackward(module):
