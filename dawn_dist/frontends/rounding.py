@@ -3,10 +3,10 @@ from it, on an example and on inputs near it.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from itertools import chain, islice
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,9 +20,12 @@ Run: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 _LONG_SUM = 1 << 14
 """Terms. In float32, adding 0.1 to a total this many times is off by about the tolerance."""
 _NEGLIGIBLE = comparison.TOLERANCE / 16
-_FEW, _MANY = 256, 1 << 20
-"""Elements of an output. The largest error among few is a matter of luck, and among many it is not."""
-_TRIAL_BYTES = 16 << 20
+_FEW = 8
+"""Elements of an output. Among so few, the framework's largest error may be next to none by luck."""
+_LEAST_TRIALS, _USUAL_TRIALS, _MOST_TRIALS = 3, 8, 32
+"""The example is one of them. Of two equally precise programs with one output, one has twice the other's mean error
+over the most trials about once in 5,000 times."""
+_USUAL_BYTES, _MOST_BYTES = 16 << 20, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -57,23 +60,48 @@ def example(inputs: Sequence[Array], own: Sequence[Array], framework: Framework,
     """`own` is the framework's answer to `inputs`. Where there is no exact answer, as after a cast of bits, a program
     is held to `own` alone.
     """
-    try:
-        exact = framework.exact(inputs)
-    except Exception:
-        exact = ()
-    if [array.shape for array in exact] != [array.shape for array in own]:
+    if (first := _answer(inputs, framework, own)) is None:
         return plain(inputs, own, put)
+    others = _answers_near(inputs, framework)
     if framework.dtype.is_half:
-        outputs, errors = zip(*(_half_output(*pair, framework) for pair in zip(own, exact, strict=True)), strict=True)
+        halves = (_half_output(*pair, framework) for pair in zip(own, first.exact, strict=True))
+        outputs, errors = zip(*halves, strict=True)
     else:
-        exact = [wide.astype(array.dtype, copy=False) for wide, array in zip(exact, own, strict=True)]
-        if _agree(own, exact, _NEGLIGIBLE) or not _agree(own, framework.own(inputs), 0):
-            # An answer that changes from call to call is not off by rounding.
+        probes = list(islice(others, _LEAST_TRIALS - 1)) if any(0 < array.size <= _FEW for array in own) else []
+        is_precise = all(_agree(each.own, each.exact, _NEGLIGIBLE) for each in (first, *probes))
+        # An answer that changes from call to call is not off by rounding.
+        if is_precise or not _agree(own, framework.own(inputs), 0):
             return plain(inputs, own, put)
-        outputs, errors = tuple(own), ()
-    first = _trial(inputs, own, exact, framework.dtype, put)
-    others = _trials(inputs, _trial_count(inputs, exact), framework, put)
-    return Example(first.inputs, _stored(outputs, put), errors, (first, *others))
+        outputs, errors, others = tuple(own), (), chain(probes, others)
+    trials = _trials(chain([first], others), framework.dtype, put)
+    return Example(trials[0].inputs, _stored(outputs, put), errors, trials)
+
+
+class _Answer(NamedTuple):
+    inputs: Sequence[Array]
+    own: Sequence[Array]
+    exact: Sequence[Array]
+
+
+def _answer(inputs: Sequence[Array], framework: Framework, own: Sequence[Array] | None = None) -> _Answer | None:
+    """None where the model has no exact answer, or where made-up inputs mean nothing to it."""
+    try:
+        own, exact = framework.own(inputs) if own is None else own, framework.exact(inputs)
+    except Exception:
+        return None
+    if [array.shape for array in exact] != [array.shape for array in own]:
+        return None
+    if not framework.dtype.is_half:
+        exact = [wide.astype(array.dtype, copy=False) for wide, array in zip(exact, own, strict=True)]
+    return _Answer(inputs, own, exact)
+
+
+def _answers_near(inputs: Sequence[Array], framework: Framework) -> Iterator[_Answer]:
+    free = len(inputs) - framework.state
+    for seed in range(_MOST_TRIALS - 1):
+        near = _varied(inputs[:free], np.random.default_rng(seed))
+        if near is not None and (answer := _answer([*near, *inputs[free:]], framework)):
+            yield answer
 
 
 def _agree(ours: Sequence[Array], theirs: Sequence[Array], tolerance: float) -> bool:
@@ -95,29 +123,19 @@ def _half_output(own: Array, exact: Array, framework: Framework) -> tuple[Array,
     return own.astype(exact.dtype), 0.0
 
 
-def _trial_count(inputs: Sequence[Array], outputs: Sequence[Array]) -> int:
-    fewest = min((output.size for output in outputs if output.size), default=_MANY)
-    affordable = _TRIAL_BYTES // max(sum(array.nbytes for array in (*inputs, *outputs)), 1)
-    return 0 if fewest >= _MANY else min(15 if fewest <= _FEW else 7, max(affordable, 2))
-
-
-def _trials(inputs: Sequence[Array], count: int, framework: Framework, put: Put) -> Iterator[Trial]:
-    free = len(inputs) - framework.state
-    for seed in range(count):
-        if (near := _varied(inputs[:free], np.random.default_rng(seed))) is None:
-            continue
-        near += inputs[free:]
-        # The values were made up, and may mean nothing to the model.
-        with suppress(Exception):
-            own, exact = framework.own(near), framework.exact(near)
-            if not framework.dtype.is_half:
-                exact = [wide.astype(array.dtype, copy=False) for wide, array in zip(exact, own, strict=True)]
-            yield _trial(near, own, exact, framework.dtype, put)
-
-
-def _trial(inputs: Sequence[Array], own: Sequence[Array], exact: Sequence[Array], dtype: DType, put: Put) -> Trial:
-    errors = (comparison.distance(*pair, dtype) for pair in zip(own, exact, strict=True))
-    return Trial(_stored(inputs, put), _stored(exact, put), tuple(e if math.isfinite(e) else None for e in errors))
+def _trials(answers: Iterable[_Answer], dtype: DType, put: Put) -> tuple[Trial, ...]:
+    """More are taken where the framework's error turns out to be a matter of luck."""
+    trials, size = [], 0
+    for inputs, own, exact in answers:
+        distances = (comparison.distance(*pair, dtype) for pair in zip(own, exact, strict=True))
+        errors = tuple(error if math.isfinite(error) else None for error in distances)
+        trials.append(Trial(_stored(inputs, put), _stored(exact, put), errors))
+        size += sum(array.nbytes for array in (*inputs, *exact))
+        is_luck = any(comparison.is_luck(trials, slot) for slot in range(len(own)))
+        count, room = (_MOST_TRIALS, _MOST_BYTES) if is_luck else (_USUAL_TRIALS, _USUAL_BYTES)
+        if len(trials) >= _LEAST_TRIALS and (len(trials) >= count or size >= room):
+            break
+    return tuple(trials)
 
 
 def _varied(inputs: Sequence[Array], random: np.random.Generator) -> list[Array] | None:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dawn_dist.plan.model import OWN_LOWERING, Digest, DType, Example, Reference, Signature
+from dawn_dist.plan.model import OWN_LOWERING, Digest, DType, Example, Reference, Signature, Trial
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.tensors import Array
 
@@ -22,6 +22,8 @@ NOISE = 0.5
 """From this share of an output's magnitude on, twice the framework's error would let an output of zeros pass."""
 _NOISE_SLACK = 32
 """Such an output verifies nothing. It fails a program only from an error that no other order of the sums explains."""
+_LUCK = 1 / 3
+"""The spread of an error as a share of its mean. It is 0.75 for one number, and 0.3 for the largest of eight."""
 _LARGEST = {DType.F16: 65504.0, DType.BF16: 3.3895313892515355e38}
 _MASK_SLACK = 2**-6
 """How far a mask's sentinel may move in half precision: a few roundings, or a score that is added to it."""
@@ -70,7 +72,8 @@ def check(
                 found = compare_half(got, expected, reference.dtype, allowed)
             else:
                 found, why = compare(got, expected, tolerance), ""
-            if found.mismatch and example.trials and isinstance(tolerance, _Default):
+            is_in_doubt = found.mismatch or (found.error > tolerance and is_luck(example.trials, slot))
+            if is_in_doubt and example.trials and isinstance(tolerance, _Default):
                 found = _over_trials(found, [errors[slot] for errors in trials()], reference.dtype)
             name = program.signature.outputs[slot].name
             if found.unchecked or (expected.size and not np.isfinite(expected).any()):
@@ -125,15 +128,26 @@ def _run_trials(
     return found
 
 
-def _over_trials(miss: Comparison, trials: Sequence[_Errors], dtype: DType) -> Comparison:
+def is_luck(trials: Sequence[Trial], slot: int) -> bool:
+    """Whether the framework's error in an output varies widely among similar inputs. It does in an output of a few
+    numbers, and in a large one that is scaled by one.
+    """
+    errors = [error for trial in trials if (error := trial.own_errors[slot]) is not None]
+    return bool(
+        errors and trials[0].outputs[slot].dtype.is_float and np.std(errors, dtype=np.float64) > _LUCK * np.mean(errors)
+    )
+
+
+def _over_trials(alone: Comparison, trials: Sequence[_Errors], dtype: DType) -> Comparison:
     """The error on one input is a matter of luck, so the means over all are compared. So that a mean hides no fault
-    that only the example meets, the error there is also held to twice the framework's worst.
+    that only the example meets, the error there is also held to twice the framework's worst. `alone` is the result
+    on the example.
     """
     first, floor = trials[0], TOLERANCE if trials[0].is_float else 0
     error = first.ours / first.magnitude if first.magnitude else 0.0
     if first.theirs is None:
         # Half precision may overflow in the framework where a program keeps float32 from one op to the next.
-        return Comparison(error) if dtype.is_half and first.ours <= floor * first.magnitude else miss
+        return Comparison(error) if dtype.is_half and first.ours <= floor * first.magnitude else alone
     usable = [(trial.ours, trial.theirs, trial.magnitude) for trial in trials if trial.theirs is not None]
     ours, theirs, magnitude = (sum(column) / len(usable) for column in zip(*usable, strict=True))
     worst = max(own for _, own, _ in usable)
@@ -141,7 +155,10 @@ def _over_trials(miss: Comparison, trials: Sequence[_Errors], dtype: DType) -> C
     times = _NOISE_SLACK if is_noise else 2
     if ours > max(times * theirs, floor * magnitude) or first.ours > max(times * worst, floor * first.magnitude):
         means = f"its mean error is {ours:.2g}, and the framework's {theirs:.2g}"
-        return Comparison(miss.error, f"{miss.mismatch}; against the exact answer on {len(usable)} inputs, {means}")
+        how = alone.mismatch or "it is close enough there by luck"
+        return Comparison(alone.error, f"{how}; against the exact answer on {len(usable)} inputs, {means}")
+    if not alone.mismatch:
+        return alone
     if is_noise:
         advice = "use a wider type" if dtype.is_half else "give other example inputs"
         return Comparison(

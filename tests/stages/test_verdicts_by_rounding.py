@@ -1,5 +1,7 @@
 """`verify` passes right programs that differ by rounding or by ties, and fails them once a fault is planted."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,9 +127,32 @@ def test_luck_fails_next_to_no_right_program_and_passes_next_to_no_wrong_one(siz
         reference = Reference((rounding.example(inputs, framework.own(inputs), framework, blobs.put),), "", DType.F16)
         for times in failures:
             failures[times] += bool(checked(lambda x, t=times: off_by(t * 1e-3)([x]), reference, blobs).mismatch)
-    # One number can come out right by luck, whatever it is held to.
-    assert failures[1] <= 6 * (size == 1)
-    assert failures[8] >= (160 if size == 1 else 198)
+    # One number can come within the plain tolerance by luck.
+    assert failures[1] == 0
+    assert failures[8] >= 195
+
+
+def test_luck_does_not_fail_a_large_output_that_one_rounded_number_scales():
+    random = np.random.default_rng(0)
+
+    def scaled_by(errors):
+        return lambda inputs: [inputs[0] * np.float32(1 + next(errors))]
+
+    blobs, inputs = compiling.Blobs(), [random.uniform(1, 2, 1 << 20).astype(np.float32)]
+    framework = rounding.Framework(scaled_by(itertools.cycle([2e-4, 2e-3, -1e-3])), list, DType.F16)
+    reference = Reference((rounding.example(inputs, framework.own(inputs), framework, blobs.put),), "", DType.F16)
+    for error, is_right in ((1e-3, True), (8e-3, False)):
+        found = checked(lambda x, e=error: scaled_by(itertools.repeat(e))([x]), reference, blobs)
+        assert (found.mismatch is None) == is_right
+
+
+def test_a_sum_that_the_framework_gets_exactly_by_luck_is_still_held_to_the_exact_answer():
+    errors = itertools.chain([0, 3e-4, -4e-4, 0], itertools.cycle([3e-4, -1e-4]))
+    blobs, inputs = compiling.Blobs(), [np.float32([1, 2])]
+    framework = rounding.Framework(lambda x: [x[0][:1] + np.float32(next(errors))], lambda x: [x[0][:1]], DType.F32)
+    reference = Reference((rounding.example(inputs, framework.own(inputs), framework, blobs.put),), "")
+    assert checked(lambda x: [x[:1] + np.float32(2e-4)], reference, blobs).mismatch is None
+    assert checked(lambda x: [x[:1] + np.float32(2e-3)], reference, blobs).mismatch
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Launch
-from dawn_dist.plan.model import OpTable, Reference
+from dawn_dist.plan.model import Example, OpTable, Reference
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Simulation, Status, Verdict
 from dawn_dist.runtime import comparison, host, inputs
@@ -66,7 +66,7 @@ def judge(
 
 
 def work(linked: Linked, linalg: Mapping[str, str], reference: Reference) -> int:
-    """Of loading the program and running every example, counted in terms of a product."""
+    """Of loading the program and running every example and the trials that luck calls for, in terms of a product."""
 
     def of(launches: Sequence[Launch], sizes: Sizes) -> int:
         total = 0
@@ -76,8 +76,16 @@ def work(linked: Linked, linalg: Mapping[str, str], reference: Reference) -> int
             total += _ELEMENT_WORK * sum(math.prod(sizes[size] for size in view.shape) for view in launch.writes)
         return total
 
+    def calls(example: Example) -> int:
+        is_luck = any(comparison.is_luck(example.trials, slot) for slot in range(len(example.outputs)))
+        return len(example.trials) if is_luck else 1
+
     plan = linked.plan
-    given = (tuple(tensor.shape for tensor in example.inputs) for example in reference.examples)
+    given = (
+        tuple(tensor.shape for tensor in example.inputs)
+        for example in reference.examples
+        for _ in range(calls(example))
+    )
     return of(plan.load, Sizes({})) + sum(of(plan.call, Sizes(inputs.bind(plan.signature, each))) for each in given)
 
 
