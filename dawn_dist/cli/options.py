@@ -60,6 +60,14 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+def distinct_keys(settings: list[str] | None) -> list[str]:
+    """Each key of `--set` takes one value, but for `plugin`."""
+    for key, times in Counter(setting.partition("=")[0] for setting in settings or ()).items():
+        if times > 1 and key != "plugin":
+            raise UsageError(f"--set {key} is given {times} times; give one value, or join passes with commas")
+    return settings or []
+
+
 def one_run(argument: str | None, option: str | None) -> str | None:
     if argument and option:
         raise UsageError(f"the run is given twice, as {argument!r} and as --run {option!r}; leave one out")

@@ -25,6 +25,7 @@ from dawn_dist.cli.options import (
     To,
     Wait,
     WhichRun,
+    distinct_keys,
     find_job,
     one_run,
 )
@@ -152,7 +153,7 @@ def rerun(
         (), to=to, require=require, name=name, time_limits=time_limit or (), memory_limits=memory_limit or ()
     )
     stored = find_job(store, model, target, run)
-    wish = reruns.Wish(start, order, stored.kernel(kernel) if kernel else None, ir, settings or ())
+    wish = reruns.Wish(start, order, stored.kernel(kernel) if kernel else None, ir, distinct_keys(settings))
     with venue(address, wait) as where:
         child = driver.rerun(stored.store, stored.run, stored.job, wish, where)
     raise typer.Exit(results.run(child, json))

@@ -115,6 +115,10 @@ def op_id(dawn, kind):
         ("export Net", "--output"),
         (f"export Net -o net.dawn --target cpu --target={FOREIGN}", "--target is given 2 times"),
         ("export Net -o net.dawn --output other.dawn", "--output is given 2 times"),
+        (
+            "rerun Net --from llvm --target cpu --set llvm.first=cse --set llvm.first=sccp",
+            "llvm.first is given 2 times",
+        ),
         ("status first --run second", "the run is given twice"),
         ("resume first --run second", "the run is given twice"),
         ("triage first --run second", "the run is given twice"),
