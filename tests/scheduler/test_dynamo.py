@@ -231,6 +231,8 @@ def test_a_gradient_does_not_skip_a_write_to_an_input():
 def test_an_op_with_no_lowering_is_blamed_on_the_users_line():
     with pytest.raises(dawn_dist.CompileError, match=r"rand.*test_dynamo\.py:\d+"):
         torch.compile(lambda x: x + torch.rand(3), backend="dawn")(torch.ones(3))
+    with pytest.raises(dawn_dist.CompileError, match=r"dropout\S* \(op \d+\)"):
+        torch.compile(torch.nn.Dropout(), backend="dawn")(torch.ones(3))
 
 
 def test_constants_a_gradient_of_the_models_own_and_writes_to_parts_and_to_data():

@@ -161,12 +161,13 @@ def _returning(module: GraphModule, computed: Sequence[Node]) -> GraphModule | N
         graph.erase_node(write)
     graph.eliminate_dead_code()
     for node in graph.nodes:
-        node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+        # Export would give an op that has no trace the line of Dawn's that runs this graph.
+        node.meta = {"stack_trace": node.meta.get("stack_trace") or "unknown"}
         if "_foreach_" in str(node.target):
             node.target = _one_by_one(node.target)
         elif str(node.target) == "prims.fma.default":
             node.target = _multiply_add
-        elif isinstance(node.target, OpOverload) and _UNWRITTEN.match(node.target.name()):
+        elif isinstance(node.target, OpOverload) and _UNWRITTEN.match(node.target._schema.name):
             node.target = _zeroed(node.target)
     is_idle = all(node.op in ("placeholder", "output") for node in graph.nodes)
     return None if is_idle else GraphModule(module, graph)

@@ -27,7 +27,7 @@ Compiler = Callable[[GraphModule, Sequence[int]], Callable[..., Sequence[object]
 
 _DIFFERENTIATES = re.compile(r"_(grad|jvp)_increment_nesting|_dual|autograd[._](grad|backward)\(")
 _UNDECLARED = re.compile(
-    r"aten::(instance_norm|rrelu|_saturate_weight_to_fp16|atleast_.d|broadcast_tensors|meshgrid|einsum|type_as|data"
+    r"aten\.(instance_norm|_saturate_weight_to_fp16|atleast_.d|broadcast_tensors|meshgrid|einsum|type_as|data"
     r"|sum_to_size|to_dense|(un)?flatten_dense_tensors|nonzero_numpy|histogramdd|_reshape_from_tensor|_to_cpu|_cast_\w+)\b"
 )
 """Composite ops that write to an operand, or may return a view, though their schemas do not say so."""
@@ -70,7 +70,7 @@ def trace(graph: GraphModule, arguments: Sequence[Any], compiler: Compiler) -> T
     # A whole one has no derivative, which a model that differentiates needs.
     differentiates = any(_DIFFERENTIATES.search(part.code) for part in graph.modules() if isinstance(part, GraphModule))
     composite = () if differentiates else _collect_all_valid_cia_ops()
-    whole = {op: _special_op_to_preserve_cia for op in composite if not _UNDECLARED.match(op.name())}
+    whole = {op: _special_op_to_preserve_cia for op in composite if not _UNDECLARED.match(str(op))}
     module = _OfTensors(graph, arguments)
     try:
         with tracing(context), _override_composite_implicit_decomp(whole), _NoBackward(module):
