@@ -20,6 +20,8 @@ IGNORED_VARIABLES = frozenset(
     {"PYTHONHASHSEED", "ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY"}
 )
 """Dawn and the frameworks set these for themselves, so they tell only what a process has loaded."""
+SECRET = re.compile("SECRET|TOKEN(?!I[SZ]ER)|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
+"""In the name of a variable that holds a secret, or the path of one."""
 _OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
 """Variables that differ from one command to the next, and that no program is given on purpose."""
 

@@ -14,7 +14,7 @@ from dawn_dist.frontends.sources import SUFFIXES, Kind, Source
 from dawn_dist.scheduler.child import Unshipped
 from dawn_dist.scheduler.graph import Graph, Manner
 from dawn_dist.scheduler.placement import Needs
-from dawn_dist.scheduler.shipping import Parcel, Shipper, is_credential, unseen, weight_files
+from dawn_dist.scheduler.shipping import Parcel, Shipper, unseen, weight_files
 from dawn_dist.scheduler.tasks import Chain, Done, Outcome
 
 _FRAMEWORK_BYTES = 512 << 20
@@ -65,11 +65,9 @@ class Import:
             ((outcome,),) = await self._graph.run([chain], Manner(accept=self._is_fresh, prepare=self._prepare))
             if not isinstance(outcome, Unshipped):
                 return outcome
-            if secret := next(filter(is_credential, outcome.paths), None):
-                advice = "give the nodes their own, in a variable or at an absolute path"
-                return Failure("import", f"it reads {secret}, and credentials are never sent to a worker; {advice}")
+            if refusal := self._parcel.want(outcome.paths):
+                return Failure("import", refusal)
             self._shipper.is_needed = True
-            self._parcel.want(outcome.paths)
         advice = "put its files on a file system that the workers mount"
         return Failure("import", f"it still asked for more of the driver's files after {_ROUNDS} tries; {advice}")
 
@@ -100,7 +98,7 @@ class Import:
             change = self._change(read)
         if change:
             self._stale, self._cause = record, change
-            self._parcel.want(read.shipped)
+            self._parcel.expect(read.shipped)
             if not self._refresh:
                 self._graph.progress.observer.note("importing again", model=self._model.name, cause=change)
         return not change

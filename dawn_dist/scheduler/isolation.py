@@ -3,7 +3,6 @@
 import fcntl
 import os
 import pickle
-import re
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 
 from dawn_dist.artifacts.records import Failure
 from dawn_dist.errors import OutdatedError
+from dawn_dist.frontends.reads import SECRET
 from dawn_dist.runtime.ahead import ReadAhead
 from dawn_dist.scheduler import child
 from dawn_dist.scheduler.child import Answer, Began, Channel, Expect, Get, Outdated, Put, Raised, Returned, Unshipped
@@ -33,7 +33,6 @@ _OUTPUT_BYTES = 8000
 _MESSAGE_CHARACTERS = 20_000
 """An error may quote a whole file, and every snapshot of the run holds it."""
 _MOST_OUTPUT = 16 << 20
-_SECRET = re.compile("SECRET|TOKEN|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 # The child must run the very package that its parent took the keys from, however the parent found it.
 _BOOT = (
@@ -86,7 +85,7 @@ class Child:
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
         held, self._lifeline = os.pipe()
         folder, environment = surroundings.folder, surroundings.environment or os.environ
-        self._secrets = [v for k, v in environment.items() if _SECRET.search(k) and len(v) >= _SHORTEST_SECRET]
+        self._secrets = [v for k, v in environment.items() if SECRET.search(k) and len(v) >= _SHORTEST_SECRET]
         descriptors = (far_end.fileno(), held, self._step.fileno(), self._shared.fileno())
         with far_end, os.fdopen(held):
             self._process = subprocess.Popen(

@@ -20,13 +20,10 @@ from dawn_dist.frontends.mirror import Listing, Shipment
 from dawn_dist.frontends.reads import Entry, Found, Reads
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan import codec
+from dawn_dist.scheduler.projects import Project
 
 _SERIES = 2
 """Once an import has wanted this many files whose names differ only in their numbers, it gets the rest of them too."""
-_CREDENTIALS = re.compile(
-    r"/\.(ssh|aws|azure|kube|docker|gnupg|config/gcloud)/|/\.(env|netrc|pypirc|git-credentials)$"
-    r"|huggingface/(token|stored_tokens)$"
-)
 _MACHINES_OWN = re.compile(r".*/\.|/(etc|bin|sbin|lib\w*|usr/(local/)?(bin|sbin|lib\w*|share))/|.*/torchinductor_")
 """Each machine's own programs, settings and caches, which libraries look at."""
 
@@ -43,9 +40,7 @@ class Shipper:
         self._lock = threading.Lock()
 
     def send(self, path: str) -> Entry | None:
-        """None for a file that cannot be read, or must not be sent."""
-        if is_credential(path):
-            return None
+        """None for a file that cannot be read."""
         with self._lock:
             entry = reads.settled(path)
             if entry not in self._sent or self._sent[entry].digest in self.blobs.damaged:
@@ -60,10 +55,26 @@ class Shipper:
 class Parcel:
     def __init__(self, shipper: Shipper, source: Source) -> None:
         self._shipper, self._source = shipper, source
-        self._wanted: set[str] = set()
+        self._wanted: set[Path] = set()
+        self._listed: set[Path] = set()
 
-    def want(self, paths: Iterable[str]) -> None:
-        self._wanted.update(map(os.path.normpath, paths))
+    def expect(self, paths: Iterable[str]) -> None:
+        """The files that the last import was sent and used."""
+        self._wanted.update(Path(os.path.normpath(path)) for path in paths)
+
+    def want(self, paths: Iterable[str]) -> str | None:
+        """What an import looked at and lacked. Gives the reason if that cannot be sent."""
+        project = Project(self._source)
+        for path in (Path(os.path.normpath(each)) for each in paths):
+            is_file = os.path.isfile(path)  # noqa: PTH113 - it never raises
+            # Until a file has a placeholder, an import that opens it cannot be told from one that only looks for it.
+            if is_file and path.parent not in self._listed:
+                self._wanted.add(path.parent)
+            elif is_file and (refusal := project.refusal(path)):
+                return f"it reads {path}, and {refusal}"
+            else:
+                self._wanted.add(path)
+        return None
 
     def hints(self) -> dict[str, str]:
         """The options that let an import find its files on any worker."""
@@ -77,8 +88,9 @@ class Parcel:
         source, location = self._source, Path(self._source.location)
         search = reads.search_path(is_remote=True)
         own = filter(None, (None if source.kind is Kind.HUB else source.location, source.examples))
-        paths = {*map(Path, (*own, *search)), *(Path(path) for path in self._wanted if _is_users(path))}
-        paths |= _series(paths)
+        wanted, project = {path for path in self._wanted if _is_users(str(path))}, Project(source)
+        paths = {path for path in wanted | _series(wanted) if not (path.is_file() and project.refusal(path))}
+        paths |= set(map(Path, (*own, *search)))
         if source.kind is Kind.PYTHON:
             root = next(folder for folder in location.parents if not (folder / "__init__.py").exists())
             paths |= {root, Path(source.folder or root)}
@@ -90,23 +102,14 @@ class Parcel:
             paths |= {*location.glob("*config.json"), *location.glob("*.index.json"), *weight_files(location)}
         files = [entry for path in sorted(paths) if path.is_file() and (entry := self._shipper.send(str(path)))]
         folders = {next(place for place in (path, *path.parents) if place.is_dir()) for path in paths}
+        self._listed = folders
         sent = {entry.path for entry in files}
         # An unreadable file is left out of its folder, or the import would ask for it without end.
-        hidden = {str(path) for path in paths if not path.is_dir() and not is_credential(str(path))} - sent
+        hidden = {str(path) for path in paths if not path.is_dir()} - sent
         listings = tuple(_listing(folder, hidden) for folder in sorted(folders))
         inner = (f"{e.path}/__init__.py" for listing in listings for e in listing.entries if e.found is Found.FOLDER)
         packages = (reads.look(path) for path in inner if path not in hidden)
         return Shipment(tuple(files), listings, tuple(entry for entry in packages if entry.found is Found.FILE))
-
-
-def is_credential(path: str) -> bool:
-    """Whether it is, or leads to, a file in which the hub's client or another well-known tool keeps its secrets."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-    token = Path(os.environ.get("HF_TOKEN_PATH") or Path(os.environ.get("HF_HOME", cache / "huggingface"), "token"))
-    tokens = (os.path.expandvars(each) for each in (token, token.with_name("stored_tokens")))
-    real = os.path.realpath(path)
-    is_token = real in {os.path.realpath(os.path.expanduser(each)) for each in tokens}  # noqa: PTH111
-    return is_token or any(map(_CREDENTIALS.search, (path, real)))
 
 
 def weight_files(checkpoint: Path) -> list[Path]:

@@ -10,8 +10,11 @@ import pytest
 from dawn_dist.artifacts.records import Record
 from dawn_dist.frontends import reads
 from dawn_dist.frontends.reads import Reads
+from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.scheduler import driver, orders, shipping
 from dawn_dist.scheduler.executors import InProcess
+from dawn_dist.scheduler.projects import Project
+from tests.frontends.imports import write
 from tests.scheduler.checkpoints import save_bert
 
 NET = """\
@@ -32,6 +35,7 @@ def build():
 """
 FILES = {
     "zoo/zoo.toml": '[models.net]\nsource = "net.py"\n',
+    "pyproject.toml": "",
     "zoo/helper.py": "from deep.inner import act\n",
     "zoo/deep/__init__.py": "",
     "zoo/deep/inner.py": "from . import leaf\n\ndef act(x):\n    return leaf.act(x)\n",
@@ -42,6 +46,7 @@ FILES = {
     "zoo/secret.env": "never-read",
     **{f"zoo/shards/{n}.txt": str(n) for n in range(40)},
     "zoo/shards/key.txt": "never-read",
+    "zoo/keys/account.json": "never-read",
     "beside/scale.txt": "4",
     "library/shared.py": "SCALE = 6\n",
 }
@@ -50,7 +55,7 @@ SCALES = {
     "a module named at run time": "importlib.import_module('la' + 'te').SCALE",
     "a file": "open('data/scale.txt').read()",
     "a file outside the folder": "(here / '..' / 'beside/scale.txt').read_text()",
-    "a file's size": "os.path.getsize(here / 'data/scale.txt')",
+    "a file's size": "os.path.getsize(here / 'keys/account.json')",
     "a missing file": "5 if os.path.exists('data/none.txt') else 7",
     "a look at every file": "sum(path.is_file() for path in here.iterdir()) + os.path.exists('secret.env')",
     "sizes in a listing": "sum(entry.stat().st_size for entry in os.scandir('shards'))",
@@ -156,6 +161,53 @@ def test_importing_again_ships_only_the_models_own_files_and_never_a_token(store
     failure, _ = imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())
     assert f"{tmp_path}/zoo/data/token, and credentials are never sent" in failure.message
     assert not any(b"never-read" in path.read_bytes() for path in (tmp_path / "store/blobs").glob("*/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("work/repo/zoo/weights.npy", None),
+        ("work/repo/data/weights.npy", None),
+        ("work/library/layers.py", None),
+        ("work/shared/weights.npy", None),
+        ("work/repo/.cache/named.npy", None),
+        ("account.json", "outside the model's project"),
+        ("work/other/password.txt", "outside the model's project"),
+        ("work/repo/zoo/link", "outside the model's project"),
+        ("work/repo/zoo/.npmrc", "hidden"),
+        ("work/repo/.git/config", "hidden"),
+        ("work/shared/.vault/key", "hidden"),
+        ("work/repo/zoo/cache/token", "credentials"),
+        ("work/repo/zoo/account.json", "credentials"),
+        ("work/repo/zoo/deploy.pem", "credentials"),
+    ],
+)
+def test_a_models_own_files_are_those_of_its_project_and_those_that_are_named(tmp_path, monkeypatch, name, expected):
+    repository = tmp_path / "work/repo"
+    for each in (".git/HEAD", "work/repo/.git/HEAD", "elsewhere", name):
+        write(tmp_path / each, "-----BEGIN RSA PRIVATE KEY-----" if each.endswith(".pem") else "")
+    if name.endswith("link"):
+        (tmp_path / name).unlink()
+        (tmp_path / name).symlink_to(tmp_path / "elsewhere")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "~/work/repo/zoo/account.json")
+    monkeypatch.setenv("TOKENIZER_FILE", f"{repository}/zoo/weights.npy")
+    monkeypatch.setenv("DAWN_SEND", f"~/work/shared:{repository}/.cache/named.npy")
+    source = Source(Kind.PYTHON, f"{repository}/zoo/net.py", function="build", folder=str(tmp_path))
+    refusal = Project(source).refusal(tmp_path / name)
+    assert expected in refusal if expected else refusal is None
+
+
+@pytest.mark.usefixtures("files")
+def test_a_file_outside_the_project_is_sent_only_when_it_is_named(store, tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").unlink()
+    (tmp_path / "beside/scale.txt").write_text("4 never-read")
+    (tmp_path / "zoo/net.py").write_text(NET.format(scale="open('../beside/scale.txt').read(1)"))
+    failure, _ = imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())
+    assert f"add {tmp_path}/beside/scale.txt to DAWN_SEND" in failure.message
+    assert not any(b"never-read" in path.read_bytes() for path in (tmp_path / "store/blobs").glob("*/*"))
+    monkeypatch.setenv("DAWN_SEND", str(tmp_path / "beside"))
+    assert isinstance(imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())[0], Record)
 
 
 def test_a_checkpoint_goes_without_its_training_state_and_reserves_memory_by_its_size(store, tmp_path):
