@@ -30,5 +30,7 @@ USER 1000
 WORKDIR /home/dawn
 # `ray up` mounts its token in this folder, which Docker would otherwise make as root.
 RUN mkdir .ray
+# A head that lacks this file asks the clouds' metadata addresses which cloud it is on. `ray up` writes its own over it.
+RUN echo '{}' >ray_bootstrap_config.yaml
 # With its statistics off, Ray would still post one report, to say so.
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,16 +1,13 @@
-"""Starts one Ray node on loopback, and exits once the node has joined: `ray_node.py ADDRESS FOLDER SPEC`.
-
-`ray start` would do, but for the head's API server, which asks the clouds' metadata addresses even with no dashboard.
-"""
+"""Starts one Ray node on loopback, and exits once the node has joined: `ray_node.py ADDRESS FOLDER SPEC`."""
 
 import sys
-from unittest import mock
 
 from ray._private.label_utils import validate_node_label_syntax
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.ray_constants import OBJECT_STORE_MINIMUM_MEMORY_BYTES
 
+from dawn_dist.scheduler.quiet_ray import without_api_server
 from node_spec import NodeSpec
 
 
@@ -38,7 +35,7 @@ def start(address: str, folder: str, spec: NodeSpec) -> None:
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
     )
-    with mock.patch.object(Node, "start_api_server"):
+    with without_api_server():
         Node(parameters, head=head, shutdown_at_exit=False, spawn_reaper=False)
 
 

@@ -56,16 +56,8 @@ start() {
 }
 
 # `ray start`, less the head's API server, which would ask the clouds' metadata addresses and post a usage report.
-quiet_ray='
-from unittest import mock
-from ray._private.node import Node
-from ray.scripts.scripts import main
-
-with mock.patch.object(Node, "start_api_server"):
-    main()
-'
-start python -c "$quiet_ray" start --head --node-ip-address="$head_ip" --port="$port" --num-cpus=0 --num-gpus=0 \
-    --temp-dir="$scratch/0" --include-dashboard=false "${common[@]}"
+start python -m dawn_dist.scheduler.quiet_ray start --head --node-ip-address="$head_ip" --port="$port" \
+    --num-cpus=0 --num-gpus=0 --temp-dir="$scratch/0" --include-dashboard=false "${common[@]}"
 
 await_nodes() {
     timeout "$join_seconds" python - "$address" "${started[0]}" "$1" <<'PYTHON' && return

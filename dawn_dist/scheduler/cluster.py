@@ -1,4 +1,4 @@
-"""Ray, behind the few calls that Dawn needs of it. This is the only module that imports it."""
+"""Ray, behind the few calls that Dawn needs of it. Only this module and `quiet_ray` import it."""
 
 import asyncio
 import logging
@@ -27,6 +27,7 @@ from dawn_dist.runtime import host
 from dawn_dist.scheduler import exits, placement
 from dawn_dist.scheduler.code import PACKAGE
 from dawn_dist.scheduler.placement import Needs, Node
+from dawn_dist.scheduler.quiet_ray import without_api_server
 
 # Tasks pass only digests, so Ray's smallest object store is plenty.
 _OBJECT_STORE_BYTES = 80 << 20
@@ -206,11 +207,11 @@ def _start_private() -> None:
     # whose leader kills it when the driver's end of a pipe closes.
     reaper = subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0)
     _reapers.append(reaper)
-    # Even with no dashboard, Ray would start its API server, which asks the clouds' metadata addresses. The two
-    # monitors would only cost time.
-    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
     with (
-        mock.patch.multiple(RayNode, **unwanted),
+        without_api_server(),
+        mock.patch.multiple(
+            RayNode, start_monitor=mock.DEFAULT, start_log_monitor=mock.DEFAULT
+        ),  # They only cost time.
         mock.patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, process_group=reaper.pid)),
     ):
         ray.init(

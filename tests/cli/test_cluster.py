@@ -15,11 +15,10 @@ from tests.cli.sandbox import FOREIGN, eventually, free_ports
 PLAIN = "import torch\n\ndef build():\n    return torch.nn.ReLU(), (torch.randn(5),)\n"
 CLUSTER = """\
 import sys
-from unittest import mock
-from ray._private.node import Node
 from ray.cluster_utils import Cluster
+from dawn_dist.scheduler.quiet_ray import without_api_server
 
-with mock.patch.object(Node, "start_api_server"):
+with without_api_server():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     cluster.add_node(num_cpus=2)
 print(cluster.address, flush=True)

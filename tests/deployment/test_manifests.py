@@ -3,6 +3,7 @@
 import re
 import shlex
 import tomllib
+from unittest import mock
 
 import botocore.exceptions
 import botocore.session
@@ -11,6 +12,7 @@ import kubernetes_validate
 import pytest
 import yaml
 from packaging.specifiers import SpecifierSet
+from ray._common.usage import usage_lib
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
@@ -191,3 +193,14 @@ def test_the_image_installs_what_dawn_is_tested_with():
     copied = {source for line in re.findall(r"^COPY (.+)", dockerfile, re.MULTILINE) for source in line.split()[:-1]}
     assert {"constraints.txt", "pyproject.toml", project["readme"], "dawn_dist"} <= copied
     assert all((ROOT / source).exists() for source in copied)
+
+
+def test_a_head_from_the_image_asks_no_metadata_address(tmp_path):
+    text, name = re.search(r"^RUN echo '(.*)' >(\S+)$", (CLUSTER / "Dockerfile").read_text(), re.MULTILINE).groups()
+    looked_for = str(tmp_path / "ray_bootstrap_config.yaml")
+    with mock.patch.object(usage_lib, "get_cloud_from_metadata_requests", return_value="") as ask:
+        usage_lib.get_cluster_config_to_report(looked_for)
+        assert ask.call_count == 1
+        (tmp_path / name).write_text(text)
+        usage_lib.get_cluster_config_to_report(looked_for)
+        assert ask.call_count == 1
