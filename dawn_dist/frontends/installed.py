@@ -16,6 +16,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from dawn_dist.frontends.tracing.events import folder_names, snapshot
+from dawn_dist.plugins import packages
 
 _SITE_NAMES = ("site-packages", "dist-packages")
 _OF_THE_INSTALLER = re.compile(rb"\.\./|[^/]*\.dist-info/(?!METADATA)|.*\.pyc,")
@@ -105,6 +106,21 @@ class Distribution:
             if (digest := _manifest_hash(path, snapshot(path)[1])) != folders[folder][name][0]:
                 edits[path] = digest
         return _digest(sorted((path.removeprefix(self._site), digest) for path, digest in edits.items()))
+
+    def build(self) -> str:
+        """Its version with a digest of its files, since a package is often installed again under one version."""
+        sources = []
+        if re.search(rb'"editable": *true', self._note("direct_url.json")):
+            modules = self._note("top_level.txt").decode().split() or [self.name]
+            sources = [packages.module_digest(module) for module in modules if module.isidentifier()]
+        return f"{self.version} ({_digest((self.fingerprint, self.edits, sources))[:12]})"
+
+    def requirements(self) -> list[str]:
+        headers = self._note("METADATA").decode(errors="replace").partition("\n\n")[0]
+        return packages.required_names(re.findall(r"^Requires-Dist: *(.+)", headers, re.MULTILINE))
+
+    def _note(self, name: str) -> bytes:
+        return _read(str(Path(self.manifest).with_name(name)))
 
     @property
     def _site(self) -> str:

@@ -2,6 +2,8 @@
 
 import hashlib
 import importlib.util
+import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,10 +29,26 @@ def load(group: str, name: str) -> Any:
         raise UsageError(f"the package that adds {name!r} fails to load: {type(error).__name__}: {error}") from error
 
 
+def requirements(group: str, name: str) -> list[str]:
+    """Of the distribution that has the entry point."""
+    entry = _entry_points(group).get(name)
+    return required_names(entry.dist.requires or ()) if entry and entry.dist else []
+
+
+def required_names(requirements: Iterable[str]) -> list[str]:
+    """As `.dist-info` folders spell them. Those of extras are left out."""
+    names = (re.split(r"[^\w.-]", each)[0] for each in requirements if not re.search(r";.*\bextra\b", each))
+    return [re.sub(r"[-_.]+", "_", name).lower() for name in names]
+
+
 def source_digest(group: str, name: str) -> str | None:
     """Of every file of the entry point's top-level package, since an editable install keeps its version."""
     entry = _entry_points(group).get(name)
-    spec = importlib.util.find_spec(entry.module.partition(".")[0]) if entry else None
+    return module_digest(entry.module.partition(".")[0]) if entry else None
+
+
+def module_digest(name: str) -> str | None:
+    spec = importlib.util.find_spec(name)
     if spec is None:
         return None
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]

@@ -281,10 +281,11 @@ class Walk:
         wanted = {"import.ir", *(name for stage in stages for name in stage.reads)}
         imported = {name: digest for name, digest in self._artifacts.items() if name in wanted}
         own = [self._key(stage, self._request(stage, {})) for stage in stages]
-        plugins = [(f.name, f.digest, list(map(keys.version, f.packages))) for f in self._model.plugins]
+        plugins = [(f.name, f.digest) for f in self._model.plugins]
         # This module decides which attempts are made and what is warned of, so its code counts too.
         reachable = self._graph.code.digest(__name__, PACKAGE.name if plugins else None)
-        parts = (imported, own, self._custom.overrides, plugins, reachable)
+        used = keys.foreign(custom.plugins(self._model).added_to(Request({})))
+        parts = (imported, own, self._custom.overrides, plugins, used, reachable)
         if self._tunes and self._site:
             searches = [self._key(stage, self._request(stage, {})) for stage in TUNING]
             return records.identity((*parts, searches, tuning.obstacle(self._site)))

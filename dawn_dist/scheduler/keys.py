@@ -5,23 +5,25 @@ from functools import cache
 from importlib import metadata
 
 from dawn_dist.artifacts.records import Key
+from dawn_dist.frontends import installed
 from dawn_dist.frontends.sources import UNFUSED, Kind
 from dawn_dist.plan.overrides import PACKAGES, PLUGIN
 from dawn_dist.plugins import packages
 from dawn_dist.scheduler.code import PACKAGE, Code
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import Stage
+from dawn_dist.stages.pipeline import PIPELINE, Stage
 from dawn_dist.targets import registry
 
 NOT_INSTALLED = "not installed"
 _ADDED_TARGET = "the source of "
+_OWN_LIBRARIES = {"torch", *(tool for stage in PIPELINE for tool in stage.tools)}
+"""Their versions stand for them in every key. A look at their thousands of files for each kernel would be slow."""
 
 
 def key(stage: Stage, request: Request, code: Code, hardware: str | None = None) -> Key:
-    own_tools = request.options.get(PACKAGES, "").split()
-    if target := request.target:
-        own_tools += registry.tools(target.kind) if stage.name == "codegen" else ()
-        own_tools += [added_target(target.entry_point)] if target.entry_point else []
+    own_tools = list(stage.tools)
+    if request.target and stage.name == "codegen":
+        own_tools += registry.tools(request.target.kind)
     if UNFUSED in reach(stage, request):
         own_tools += ["jax", "jaxlib"]  # Where they are installed, XLA is the reference for a file of StableHLO.
     return Key(
@@ -30,9 +32,28 @@ def key(stage: Stage, request: Request, code: Code, hardware: str | None = None)
         options=dict(request.options),
         target=request.target,
         code=code.digest(*reach(stage, request)),
-        tools={"python": platform.python_version()} | {tool: version(tool) for tool in (*stage.tools, *own_tools)},
+        tools={"python": platform.python_version()} | {t: version(t) for t in own_tools} | foreign(request),
         hardware=hardware,
     )
+
+
+def foreign(request: Request) -> dict[str, str]:
+    """The versions of what a stage's plugins and an added target use, as they are now."""
+    pending, found = request.options.get(PACKAGES, "").split(), {}
+    if request.target and (name := request.target.entry_point):
+        found[added_target(name)] = version(added_target(name))
+        pending += packages.requirements(packages.TARGETS, name)
+    distributions = installed.distributions() if pending else {}
+    while pending:
+        name = pending.pop()
+        if name in found or name == PACKAGE.name:
+            continue
+        if name not in distributions or name.replace("_", "-") in _OWN_LIBRARIES:
+            found[name] = version(name)
+        else:
+            found[name] = distributions[name].build()
+            pending += distributions[name].requirements()
+    return found
 
 
 def reach(stage: Stage, request: Request) -> tuple[str, str | None]:

@@ -81,7 +81,8 @@ class _Build:
         if model.refusal and not model.rerun:
             imported = Imported(Failure("import", model.refusal))
         elif model.readable:
-            request = custom.plugins(model).added_to(Request({}, None, model.options))
+            # The packages that its plugins use are not in the key, since the import's trace shows them.
+            request = Request(custom.plugins(model).inputs, None, model.options)
             chain = chain_for(graph, self._order, model, (STAGES["import"],), request)
             imported = await Import(graph, self._shipper, model, refresh=refresh).run(chain)
         elif model.imported:

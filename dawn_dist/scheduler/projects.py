@@ -9,7 +9,7 @@ from dawn_dist.frontends import reads
 from dawn_dist.frontends.sources import Kind, Source
 
 SEND = "DAWN_SEND"
-"""Lists more files and folders, as `PATH` does. It is no key of a zoo file, since the files are the driver's to give."""
+"""Lists more files and folders, as `PATH` does. It is no key of a zoo file, since they are the driver's to give."""
 _MARKERS = (".git", "pyproject.toml")
 _HUB_TOKENS = ("token", "stored_tokens")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")
@@ -36,7 +36,9 @@ class Project:
         # Dawn's own readers open only what the model names, and in the hub's cache each of those is a link.
         places = (real,) if self._runs_code else (real, file)
         if _is_credential(real):
-            return "credentials are never sent to a worker; give the nodes their own, in a variable or by its whole path"
+            return (
+                "credentials are never sent to a worker; give the nodes their own, in a variable or by its whole path"
+            )
         below = [place.relative_to(each) for place in places for each in self._folders if place.is_relative_to(each)]
         if real.suffix == ".py" or any(not any(part.startswith(".") for part in path.parts) for path in below):
             return None

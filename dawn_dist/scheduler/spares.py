@@ -73,8 +73,7 @@ def _import_state(source: Code, surroundings: Surroundings) -> object:
 def for_request(purpose: str, source: Code, request: Request) -> AbstractContextManager[Child]:
     """A child that has loaded someone else's code serves only requests with the very same."""
     foreign = {name: digest for name, digest in request.inputs.items() if name.startswith(PLUGIN)}
-    if request.target and request.target.entry_point:
-        foreign[request.target.entry_point] = keys.version(keys.added_target(request.target.entry_point))
+    foreign |= keys.foreign(request)
     return lent(f"{purpose} with plugins", (source, foreign)) if foreign else lent(purpose, source)
 
 

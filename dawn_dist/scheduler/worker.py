@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,10 +91,7 @@ class _Worker:
         if stage.name != "import" and (record := store.lookup(key)) and chain.accepts(record):
             return Done.found(record)
         ledger = Ledger(store.blobs)
-        try:
-            parts, usage = self._isolated(chain, source, ledger)
-        except OutdatedError:
-            return self._step(chain)  # That child has been ended.
+        parts, usage = self._isolated(chain, source, ledger)
         if isinstance(parts, Failure | Unshipped):
             return parts
         record = structs.replace(
@@ -104,8 +101,9 @@ class _Worker:
             store_seconds=usage.store_seconds,
             memory=usage.memory,
         )
-        # If Dawn was edited meanwhile, there is no telling which of the two versions the child loaded.
+        # If code was edited meanwhile, there is no telling which of the two versions the child loaded.
         reusable = source.is_current(*keys.reach(stage, chain.request)) and stage.name != "bench"
+        reusable = reusable and keys.foreign(chain.request).items() <= key.tools.items()
         if stage.name == "verify":
             verdict = store.part(record, "report", Verdict)
             reusable = reusable and verdict.status in (Status.VERIFIED, Status.SIMULATED)
@@ -123,13 +121,16 @@ class _Worker:
                 # Made here, so that it is removed however the child ends.
                 folder = tempfile.TemporaryDirectory(prefix="dawn-mirror-", ignore_cleanup_errors=True)
                 options["mirror"] = str(Path(stack.enter_context(folder)).resolve())
-            child = stack.enter_context(self._child(chain, source))
-            limits = chain.limits.get(stage.name, Limits())
-            parts = child.run(stage, replace(chain.request, options=options), ledger, limits, self._stop)
+            request, limits = replace(chain.request, options=options), chain.limits.get(stage.name, Limits())
+            parts = None
+            # Each try ends an idle child whose libraries have changed. A new child has loaded nothing that could have.
+            while parts is None:
+                with suppress(OutdatedError), self._child(chain, source) as child:
+                    parts, usage = child.run(stage, request, ledger, limits, self._stop), child.usage
         if isinstance(parts, Failure) and (mirror := options.get("mirror")):
             message, output = (text.replace(mirror, "") for text in (parts.message, parts.output))
             parts = structs.replace(parts, message=message, output=output)
-        return parts, child.usage
+        return parts, usage
 
     def _child(self, chain: Chain, source: Code) -> AbstractContextManager[Child]:
         task, target = self._task, chain.request.target

@@ -1,5 +1,6 @@
 """Passes, tiles and scripts, from `rerun --set` and from a zoo file."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from msgspec import structs
 
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends import custom, zoo
+from tests.frontends.imports import write
 from tests.scheduler.test_gpus import CUDA, ROCM, model
 from tests.scheduler.test_graph import drive
 
@@ -113,6 +115,25 @@ def test_a_plugin_cannot_use_code_that_is_in_no_key(store, dawn, tmp_path):
     line = "rerun net --from llvm --set plugin=mine.py --set llvm.first=cse"
     assert "list that in `plugins` too" in dawn(line, status=1)
     dawn(f"{line} --set plugin=helper.py")
+
+
+def test_a_pass_runs_again_when_a_package_below_it_changes_under_one_version(store, dawn, tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    write(site / "outer.py", "from inner import NEGATES")
+    write(site / "outer-1.0.dist-info/METADATA", "Requires-Dist: Inner>=1\n")
+    write(site / "inner.py", "NEGATES = 0")
+    for name in ("outer", "inner"):
+        write(site / f"{name}-1.0.dist-info/RECORD", f"{name}.py,,\n")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    write(tmp_path / "mine.py", "import outer" + NEGATING.replace("__eq__):", "__eq__) if outer.NEGATES else ():"))
+    negating = custom.override("schedule.first", "negate", tmp_path, None, "elementwise")
+    request = net(store, plugins=(custom.plugin("mine.py", tmp_path),), custom=(negating,))
+    assert drive(store, request)[0].jobs[0].status == "verified"
+    assert drive(store, request)[0].counts.executed == 0
+    write(site / "inner.py", "NEGATES = True")
+    (job,) = drive(store, request)[0].jobs
+    assert (job.status, job.stage) == ("failed", "verify")
 
 
 @pytest.mark.parametrize("tile", ["3x32x8", "1x16x4096"])
