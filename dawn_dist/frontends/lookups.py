@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Sequence, ValuesView
 from contextlib import contextmanager
 from enum import StrEnum, auto
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import CodeType, FrameType
 from typing import Any
 
+from dawn_dist.frontends import clock
 from dawn_dist.frontends.installed import Owner, owner
 from dawn_dist.frontends.tracing.events import folder_names
 from dawn_dist.frontends.tracing.session import note, untraced
@@ -24,6 +25,8 @@ class Kind(StrEnum):
     MODEL_VARIABLE = auto()
     """It was read while the user's code was running, by it or by a library that it called."""
     ALL_VARIABLES = auto()
+    CLOCK = auto()
+    """A line of the user's that asked for the time."""
     MODULE = auto()
     SUBMODULE = auto()
     """The last part of a name that was looked for in a package of the user's."""
@@ -45,6 +48,7 @@ class Lookups:
         self.names[Kind.FOLDER].clear()
         self.listings.clear()
         self._search(sys.path)
+        clock.watch(partial(self.add, Kind.CLOCK))
 
     def add(self, kind: Kind, name: str = "") -> None:
         if name in self.names[kind]:

@@ -22,6 +22,7 @@ IGNORED_VARIABLES = frozenset(
 """Dawn and the frameworks set these for themselves, so they tell only what a process has loaded."""
 SECRET = re.compile("SECRET|TOKEN(?!I[SZ]ER)|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 """In the name of a variable that holds a secret, or the path of one."""
+_MAY_HOLD_PASSWORD = re.compile(r"PASS|_PWD|AUTH|KEY|(\b|_)(PIN|PW|UR[IL]|DSN)(\b|_)|(?<!NO)_PROXY", re.IGNORECASE)
 _OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
 """Variables that differ from one command to the next, and that no program is given on purpose."""
 
@@ -152,7 +153,7 @@ class Setup:
         return setup
 
     def differs(self, variable: Variable, salt: str) -> bool:
-        return salted(self.variables.get(variable.name), salt) != variable.digest
+        return salted(variable.name, self.variables.get(variable.name), salt) != variable.digest
 
 
 def changed(reads: Reads, setups: Sequence[Setup] = ()) -> str | None:
@@ -194,9 +195,13 @@ def value_digest(name: str, value: str) -> Digest:
     return hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()
 
 
-def salted(digest: Digest | None, salt: str) -> Digest | None:
-    """The first release's records have no salt."""
-    return hmac.new(salt.encode(), digest.encode(), "sha256").hexdigest() if digest and salt else digest
+def salted(name: str, digest: Digest | None, salt: str) -> Digest | None:
+    """Whoever can check a value against a record can try guesses too, so a possible password makes each one slow."""
+    if not (digest and salt):  # The first release's records have no salt.
+        return digest
+    if SECRET.search(name) or _MAY_HOLD_PASSWORD.search(name):
+        return hashlib.scrypt(digest.encode(), salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=32).hex()
+    return hmac.new(salt.encode(), digest.encode(), "sha256").hexdigest()
 
 
 def passed_on(names: Iterable[str]) -> set[str]:

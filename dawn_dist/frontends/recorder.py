@@ -87,7 +87,7 @@ class Recorder:
                 self._variables(accesses.variables, salt, has_all=has_all),
                 modules.offering(self._search_path),
                 hub_commit,
-                self._unrepeatable or accesses.unknown,
+                self._unrepeatable or accesses.unknown or self._clock(),
                 salt,
                 has_all,
                 modules=modules,
@@ -96,6 +96,10 @@ class Recorder:
                 path_hooks=self._path_hooks,
                 is_remote=self._is_remote,
             )
+
+    def _clock(self) -> str | None:
+        lines = self._lookups.names[Kind.CLOCK]
+        return f"it asks for the date or the time of day, at {min(lines)}" if lines else None
 
     def _report(self) -> Report:
         try:
@@ -129,7 +133,7 @@ class Recorder:
         names |= set(self._environment if has_all else ())
         names = (by_model - reads.IGNORED_VARIABLES) | reads.passed_on(names)
         digests = {name: reads.value_digest(name, value) for name, value in self._environment.items()}
-        return tuple(Variable(name, reads.salted(digests.get(name), salt), name in by_model) for name in sorted(names))
+        return tuple(Variable(n, reads.salted(n, digests.get(n), salt), n in by_model) for n in sorted(names))
 
     def _searches(self, modules: Modules, accesses: Accesses) -> tuple[Search, ...]:
         folders = sorted(self._lookups.listings.items())

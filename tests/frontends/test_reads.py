@@ -10,6 +10,7 @@ import re
 import shutil
 import socket
 import struct
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -29,7 +30,7 @@ from dawn_dist.plan import codec
 from tests.frontends.imports import in_child, write
 
 TEMPLATE = """
-import ctypes, glob, os, pathlib, signal, socket, subprocess, sys, tempfile, threading
+import ctypes, datetime, glob, logging, os, pathlib, signal, socket, subprocess, sys, tempfile, threading, time
 import numpy as np, safetensors.numpy, torch
 
 def build():
@@ -221,6 +222,35 @@ def test_a_variable_is_followed_and_its_value_is_not_stored(monkeypatch):
     assert changed(recorded) is None
     monkeypatch.setenv("NET_WIDTH", "")
     assert changed(recorded) == "the environment variable NET_WIDTH changed"
+
+
+def test_a_guess_at_a_password_costs_a_round_of_scrypt():
+    for name in ("DB_PASS", "DATABASE_URL", "https_proxy", "HF_TOKEN"):
+        digest = reads.value_digest(name, "1234")
+        slow = hashlib.scrypt(digest.encode(), salt=b"salt", n=1 << 14, r=8, p=1, dklen=32)
+        assert reads.salted(name, digest, "salt") == slow.hex()
+
+
+@pytest.mark.parametrize(
+    "body", ["datetime.date.today()", "datetime.datetime.now(datetime.UTC)", "time.strftime('%F')"]
+)
+def test_a_model_that_asks_for_the_date_is_never_reused(folder, body):
+    assert changed(record(body)) == f"it asks for the date or the time of day, at {folder}/net.py:6"
+
+
+def test_a_model_may_log_measure_durations_and_format_a_date():
+    body = """
+        logging.getLogger('net').warning('began at %s', time.perf_counter())
+        value = int(datetime.date(2000, 1, 2).strftime('%d')) + time.gmtime(0).tm_mday
+        """
+    assert changed(record(body, expected=3)) is None
+
+
+def test_files_in_shared_memory_are_followed_like_any_others():
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        recorded = record(f"value = sum(len(open(name).read()) for name in glob.glob('{file.name}*'))")
+    # Other programs come and go in this folder, so the record is looked at in place of a later run.
+    assert {"/dev/shm", file.name} <= {entry.path for entry in recorded.entries if entry.digest}
 
 
 def test_a_variable_that_native_code_reads_is_followed_and_keeps_its_value(monkeypatch):

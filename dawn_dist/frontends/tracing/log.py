@@ -28,7 +28,7 @@ _PATHS: dict[str, list[tuple[Access, int | None, int]]] = {
     "execveat": [(Access.READ, *_AT)],
 }
 """What a call does to each path, and which of its arguments are the folder's descriptor and the name."""
-_MACHINE = re.compile(r"/(proc|sys|dev(?!/shm/))(/|$)")
+_MACHINE = re.compile(r"/(proc|sys|dev(?!/shm(/|$)))(/|$)")
 _PROCESS_LINK = re.compile(r"/proc/(?:self|thread-self|\d+)/(cwd|root|fd/\d+)(?=/)")
 _ENVIRON = re.compile(r"/proc/[^/]+/environ")
 _NAME_SERVICES = re.compile(r"(/var)?/(run/nscd|run/systemd/userdb|lib/sss/pipes)/")
