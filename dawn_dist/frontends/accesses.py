@@ -83,6 +83,15 @@ class Accesses:
         inputs = (path for path in sorted(paths) if path not in skipped and not _is_metadata(path))
         return tuple(filter(None, map(self._final, inputs)))
 
+    def ages(self, entries: Iterable[Entry]) -> tuple[tuple[str, ...], ...]:
+        """`Reads.ages`. The times of any other file count through its stamp."""
+        members: dict[str, list[str]] = {folder: [] for folder in sorted(self._listings)}
+        for entry in entries:
+            folder, name = os.path.split(entry.path)
+            if (entry.found is Found.FOLDER or entry.is_empty_file) and name not in (os.curdir, os.pardir):
+                members.get(os.path.realpath(folder), []).append(entry.path)
+        return tuple(reads.by_age(paths) for paths in members.values() if len(paths) > 1)
+
     def _add(self, access: Access, entry: Entry, names: frozenset[str]) -> None:
         path = entry.path
         if access in (Access.WRITE, Access.REPLACE):

@@ -17,11 +17,16 @@ from dawn_dist.frontends.reads import Entry, Found, Reads, Search
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import Digest, OpTable
 
+_NEWEST = 4
+"""So many of a folder's members get a ctime of their own. Each may have to wait for the clock's next tick."""
+
 
 @dataclass(frozen=True)
 class Listing:
     folder: Entry
     entries: tuple[Entry, ...]
+    times: tuple[tuple[int, int], ...]
+    """The mtime and the ctime of each entry."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,12 @@ class Mirror:
             if entry.found is Found.FOLDER:
                 Path(self.inside(entry.path)).mkdir(parents=True, exist_ok=True)
         for path in self._hollow:
-            size, modified = map(int, self._known[path].stamp.split()[:2])
             with Path(self.inside(path)).open("wb") as file:
-                file.truncate(size)
-            os.utime(self.inside(path), ns=(modified, modified))
+                file.truncate(self._known[path].size)
         for entry in shipment.files:
             Path(self.inside(entry.path)).write_bytes(read(str(entry.digest)))
+        for listing in shipment.listings:
+            self._set_times(listing)
         self._above = {str(parent) for path in self._listed for parent in Path(path).parents}
 
     def source(self, source: Source) -> Source:
@@ -93,6 +98,7 @@ class Mirror:
             module_folders=tuple(folder.removeprefix(self._root) for folder in read.module_folders),
             searches=tuple(Search(self._outside(each.folder) or each.folder, each.offered) for each in read.searches),
             shipped=tuple(path for path in opened if path in self._known and path not in self._hollow),
+            ages=tuple(tuple(self._outside(path) or path for path in paths) for paths in read.ages),
             unrepeatable=read.unrepeatable and read.unrepeatable.replace(self._root, ""),
         )
 
@@ -103,6 +109,16 @@ class Mirror:
     def inside(self, path: str) -> str:
         """As at the real root, `..` leads no higher than this one."""
         return self._root + os.path.normpath("/" + path.lstrip("/"))
+
+    def _set_times(self, listing: Listing) -> None:
+        """A model may load whichever checkpoint is the latest. A ctime cannot be set, but their order can be kept."""
+        members = sorted(zip(listing.times, listing.entries, strict=True), key=lambda member: member[0][1])
+        previous = 0
+        for place, ((modified, _), entry) in enumerate(members, 1 - len(members)):
+            os.utime(path := self.inside(entry.path), ns=(modified, modified))
+            while place > -_NEWEST and reads.times(path)[1] == previous:
+                os.utime(path, ns=(modified, modified))
+            previous = reads.times(path)[1]
 
     def _outside(self, path: str) -> str | None:
         normal = os.path.normpath(path)

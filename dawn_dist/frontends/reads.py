@@ -128,6 +128,11 @@ class Reads:
     """It ran on a cluster, and was given the driver's own search path."""
     shipped: tuple[str, ...] = ()
     """The files that it read from those that the driver had sent."""
+    ages: tuple[tuple[str, ...], ...] = ()
+    """Of each listed folder, the subfolders and empty files that were looked at, from the oldest to the newest.
+
+    Their times change too often to count as such, but a model may load whichever run is the latest.
+    """
 
 
 @dataclass(frozen=True)
@@ -177,6 +182,19 @@ def settled(path: str) -> Entry:
 def look(path: str) -> Entry:
     """What is at `path` now, without a digest."""
     return Entry(path, *events.snapshot(path))
+
+
+def times(path: str) -> tuple[int, int]:
+    """Its mtime and its ctime."""
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return 0, 0
+    return status.st_mtime_ns, status.st_ctime_ns
+
+
+def by_age(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(paths, key=lambda path: (times(path)[0], path)))
 
 
 def file_digest(path: str) -> Digest | None:
@@ -253,6 +271,9 @@ def _file_differences(reads: Reads) -> Iterator[str]:
     for entry in reads.entries:
         if difference := _difference(entry, look(entry.path)):
             yield f"{entry.path} {difference}"
+    for paths in reads.ages:
+        if by_age(paths) != paths:
+            yield f"what {Path(paths[0]).parent} holds has another order by time"
 
 
 def _search_differences(reads: Reads) -> Iterator[str]:

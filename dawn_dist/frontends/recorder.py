@@ -95,6 +95,7 @@ class Recorder:
                 searches=self._searches(modules, accesses),
                 path_hooks=self._path_hooks,
                 is_remote=self._is_remote,
+                ages=accesses.ages(entries),
             )
 
     def _clock(self) -> str | None:

@@ -136,8 +136,9 @@ def _is_users(path: str) -> bool:
 
 def _listing(folder: Path, hidden: set[str]) -> Listing:
     paths = (str(folder / name) for name in sorted(reads.folder_names(str(folder))))
-    entries = [reads.look(path) for path in paths if path not in hidden]
-    return Listing(reads.look(str(folder)), tuple(e for e in entries if e.found in (Found.FILE, Found.FOLDER)))
+    found = (reads.look(path) for path in paths if path not in hidden)
+    entries = tuple(entry for entry in found if entry.found in (Found.FILE, Found.FOLDER))
+    return Listing(reads.look(str(folder)), entries, tuple(reads.times(entry.path) for entry in entries))
 
 
 def _series(paths: Iterable[Path]) -> set[Path]:

@@ -165,6 +165,28 @@ def test_an_empty_marker_may_be_touched_but_not_removed(folder):
     assert changed(recorded) == f"{marker} was removed"
 
 
+@pytest.mark.parametrize("make", [Path.mkdir, Path.touch])
+def test_a_model_that_takes_the_latest_run_is_imported_again_when_another_is(folder, make):
+    (folder / "runs").mkdir()
+    for number in (1, 2):
+        make(folder / f"runs/{number}")
+        os.utime(f"runs/{number}", (number, number))
+    recorded = record("value = int(max(glob.glob('runs/*'), key=os.path.getmtime)[-1])", expected=2)
+    os.utime("runs/2", (3, 3))
+    assert changed(recorded) is None
+    os.utime("runs/1", (4, 4))
+    assert changed(recorded) == f"what {folder}/runs holds has another order by time"
+
+
+def test_the_text_of_a_link_that_leads_nowhere_is_followed(folder):
+    (folder / "version").symlink_to("1")
+    recorded = record("value = int(os.readlink('version'))", expected=1)
+    assert changed(recorded) is None
+    (folder / "version").unlink()
+    (folder / "version").symlink_to("2")
+    assert changed(recorded) == f"{folder}/version changed"
+
+
 def test_a_link_that_leads_elsewhere_is_a_change(folder):
     for name in "12":
         write(folder / name / "size", name)

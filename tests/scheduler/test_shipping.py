@@ -1,6 +1,7 @@
 """Imports as on a worker that cannot see the source. `tests/mixed` has workers that really cannot."""
 
 import os
+import struct
 import sys
 import time
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dawn_dist.artifacts.records import Record
 from dawn_dist.frontends import reads
 from dawn_dist.frontends.reads import Reads
 from dawn_dist.frontends.sources import Kind, Source
+from dawn_dist.plan.model import Weights
 from dawn_dist.scheduler import driver, orders, shipping
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.scheduler.projects import Project
@@ -127,6 +129,21 @@ def test_an_edit_to_any_shipped_file_or_a_new_one_imports_again(store, tmp_path)
         (tmp_path / "zoo" / name).write_text(text)
         seen.append(imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())[0].parts)
     assert len({(parts["weights"], parts["ir"]) for parts in seen}) == len(edits) + 1
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize(("pattern", "age"), [("*/w", "getmtime"), ("*", "getmtime"), ("*", "getctime")])
+def test_a_worker_takes_the_checkpoint_that_is_the_latest_on_the_driver(store, tmp_path, pattern, age):
+    latest = f"max(here.glob('runs/{pattern}'), key=os.path.{age})"
+    (tmp_path / "zoo/net.py").write_text(NET.format(scale=f"open(str({latest}).removesuffix('/w') + '/w').read()"))
+    files = {number: write(tmp_path / f"zoo/runs/{number}/w", str(number)) for number in (1, 2, 3)}
+    for number in (2, 1):
+        time.sleep(0.02)
+        os.utime(files[number])
+        os.utime(files[number].parent)
+        record, _ = imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())
+        assert store.blobs.get(store.part(record, "weights", Weights).blobs[0]) == struct.pack("f", number)
+    assert imported(store, f"{tmp_path}/zoo/zoo.toml", Apart())[1] == 0
 
 
 @pytest.mark.usefixtures("files")

@@ -79,7 +79,8 @@ def snapshot(path: str) -> tuple[Found, str]:
     try:
         status = os.stat(path)  # noqa: PTH116 - a Path costs more than the system call
     except (OSError, ValueError):
-        return Found.NOTHING, ""
+        # A link that leads nowhere can still be read, and its text is its stamp.
+        return Found.NOTHING, os.readlink(path) if os.path.islink(path) else ""  # noqa: PTH114, PTH115
     if stat.S_ISDIR(status.st_mode):
         return Found.FOLDER, os.path.realpath(path)
     if not stat.S_ISREG(status.st_mode):
