@@ -26,6 +26,8 @@ from typing import Any, NoReturn
 from dawn_dist import activity
 from dawn_dist.errors import DawnError, FaultError, OutdatedError, StageError, UnshippedError, UnsupportedError
 from dawn_dist.plan.model import Digest
+from dawn_dist.plan.overrides import PLUGIN
+from dawn_dist.scheduler import unkeyed
 from dawn_dist.scheduler.transfer import Arena, Shared
 from dawn_dist.stages.contract import Parts, Request
 
@@ -85,6 +87,11 @@ class Outdated:
     """The process has loaded a library that has changed since."""
 
     cause: str
+
+
+@dataclass(frozen=True)
+class Unkeyed:
+    """A plugin has read something that is in no key, so neither the answer nor the process may be used again."""
 
 
 Answer = Returned | Raised | Unshipped
@@ -173,6 +180,8 @@ def _loading() -> Iterator[None]:
 
 def _run(module: ModuleType, request: Request, channel: Channel, arena: Arena) -> None:
     channel.ask(Began(os.getpid()))
+    plugins = frozenset(name.removeprefix(PLUGIN) for name in request.inputs if name.startswith(PLUGIN))
+    read = unkeyed.watch(plugins) if plugins and not hasattr(module, "preload") else None
     answer: Answer
     try:
         answer = Returned(dict(module.run(request, _ParentBlobs(channel, arena))))
@@ -181,6 +190,8 @@ def _run(module: ModuleType, request: Request, channel: Channel, arena: Arena) -
     except (Exception, SystemExit) as error:
         answer = _explain(error)
     _flush()
+    if read:
+        channel.ask(Unkeyed())
     channel.send(answer)
 
 

@@ -59,6 +59,7 @@ class Usage:
     since: float = field(default_factory=time.monotonic)
     store_seconds: float = 0
     memory: int = 0
+    is_unkeyed: bool = False
 
     @property
     def own_seconds(self) -> float:
@@ -176,6 +177,9 @@ class Child:
                         self._channel.send(blobs.put(arena.borrow(data)))
                     case Expect(digests):
                         ahead.expect(digests)
+                        self._channel.send(None)
+                    case child.Unkeyed():
+                        self.usage.is_unkeyed = True
                         self._channel.send(None)
                     case Outdated(cause):
                         raise OutdatedError(cause)

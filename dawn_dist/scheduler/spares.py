@@ -44,6 +44,8 @@ def lent(purpose: str, state: object, surroundings: Surroundings | None = None) 
     try:
         yield child
     finally:
+        if child.usage.is_unkeyed:
+            child.close()
         with _lock:
             _idle.append(_Spare(purpose, state, child))
 

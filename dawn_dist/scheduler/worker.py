@@ -103,7 +103,7 @@ class _Worker:
         )
         # If code was edited meanwhile, there is no telling which of the two versions the child loaded.
         reusable = source.is_current(*keys.reach(stage, chain.request)) and stage.name != "bench"
-        reusable = reusable and keys.foreign(chain.request).items() <= key.tools.items()
+        reusable = reusable and not usage.is_unkeyed and keys.foreign(chain.request).items() <= key.tools.items()
         if stage.name == "verify":
             verdict = store.part(record, "report", Verdict)
             reusable = reusable and verdict.status in (Status.VERIFIED, Status.SIMULATED)

@@ -136,6 +136,18 @@ def test_a_pass_runs_again_when_a_package_below_it_changes_under_one_version(sto
     assert (job.status, job.stage) == ("failed", "verify")
 
 
+@pytest.mark.parametrize("setting", ["pathlib.Path('setting').read_text()", "os.getenv('SETTING')"])
+def test_a_pass_that_reads_a_file_or_a_variable_is_never_reused(store, dawn, tmp_path, monkeypatch, setting):
+    code = NEGATING.replace("__eq__):", "__eq__) if NEGATES else ():")
+    write(tmp_path / "mine.py", f"import os, pathlib\nNEGATES = {setting}{code}")
+    negating = custom.override("schedule.first", "negate", tmp_path, None, "elementwise")
+    request = net(store, plugins=(custom.plugin("mine.py", tmp_path),), custom=(negating,))
+    for value, status in (("", "verified"), ("yes", "failed")):
+        write(tmp_path / "setting", value)
+        monkeypatch.setenv("SETTING", value)
+        assert drive(store, request)[0].jobs[0].status == status
+
+
 @pytest.mark.parametrize("tile", ["3x32x8", "1x16x4096"])
 def test_a_cpu_takes_a_register_tile(store, dawn, tile):
     drive(store, net(store))
