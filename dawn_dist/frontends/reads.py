@@ -20,6 +20,9 @@ IGNORED_VARIABLES = frozenset(
     {"PYTHONHASHSEED", "ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY"}
 )
 """Dawn and the frameworks set these for themselves, so they tell only what a process has loaded."""
+SECRET = re.compile("SECRET|TOKEN(?!I[SZ]ER)|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
+"""In the name of a variable that holds a secret, or the path of one."""
+_MAY_HOLD_PASSWORD = re.compile(r"PASS|_PWD|AUTH|KEY|(\b|_)(PIN|PW|UR[IL]|DSN)(\b|_)|(?<!NO)_PROXY", re.IGNORECASE)
 _OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
 """Variables that differ from one command to the next, and that no program is given on purpose."""
 
@@ -125,6 +128,11 @@ class Reads:
     """It ran on a cluster, and was given the driver's own search path."""
     shipped: tuple[str, ...] = ()
     """The files that it read from those that the driver had sent."""
+    ages: tuple[tuple[str, ...], ...] = ()
+    """Of each listed folder, the subfolders and empty files that were looked at, from the oldest to the newest.
+
+    Their times change too often to count as such, but a model may load whichever run is the latest.
+    """
 
 
 @dataclass(frozen=True)
@@ -150,7 +158,7 @@ class Setup:
         return setup
 
     def differs(self, variable: Variable, salt: str) -> bool:
-        return salted(self.variables.get(variable.name), salt) != variable.digest
+        return salted(variable.name, self.variables.get(variable.name), salt) != variable.digest
 
 
 def changed(reads: Reads, setups: Sequence[Setup] = ()) -> str | None:
@@ -176,6 +184,19 @@ def look(path: str) -> Entry:
     return Entry(path, *events.snapshot(path))
 
 
+def times(path: str) -> tuple[int, int]:
+    """Its mtime and its ctime."""
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return 0, 0
+    return status.st_mtime_ns, status.st_ctime_ns
+
+
+def by_age(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(paths, key=lambda path: (times(path)[0], path)))
+
+
 def file_digest(path: str) -> Digest | None:
     try:
         with Path(path).open("rb") as file:
@@ -192,9 +213,13 @@ def value_digest(name: str, value: str) -> Digest:
     return hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()
 
 
-def salted(digest: Digest | None, salt: str) -> Digest | None:
-    """The first release's records have no salt."""
-    return hmac.new(salt.encode(), digest.encode(), "sha256").hexdigest() if digest and salt else digest
+def salted(name: str, digest: Digest | None, salt: str) -> Digest | None:
+    """Whoever can check a value against a record can try guesses too, so a possible password makes each one slow."""
+    if not (digest and salt):  # The first release's records have no salt.
+        return digest
+    if SECRET.search(name) or _MAY_HOLD_PASSWORD.search(name):
+        return hashlib.scrypt(digest.encode(), salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=32).hex()
+    return hmac.new(salt.encode(), digest.encode(), "sha256").hexdigest()
 
 
 def passed_on(names: Iterable[str]) -> set[str]:
@@ -246,6 +271,9 @@ def _file_differences(reads: Reads) -> Iterator[str]:
     for entry in reads.entries:
         if difference := _difference(entry, look(entry.path)):
             yield f"{entry.path} {difference}"
+    for paths in reads.ages:
+        if by_age(paths) != paths:
+            yield f"what {Path(paths[0]).parent} holds has another order by time"
 
 
 def _search_differences(reads: Reads) -> Iterator[str]:
