@@ -241,11 +241,19 @@ def _dynamic(op: Any, dtype: torch.dtype, chance: random.Random) -> Iterator[Pro
         if sizes := [size for tensor in probe.example[:1] for size in tensor.shape if size > 1]:
             size = probe.dynamic = chance.choice(sizes)
             for other in range(1, 10):
-                shapes = (tuple(other if each == size else each for each in t.shape) for t in probe.example)
+                shapes = [tuple(other if each == size else each for each in t.shape) for t in probe.example]
                 made = list(map(values.drawn, probe.example, shapes))
                 if _FACTORISATIONS.fullmatch(op.name):
                     made = [t + torch.randn_like(t) if t.is_floating_point() else t for t in made]
-                probe.others.append(made)
+                if op.name == "nn.functional.embedding_bag":
+                    made = [
+                        new if new.is_floating_point() else old for new, old in zip(made, probe.example, strict=True)
+                    ]
+                    if [t.shape for t in made] != shapes:
+                        continue  # Its offsets would no longer fit its indices.
+                # Where these report a failure, their other results mean nothing.
+                if not (op.name.endswith("_ex") and (results := answer(probe, made)) and results[-1].any()):
+                    probe.others.append(made)
             yield probe
             return
 

@@ -175,7 +175,7 @@ class Example:
     largest magnitude. None where no number says it, as after an overflow."""
     trials: tuple[Trial, ...] = ()
     """Where rounding alone may exceed the tolerance: these inputs, and then others near them. They decide for an output
-    that misses `outputs`."""
+    that misses `outputs`, or whose error is a matter of luck."""
 
 
 OWN_LOWERING = "the unfused general path"

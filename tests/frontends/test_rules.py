@@ -137,3 +137,15 @@ def test_an_op_that_holds_only_for_some_sizes(function, shapes, allowed, refused
     if refused:
         with pytest.raises(InputShapeError):
             compiled(*map(r, shapes(refused)))
+
+
+@pytest.mark.parametrize(("mode", "takes_a_short_end"), [("sum", True), ("max", False)])
+def test_offsets_that_do_not_fit_their_bags_are_an_error(mode, takes_a_short_end):
+    module = Function(lambda w, at, starts: F.embedding_bag(at, w, starts, mode=mode, include_last_offset=True))
+    table, at = r(5, 3), torch.tensor([1, 2, 3, 4])
+    compiled = check(module, table, at, torch.tensor([0, 1, 1, 4]))
+    for offsets in ([1, 2, 3, 4], [0, 3, 1, 4], [0, 1, 2, 5], *([] if takes_a_short_end else [[0, 1, 2, 3]])):
+        with pytest.raises(KernelError):
+            compiled(table, at, torch.tensor(offsets))
+    if takes_a_short_end:
+        assert_matches(compiled, module, (table, at, torch.tensor([0, 1, 2, 3])))

@@ -203,6 +203,10 @@ def _embedding_bag(
 ) -> tuple[Tensor, ...]:
     """The other results serve only the gradient."""
     count = offsets.shape[0] - ends_with_total
+    require(torch.where(torch.arange(offsets.shape[0]) == 0, offsets == 0, offsets.roll(1) <= offsets))
+    # Only PyTorch's plain sum drops what follows the last offset. Its other kernels disagree about those indices.
+    if ends_with_total and (mode or padding >= 0 or table.dtype is torch.float64):
+        require(offsets[-1] == indices.shape[0])
     starts = _scattered(
         torch.zeros(indices.shape[0] + 1, dtype=torch.int64), 0, offsets, torch.ones_like(offsets), "sum"
     )
