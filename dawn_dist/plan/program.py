@@ -17,15 +17,6 @@ class LinkedKernel:
     report: KernelReport
 
 
-def version_for(plan: Plan, kernels: Mapping[str, LinkedKernel]) -> int:
-    """The oldest format that can hold it. A reader of format 1 would take a cache for a row-major array, and one of
-    format 2 would launch a kernel without its dynamic shared memory.
-    """
-    if any(kernel.report.gpu and kernel.report.gpu.dynamic_shared for kernel in kernels.values()):
-        return 3
-    return 2 if plan.appends else 1
-
-
 @dataclass(frozen=True)
 class Linked:
     version: int

@@ -12,7 +12,7 @@ from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, KernelReport, Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Weights
-from dawn_dist.plan.program import Linked, LinkedKernel, version_for
+from dawn_dist.plan.program import VERSION, Linked, LinkedKernel
 from dawn_dist.runtime import validation
 from dawn_dist.runtime.cpu.pool import SYMBOLS
 from dawn_dist.runtime.errors import LoadError
@@ -49,7 +49,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         kernels[name] = LinkedKernel(binary, codec.decode(blobs.get(inputs[f"codegen.report/{name}"]), KernelReport))
     weights = codec.decode(blobs.get(inputs["import.weights"]), Weights)
     threads = blobs.put(_thread_pool(target)) if on_cpu else None
-    linked = Linked(version_for(plan, kernels), target, plan, kernels, threads, weights.blobs, inputs["import.ops"])
+    linked = Linked(VERSION, target, plan, kernels, threads, weights.blobs, inputs["import.ops"])
     try:
         # The loader checks this too, but a program for another machine is never loaded here.
         validation.check(linked)

@@ -225,7 +225,6 @@ def test_one_of_many_threads_gets_the_room():
 def test_a_plan_whose_append_is_another_launch_is_refused():
     compiled = compiled_history(HERE)
     (append,), plan = compiled.linked.plan.appends, compiled.linked.plan
-    assert compiled.linked.version == 2
     wrong = replace(plan, appends=(replace(append, launch=append.launch + 1),))
     with pytest.raises(LoadError, match="does not fit"):
         Program(replace(compiled.linked, plan=wrong), compiled.blobs.get)
@@ -247,7 +246,7 @@ def test_an_input_that_is_also_read_by_itself_is_no_cache_but_may_be_empty():
 
     dims = ({0: Dim("past")}, {0: Dim("new")})
     compiled = check(function, torch.empty(0, 20), torch.randn(2, 20), dynamic_shapes=dims, chip=PLACES[::-1])
-    assert (compiled.linked.plan.appends, compiled.linked.version) == ((), 1)
+    assert compiled.linked.plan.appends == ()
     assert_matches(compiled, Function(function), [torch.randn(3, 20), torch.randn(1, 20)])
 
 

@@ -10,7 +10,7 @@ from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Argument, Buffer, Kernel, KernelClass, Launch, Plan, Space
 from dawn_dist.plan.model import Digest, DType, OpTable, Signature, TensorSpec
-from dawn_dist.plan.program import Linked, LinkedKernel, version_for
+from dawn_dist.plan.program import VERSION, Linked, LinkedKernel
 from dawn_dist.runtime import comparison
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.tensors import Array
@@ -106,9 +106,7 @@ class Rig:
         listed = tuple(Kernel(name, KernelClass.CONTRACTION) for name in kernels)
         plan, weights = Plan(signature, listed, tuple(buffers), (), tuple(launches)), signature.weights
         threads = "pool" if "pool" in self._own else None
-        linked = Linked(
-            version_for(plan, kernels), self._target, plan, kernels, threads, tuple(w.name for w in weights), "ops"
-        )
+        linked = Linked(VERSION, self._target, plan, kernels, threads, tuple(w.name for w in weights), "ops")
         return Program(linked, lambda n: self._own[n] if n in self._own else self._read(n), threads=self._threads)
 
 
