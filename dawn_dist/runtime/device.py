@@ -11,6 +11,7 @@ from dawn_dist.errors import UsageError
 from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host
+from dawn_dist.runtime.conditions import Conditions
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.gpu import dlpack, vendors
 from dawn_dist.runtime.gpu.driver import Driver
@@ -40,15 +41,16 @@ class Executable(Protocol):
 
 @runtime_checkable
 class Measuring(Protocol):
-    """An executable with sizes that depend on data."""
+    """An executable whose sizes may depend on data."""
 
     def measure(self, sizes: Sizes, inputs: Sequence[Input]) -> Sizes:
-        """Makes a call, and returns all its sizes."""
+        """All the sizes of a call, which is made if some depend on data."""
 
 
 def load(
     linked: Linked,
     read: Callable[[Digest], bytes],
+    conditions: Conditions,
     threads: int,
     driver: Driver | None,
     number: int | None,
@@ -61,11 +63,10 @@ def load(
             raise UsageError("the program is for a CPU, so it takes no device, driver or outputs_on_device")
         if reason := host.why_not(linked.target):
             raise LoadError(f"the program cannot run here: {reason}")
-        # These load llvmlite, which a machine that runs only GPU programs need not have.
+        # It loads llvmlite, which a machine that runs only GPU programs need not have.
         from dawn_dist.runtime.cpu.executable import CpuExecutable
-        from dawn_dist.runtime.cpu.measuring import MeasuringExecutable
 
-        return (MeasuringExecutable if len(linked.plan.phases) > 1 else CpuExecutable)(linked, read, threads)
+        return CpuExecutable(linked, read, conditions, threads)
     if driver is None:
         if isinstance(card := vendors.find(linked.target, number), str):
             raise LoadError(f"the program cannot run here: {card}")

@@ -49,12 +49,13 @@ class Program:
         for spec in (*self.signature.inputs, *self.signature.outputs):
             numpy_type(spec.dtype)
         self._ops = read(linked.ops)
+        conditions = Conditions(linked, self._ops)
         try:
-            executable = load(linked, read, self.threads, driver, device, outputs_on_device)
+            executable = load(linked, read, conditions, self.threads, driver, device, outputs_on_device)
         except LaunchFailedError as failure:
             raise failure.explain(codec.decode(self._ops, OpTable)) from None
         # Nothing here refers back to the program, so dropping it ends its threads at once, without a collection.
-        prepare = partial(_prepare, self.signature, Conditions(linked, self._ops), executable)
+        prepare = partial(_prepare, self.signature, conditions, executable)
         self._call_for: Callable[[inputs.Shapes], Call] = lru_cache(REMEMBERED_SHAPES)(prepare)
         self._executable: Executable | None = executable
         self.state = _first_state(linked, read)
