@@ -1,5 +1,7 @@
 """StableHLO's ops on the values and shapes where lowerings go wrong, against XLA."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,3 +87,13 @@ def test_attention_is_one_kernel(options):
         return jax.nn.dot_product_attention(query, key, value, **options)
 
     assert "attention" in check(attention, normal(2, 9, 4, 8), normal(2, 11, 2, 8), normal(2, 11, 2, 8))
+
+
+def test_factorisations_and_triangular_systems_in_every_orientation():
+    def function(a, b):
+        flags = itertools.product((False, True), repeat=4)
+        names = ("left_side", "lower", "transpose_a", "unit_diagonal")
+        solved = [lax.linalg.triangular_solve(a, b, **dict(zip(names, each, strict=True))) for each in flags]
+        return *solved, jnp.linalg.cholesky(a @ a.mT), *lax.linalg.lu(b[..., :3]), jnp.linalg.det(a[0, 0])
+
+    check(function, normal(2, 3, 4, 4) + 4 * np.eye(4, dtype=np.float32), normal(2, 3, 4, 4))

@@ -1,6 +1,8 @@
-"""Factorisations as plain loops, for small matrices. Every tensor is a stack of them: batch, rows and columns."""
+"""Factorisations as plain loops, for small matrices. Every tensor is a stack of them, with any batch axes."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Collection, Iterator
+from functools import reduce
 
 from torch_mlir import ir
 
@@ -16,17 +18,25 @@ _SWEEPS = 16
 
 
 class _Stack:
-    """A tensor that is written as if it were memory."""
+    """A tensor that is written as if it were memory. An index is a matrix's number, a row and a column."""
 
-    def __init__(self, tensor: ir.Value) -> None:
-        self.tensor = tensor
-        self.batch, self.rows, self.columns = map(builder.index, generics.sizes_of(tensor))
+    def __init__(self, tensor: ir.Value, *, transposed: bool = False, from_last: Collection[int] = ()) -> None:
+        """`from_last` has 0 if the rows are counted backwards, and 1 if the columns are."""
+        self.tensor, self._transposed, self._from_last = tensor, transposed, from_last
+        *self._batch, rows, columns = map(builder.index, generics.sizes_of(tensor))
+        self.batch = reduce(operator.mul, self._batch) if self._batch else 1
+        self.rows, self.columns = (columns, rows) if transposed else (rows, columns)
 
-    def __getitem__(self, index: tuple[Operand, ...]) -> Value:
-        return generics.element(self.tensor, index)
+    def _place(self, b: Operand, i: Operand, j: Operand) -> list[Operand]:
+        i = self.rows - 1 - i if 0 in self._from_last else i
+        j = self.columns - 1 - j if 1 in self._from_last else j
+        return [*builder.unravel(builder.index(b), self._batch), *((j, i) if self._transposed else (i, j))]
 
-    def __setitem__(self, index: tuple[Operand, ...], value: Value) -> None:
-        self.tensor = tensors.with_element(self.tensor, index, value)
+    def __getitem__(self, index: tuple[Operand, Operand, Operand]) -> Value:
+        return generics.element(self.tensor, self._place(*index))
+
+    def __setitem__(self, index: tuple[Operand, Operand, Operand], value: Value) -> None:
+        self.tensor = tensors.with_element(self.tensor, self._place(*index), value)
 
 
 def _each(start: Operand, stop: Operand, *written: _Stack) -> Iterator[Value]:
@@ -45,7 +55,12 @@ def _each(start: Operand, stop: Operand, *written: _Stack) -> Iterator[Value]:
 
 
 def _dot(start: Operand, stop: Operand, left: _Line, right: _Line) -> Value:
-    return fold(start, stop, 1, [builder.constant(0, "f64")], lambda i, now: [now[0] + left(i) * right(i)])[0]
+    """In float64."""
+
+    def add(i: Value, total: list[Value]) -> list[Value]:
+        return [total[0] + left(i).to_float("f64") * right(i).to_float("f64")]
+
+    return fold(start, stop, 1, [builder.constant(0, "f64")], add)[0]
 
 
 def _row(stack: _Stack, b: Value, i: Value) -> _Line:
@@ -69,9 +84,9 @@ def _swap(a: _Stack, b: Value, one: Value, other: Value) -> None:
 
 
 def _diagonal_like(tensor: ir.Value, element: str) -> _Stack:
-    batch, rows, columns = generics.sizes_of(tensor)
+    *batch, rows, columns = generics.sizes_of(tensor)
     length = min(rows, columns) if isinstance(rows, int) and isinstance(columns, int) else minimum(rows, columns)
-    return _Stack(tensors.blank([batch, 1, length], element))
+    return _Stack(tensors.blank([*batch, 1, length], element))
 
 
 def lu(tensor: ir.Value) -> list[ir.Value]:
@@ -96,23 +111,41 @@ def swap_rows(tensor: ir.Value, pivots: ir.Value) -> ir.Value:
     return a.tensor
 
 
-def cholesky(tensor: ir.Value) -> ir.Value:
-    a = _Stack(tensor)
+def cholesky(tensor: ir.Value, *, upper: bool = False) -> ir.Value:
+    """The other triangle is neither read nor changed. A matrix that is not positive definite ends in NaN."""
+    a = _Stack(tensor, transposed=upper)
     for b in _each(0, a.batch, a):
         for i in _each(0, a.rows, a):
             for j in _each(0, i + 1, a):
-                rest = a[b, i, j] - _dot(0, j, _row(a, b, i), _row(a, b, j))
+                rest = _less(a[b, i, j], _dot(0, j, _row(a, b, i), _row(a, b, j)))
                 a[b, i, j] = select(i.equals(j), apply("math.sqrt", rest), rest / a[b, j, j])
     return a.tensor
 
 
-def solve_lower(lower: ir.Value, right: ir.Value) -> ir.Value:
-    a, x = _Stack(lower), _Stack(right)
+def solve_triangular(
+    triangle: ir.Value,
+    sides: ir.Value,
+    *,
+    left: bool = True,
+    lower: bool = True,
+    unit: bool = False,
+    transposed: bool = False,
+) -> ir.Value:
+    """By forward substitution. `x a = b` is solved as its transpose, and an upper triangle from its last row."""
+    flipped = transposed == left
+    backwards = lower == flipped
+    a = _Stack(triangle, transposed=flipped, from_last=(0, 1) if backwards else ())
+    x = _Stack(sides, transposed=not left, from_last=(0,) if backwards else ())
     for b in _each(0, x.batch, x):
         for i in _each(0, x.rows, x):
             for j in _each(0, x.columns, x):
-                x[b, i, j] = (x[b, i, j] - _dot(0, i, _row(a, b, i), _column(x, b, j))) / a[b, i, i]
+                rest = _less(x[b, i, j], _dot(0, i, _row(a, b, i), _column(x, b, j)))
+                x[b, i, j] = rest if unit else rest / a[b, i, i]
     return x.tensor
+
+
+def _less(element: Value, total: Value) -> Value:
+    return (element.to_float(total.element) - total).to_float(element.element)
 
 
 def _reflect(x: _Stack, b: Value, first: Operand, k: Value, vector: _Line, tau: Value) -> None:

@@ -185,7 +185,7 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "lu": factoring.lu,
     "swap_rows": factoring.swap_rows,
     "cholesky": factoring.cholesky,
-    "solve_lower": factoring.solve_lower,
+    "solve_lower": factoring.solve_triangular,
     "qr": factoring.qr,
     "reflect": factoring.reflect,
     "orthogonalize": factoring.orthogonalize,
