@@ -7,8 +7,8 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir import bodies, calls, modules, tensors, views
-from dawn_dist.ir.scalars import Load, Scalar, Score
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Scores, Tensor
+from dawn_dist.ir.scalars import Load, Scalar, Score, Tensor
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Scores
 from dawn_dist.plan.shapes import Size, symbol
 
 KINDS = (calls.ATTENTION, calls.SCORES)

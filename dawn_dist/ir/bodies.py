@@ -10,8 +10,8 @@ from torch_mlir.dialects import linalg
 
 from dawn_dist.ir import elements, halves, modules, scalars, tensors
 from dawn_dist.ir.folding import Folder
-from dawn_dist.ir.scalars import CHECK, COMBINERS, Apply, Number, Reduce, Scalar
-from dawn_dist.ir.tensors import Computed, Tensor
+from dawn_dist.ir.scalars import CHECK, COMBINERS, Apply, Number, Reduce, Scalar, Tensor
+from dawn_dist.ir.tensors import Computed
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 

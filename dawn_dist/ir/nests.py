@@ -125,5 +125,5 @@ def read_kernel(module: ir.Module) -> Nest | AttentionNest | None:
     return Nest(loops, value, indexing.dot(index, strides))
 
 
-def _is_in_memory(tensor: tensors.Tensor) -> bool:
+def _is_in_memory(tensor: scalars.Tensor) -> bool:
     return isinstance(tensor.source if isinstance(tensor, Padded) else tensor, Memory)

@@ -8,8 +8,8 @@ from dawn_dist.ir import attention_calls, bodies, calls, halves, modules, recogn
 from dawn_dist.ir.attributes import SHAPE, read_layouts, read_sizes
 from dawn_dist.ir.bodies import IndescribableError
 from dawn_dist.ir.reading import Reading
-from dawn_dist.ir.scalars import CHECK, Number
-from dawn_dist.ir.tensors import Count, Graph, Memory, Opaque, Tensor
+from dawn_dist.ir.scalars import CHECK, Number, Tensor
+from dawn_dist.ir.tensors import Count, Graph, Memory, Opaque
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size, symbol

@@ -12,8 +12,8 @@ from dawn_dist.ir import indexing, modules, scalars, tensors
 from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, read_sizes
 from dawn_dist.ir.bodies import Scope
 from dawn_dist.ir.folding import Folder
-from dawn_dist.ir.scalars import Scalar
-from dawn_dist.ir.tensors import Computed, Memory, Tensor
+from dawn_dist.ir.scalars import Scalar, Tensor
+from dawn_dist.ir.tensors import Computed, Memory
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size

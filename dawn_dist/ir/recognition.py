@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from dawn_dist.ir import elements, indexing, scalars, tensors
 from dawn_dist.ir.calls import Masking, Undefined
-from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Tensor
+from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, Tensor
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 

@@ -5,17 +5,13 @@ Fusing two ops is then substitution, and a kernel is one expression in a nest of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
-
-if TYPE_CHECKING:
-    from dawn_dist.ir.tensors import Tensor
 
 CHECK = "cf.assert"
 """As the op of an `Apply`: the first operand, provided that the second holds."""
@@ -100,6 +96,26 @@ class Apply(Scalar):
     def map(self, scalar: Callable[[Scalar], Scalar], size: Callable[[Size], Size]) -> Scalar:
         arguments = tuple([scalar(argument) for argument in self.arguments])
         return Apply(self.element, self.op, arguments, self.predicate, origins=self.origins)
+
+
+@dataclass(eq=False)
+class Tensor:
+    """What a `Load` reads. Each kind in `tensors` says how its elements come about."""
+
+    shape: tuple[Size, ...]
+    element: str
+    origins: tuple[int, ...] = field(default=(), kw_only=True)
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return ()
+
+    @cached_property
+    def count(self) -> Size:
+        return shapes.product(self.shape)
+
+    def at(self, index: Sequence[Size | Scalar], origins: tuple[int, ...] = ()) -> Load:
+        return Load(self.element, self, tuple(index), origins=origins)
 
 
 @dataclass(eq=False)

@@ -7,8 +7,8 @@ from torch_mlir import ir
 from dawn_dist.ir import bodies, scalars, tensors, views
 from dawn_dist.ir.bodies import IndescribableError
 from dawn_dist.ir.reading import Reading
-from dawn_dist.ir.scalars import Apply, Number, Scalar
-from dawn_dist.ir.tensors import Assembled, Padded, Piece, Tensor
+from dawn_dist.ir.scalars import Apply, Number, Scalar, Tensor
+from dawn_dist.ir.tensors import Assembled, Padded, Piece
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 

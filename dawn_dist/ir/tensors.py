@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from dawn_dist.ir import indexing, scalars
 from dawn_dist.ir.calls import BLOCK, Masking
-from dawn_dist.ir.scalars import Load, Number, Scalar
+from dawn_dist.ir.scalars import Load, Number, Scalar, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size, symbol
@@ -39,24 +39,6 @@ def over_axes(root: Scalar, loops: indexing.Extents, change: Callable[[Scalar], 
     """`root` as the element of a tensor that has an axis for each of `loops`. `change` is as a `Rewriter` has it."""
     shape = tuple(loops.values())
     return scalars.Rewriter(axes(shape), change).rewrite(root, dict(zip(loops, identity(shape), strict=True)))
-
-
-@dataclass(eq=False)
-class Tensor:
-    shape: tuple[Size, ...]
-    element: str
-    origins: tuple[int, ...] = field(default=(), kw_only=True)
-
-    @property
-    def reads(self) -> Sequence[Tensor]:
-        return ()
-
-    @cached_property
-    def count(self) -> Size:
-        return shapes.product(self.shape)
-
-    def at(self, index: Sequence[Size | Scalar], origins: tuple[int, ...] = ()) -> Load:
-        return Load(self.element, self, tuple(index), origins=origins)
 
 
 @dataclass(eq=False)

@@ -16,8 +16,8 @@ from dawn_dist.ir.builder import Value, create, segments
 from dawn_dist.ir.evaluation import emit_apply, emit_number
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.reader import dimension_name
-from dawn_dist.ir.scalars import CHECK, Apply, Load, Number, Reduce, Scalar, Score
-from dawn_dist.ir.tensors import Memory, Padded, Tensor
+from dawn_dist.ir.scalars import CHECK, Apply, Load, Number, Reduce, Scalar, Score, Tensor
+from dawn_dist.ir.tensors import Memory, Padded
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.plan.shapes import Call, Size, symbol

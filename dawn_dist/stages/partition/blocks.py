@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from dawn_dist.ir import attention as definition
 from dawn_dist.ir import attention_calls, indexing, scalars, tensors
 from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, Score
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed, Tensor
+from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, Score, Tensor
+from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.stages.partition import fusion

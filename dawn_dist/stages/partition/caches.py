@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dawn_dist.ir import indexing, tensors
-from dawn_dist.ir.scalars import Load
-from dawn_dist.ir.tensors import Assembled, Computed, Memory, Tensor
+from dawn_dist.ir.scalars import Load, Tensor
+from dawn_dist.ir.tensors import Assembled, Computed, Memory
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dawn_dist.ir import indexing, scalars, tensors
-from dawn_dist.ir.scalars import Apply, Load, Reduce, Scalar
-from dawn_dist.ir.tensors import Assembled, Attention, Computed, Memory, Opaque, Padded, Tensor
+from dawn_dist.ir.scalars import Apply, Load, Reduce, Scalar, Tensor
+from dawn_dist.ir.tensors import Assembled, Attention, Computed, Memory, Opaque, Padded
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 

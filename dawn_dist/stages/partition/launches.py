@@ -8,8 +8,8 @@ from dataclasses import replace
 from dawn_dist.ir import elements, indexing, scalars, tensors, writer
 from dawn_dist.ir.nests import Nest
 from dawn_dist.ir.reader import dimension_name
-from dawn_dist.ir.scalars import Load, Number, Scalar
-from dawn_dist.ir.tensors import Attention, Memory, Opaque, Padded, Tensor
+from dawn_dist.ir.scalars import Load, Number, Scalar, Tensor
+from dawn_dist.ir.tensors import Attention, Memory, Opaque, Padded
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Argument, Kernel, KernelClass, Launch
 from dawn_dist.plan.shapes import Size, symbol

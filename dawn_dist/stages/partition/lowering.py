@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from dawn_dist.ir import halves, indexing, nests, scalars, tensors
 from dawn_dist.ir.nests import Depthwise, Nest
-from dawn_dist.ir.scalars import Load, Number, Reduce, Scalar
-from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded, Tensor
+from dawn_dist.ir.scalars import Load, Number, Reduce, Scalar, Tensor
+from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Append, Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
