@@ -19,7 +19,7 @@ from time_engine import median_ms
 
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends import resizing
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.runtime import archive, comparison, host
 from dawn_dist.runtime.reference import read_tensors
 

@@ -18,8 +18,8 @@ import racing
 from engines import Entrant, Inputs
 
 from dawn_dist.frontends import registry
+from dawn_dist.frontends.config.zoo import Model
 from dawn_dist.frontends.sources import Kind
-from dawn_dist.frontends.zoo import Model
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Signature
 from dawn_dist.runtime import archive, comparison, host

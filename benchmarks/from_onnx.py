@@ -14,7 +14,7 @@ from pathlib import Path
 from racing import HERE, cell, dawn, exported, onnx_exports, parse, parser_for, python, take_turns
 
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends.zoo import Model, read_models
+from dawn_dist.frontends.config.zoo import Model, read_models
 from dawn_dist.runtime import host
 
 

@@ -5,7 +5,7 @@ python benchmarks/loading.py [ZOO] [--rounds N]
 
 import racing
 
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.runtime import archive, host
 
 _LOAD = """

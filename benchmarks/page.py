@@ -22,7 +22,7 @@ from dawn_dist.artifacts.runs import Run
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import artifacts, jobs
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 
 MODEL = """\
@@ -144,8 +144,8 @@ def compiled(store: Store, folder: Path, layers: int, to: str) -> Run:
     source = folder / str(layers) / "deep.py"
     source.parent.mkdir()
     source.write_text(MODEL.format(layers=layers))
-    order = orders.make([str(source)], targets=["cpu"], to=to)
-    run = driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make([str(source)], targets=["cpu"], to=to)
+    run = driver.drive(store, order, run_options.read(order), InProcess())
     if failure := run.snapshot.jobs[0].failure:
         sys.exit(failure.describe())
     return run

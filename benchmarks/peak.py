@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from dawn_dist.runtime.cpu.code import Code
-from dawn_dist.targets import machine
+from dawn_dist.targets.common import machine
 from dawn_dist.targets.cpu.chips import Chip
 
 _CHAINS = 12

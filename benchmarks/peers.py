@@ -31,7 +31,7 @@ from entrants import Field
 from standings import Result, Standing
 
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.runtime import host
 from dawn_dist.targets import registry
 from dawn_dist.targets.cpu import chips

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends.zoo import Model
+from dawn_dist.frontends.config.zoo import Model
 from dawn_dist.plan import codec
 from dawn_dist.runtime import archive, host
 

@@ -7,7 +7,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.ray_constants import OBJECT_STORE_MINIMUM_MEMORY_BYTES
 
-from dawn_dist.scheduler.quiet_ray import without_api_server
+from dawn_dist.scheduler.cluster.quiet_ray import without_api_server
 from node_spec import NodeSpec
 
 

@@ -56,7 +56,7 @@ start() {
 }
 
 # `ray start`, less the head's API server, which would ask the clouds' metadata addresses and post a usage report.
-start python -m dawn_dist.scheduler.quiet_ray start --head --node-ip-address="$head_ip" --port="$port" \
+start python -m dawn_dist.scheduler.cluster.quiet_ray start --head --node-ip-address="$head_ip" --port="$port" \
     --num-cpus=0 --num-gpus=0 --temp-dir="$scratch/0" --include-dashboard=false "${common[@]}"
 
 await_nodes() {

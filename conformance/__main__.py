@@ -12,7 +12,7 @@ import tomli_w
 
 from dawn_dist.inspect import runs, summaries, triage
 from dawn_dist.inspect.runs import Report
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 
 SUITES = ("onnx_nodes", "opinfo", "harnesses", "architectures")
 KNOWN = Path(__file__).with_name("known")
@@ -24,7 +24,7 @@ def run(suite: str, names: list[str], folder: Path, store: str) -> Report:
     folder.mkdir(parents=True, exist_ok=True)
     zoo = folder / "zoo.toml"
     zoo.write_text(tomli_w.dumps({"models": {name: module.write(name, folder) for name in names}}))
-    order = orders.make([str(zoo)], name=suite, require="verified", time_limits=["5m"])
+    order = run_options.make([str(zoo)], name=suite, require="verified", time_limits=["5m"])
     return runs.report(driver.compile_zoo(store, order, driver.Venue()))
 
 

@@ -38,7 +38,7 @@ def compile(  # noqa: A001
     from dawn_dist.extras import needing_compiler
 
     with needing_compiler():
-        from dawn_dist.scheduler.api import compile_one
+        from dawn_dist.api.compiling import compile_one
 
     return compile_one(model, example_inputs, target, store, dynamic_shapes, verify, tune)
 

@@ -13,7 +13,7 @@ import numpy as np
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import OpTable
-from dawn_dist.runtime import caches, layout, validation
+from dawn_dist.runtime import kv_caches, layout, validation
 from dawn_dist.runtime.cpu.tables import Template
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.inputs import bind, gather
@@ -50,7 +50,7 @@ def run(linked, read, inputs):
     data = {buffer.slot: results.read(sizes[buffer.nbytes]) for buffer in plan.buffers if buffer.space is Space.OUTPUT}
     axes = {append.output: append.axis for append in plan.appends}
     return [
-        caches.arranged(np.frombuffer(data[slot], form.dtype), form.shape, axes.get(slot, 0)).copy()
+        kv_caches.arranged(np.frombuffer(data[slot], form.dtype), form.shape, axes.get(slot, 0)).copy()
         for slot, form in enumerate(layout.output_forms(plan, sizes))
     ]
 

@@ -3,9 +3,10 @@
 import numpy as np
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, modules, steps
-from dawn_dist.ir.attributes import DIMENSIONS, layout_attributes, sizes_attribute
-from dawn_dist.ir.writer import tensor_type
+from dawn_dist.ir.linalg.writer import tensor_type
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.attributes import DIMENSIONS, layout_attributes, sizes_attribute
+from dawn_dist.ir.passes import steps
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Dimension, DType, OpTable, Signature, TensorSpec, Weights
 from dawn_dist.plan.shapes import symbol

@@ -19,7 +19,7 @@ import torch
 from conformance.sweep import cases, checking
 from conformance.sweep.cases import Choice
 from conformance.sweep.checking import Outcome, Verdict
-from dawn_dist.frontends.pytorch import decompositions
+from dawn_dist.frontends.pytorch.rewrites import decompositions
 
 _SECONDS = 600
 """For one group of ops."""

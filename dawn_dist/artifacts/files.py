@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from dawn_dist import extras
 from dawn_dist.artifacts.backends import Backend, Folder, Fsspec, Listed
-from dawn_dist.artifacts.patience import Patience
+from dawn_dist.artifacts.retry import Patience
 from dawn_dist.errors import DawnError
 
 T = TypeVar("T")

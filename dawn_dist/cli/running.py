@@ -66,10 +66,10 @@ def compile_(
 
     Example: dawn compile zoo.toml --only 'bert*' --target cpu:aarch64
     """
-    from dawn_dist.scheduler import driver, orders
+    from dawn_dist.scheduler import driver, run_options
 
     known = triaging.read_known(expect)
-    order = orders.make(
+    order = run_options.make(
         sources,
         targets=target or (),
         dtype=dtype,
@@ -103,10 +103,10 @@ def resume(
 
     Example: dawn resume nightly --time-limit codegen=10m
     """
-    from dawn_dist.scheduler import driver, orders
+    from dawn_dist.scheduler import driver, run_options
 
     known = triaging.read_known(expect)
-    limits = orders.make((), time_limits=time_limit or (), memory_limits=memory_limit or ())
+    limits = run_options.make((), time_limits=time_limit or (), memory_limits=memory_limit or ())
     with venue(address, wait) as where:
         child = driver.resume(store, one_run(run, named), limits, where)
     raise typer.Exit(triaging.conclude(child, known, json))
@@ -147,9 +147,10 @@ def rerun(
     Example: dawn rerun minilm --from schedule --kernel 3fa2 --ir edited.mlir
     """
     from dawn_dist.cli import results
-    from dawn_dist.scheduler import driver, orders, reruns
+    from dawn_dist.scheduler import driver, run_options
+    from dawn_dist.scheduler.rerun import reruns
 
-    order = orders.make(
+    order = run_options.make(
         (), to=to, require=require, name=name, time_limits=time_limit or (), memory_limits=memory_limit or ()
     )
     stored = find_job(store, model, target, run)

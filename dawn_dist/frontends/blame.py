@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dawn_dist import activity
 from dawn_dist.errors import FaultError, StageError
-from dawn_dist.frontends.installed import Owner, owner
+from dawn_dist.frontends.deps.installed import Owner, owner
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_MESSAGE = 600

@@ -37,7 +37,8 @@ def preload(source: Source) -> None:
         extras.require("hf" if source.framework == "transformers" else "torch")
         if source.framework == "transformers":
             importlib.import_module("transformers.modeling_utils")
-        from dawn_dist.frontends.pytorch import decompositions, importer  # noqa: F401
+        from dawn_dist.frontends.pytorch import importer  # noqa: F401
+        from dawn_dist.frontends.pytorch.rewrites import decompositions
 
         importlib.import_module("torch.export._trace")
         decompositions.prepare()

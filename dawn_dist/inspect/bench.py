@@ -10,8 +10,8 @@ from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Latency
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import timing
 from dawn_dist.scheduler.executors import Executor
+from dawn_dist.scheduler.tuning import timing
 from dawn_dist.stages.bench import measure
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.costs import Cost

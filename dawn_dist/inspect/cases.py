@@ -11,12 +11,13 @@ from msgspec import Struct
 
 from dawn_dist.artifacts.records import Failure
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import user_files
+from dawn_dist.frontends.config import user_files
 from dawn_dist.inspect.memory import MemoryBlobs
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.overrides import SCRIPT
-from dawn_dist.scheduler import code, spares
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.cache import code
+from dawn_dist.scheduler.process import process_pool
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Parts, Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, Stage
 
@@ -54,7 +55,7 @@ def apply(stage: Stage, texts: Mapping[str, bytes], request: Request, limits: Li
     """In a child process. `texts` are the inputs, and a part that is no blob is given as it is."""
     blobs = MemoryBlobs()
     request = replace(request, inputs={name: blobs.put(text) for name, text in texts.items()})
-    with spares.for_request("repro", code.current(), request) as child:
+    with process_pool.for_request("repro", code.current(), request) as child:
         made = child.run(stage, request, blobs, limits, threading.Event())
     if isinstance(made, Failure):
         return made

@@ -19,7 +19,8 @@ from dawn_dist.plan.frames import MARK, Frame, Rewrite
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, Op
 from dawn_dist.plan.overrides import is_passes
-from dawn_dist.scheduler import code, limits, spares
+from dawn_dist.scheduler.cache import code
+from dawn_dist.scheduler.process import limits, process_pool
 from dawn_dist.stages.pipeline import STAGES, Scope, Stage
 
 _REPLAYED = ("linalg", "partition", "schedule", "llvm", "codegen")
@@ -91,7 +92,7 @@ def _replay(stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int
     patterns = " ".join(map(str, sorted(wanted))) if wanted and stage.name == "linalg" else ""
     request = changed(request, options={**request.options, "module": stage.module, "patterns": patterns})
     allowed = limits.by_stage(stored.run.request.order, stored.model).get(stage.name, limits.Limits())
-    with spares.for_request(spares.COMPILING, code.current(), request) as child:
+    with process_pool.for_request(process_pool.COMPILING, code.current(), request) as child:
         replayer = changed(stage, module="dawn_dist.stages.replay")
         made = child.run(replayer, request, scratch, allowed, threading.Event())
         seconds = child.usage.own_seconds

@@ -18,8 +18,8 @@ from dawn_dist.inspect import cases, ops
 from dawn_dist.inspect.cases import Case
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan import measured, shapes
-from dawn_dist.scheduler import limits
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.process import limits
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope
 

@@ -13,8 +13,8 @@ from msgspec import Struct
 from dawn_dist.artifacts.backends import Folder
 from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import user_files
-from dawn_dist.frontends.toml_file import TomlFile
+from dawn_dist.frontends.config import user_files
+from dawn_dist.frontends.config.toml_file import TomlFile
 from dawn_dist.inspect.runs import Report, Result
 from dawn_dist.plan import limits
 

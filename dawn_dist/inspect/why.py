@@ -13,13 +13,13 @@ from dawn_dist.artifacts.blobs import digest_of, sharded
 from dawn_dist.artifacts.records import EDIT, Key, Record
 from dawn_dist.artifacts.runs import RunRequest
 from dawn_dist.errors import DawnError, first_few
-from dawn_dist.frontends import reads
+from dawn_dist.frontends.deps import reads
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.plan.tuning import CANDIDATE
-from dawn_dist.scheduler import code, keys
+from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import RECORDED, Scope, Stage
 

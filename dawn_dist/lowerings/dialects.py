@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, unknown
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.passes.steps import Step
 
 ATTRIBUTE = "dawn.dialect"
 """On the module. Without it, the dialect is `torch`."""

@@ -14,12 +14,14 @@ from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Run, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
-from dawn_dist.scheduler import custom, executors, orders, placement, reruns
+from dawn_dist.scheduler import custom, executors, run_options
+from dawn_dist.scheduler.cluster import placement
 from dawn_dist.scheduler.executors import Executor, InProcess, PrivateRay
 from dawn_dist.scheduler.graph import Graph
-from dawn_dist.scheduler.isolation import Surroundings
 from dawn_dist.scheduler.models import build_all
+from dawn_dist.scheduler.process.isolation import Surroundings
 from dawn_dist.scheduler.progress import Observer, Progress
+from dawn_dist.scheduler.rerun import reruns
 
 # Lookups wait on the store, not on a CPU.
 _THREADS = 32
@@ -42,7 +44,7 @@ class Venue:
 def compile_zoo(store_url: str, order: Order, venue: Venue) -> Run:
     store = Store(store_url)
     check_shared(store)
-    models = orders.read(order, store.runs)
+    models = run_options.read(order, store.runs)
     return _drive_at(Store.create(store_url), order, models, None, venue)
 
 
@@ -55,8 +57,8 @@ def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
         # A refresh that the parent finished need not be made twice.
         refreshed = all("import" in job.products.pins for job in parent.snapshot.jobs)
         order = replace(parent.request.order, refresh=parent.request.order.refresh and not refreshed)
-        models = orders.read_again(parent, venue.observer, store.runs)
-        return _drive_at(store, orders.with_limits_of(order, limits), models, parent.request.id, venue)
+        models = run_options.read_again(parent, venue.observer, store.runs)
+        return _drive_at(store, run_options.with_limits_of(order, limits), models, parent.request.id, venue)
 
 
 def rerun(store: Store, parent: Run, job: Job, wish: reruns.Wish, venue: Venue) -> Run:

@@ -14,16 +14,18 @@ from dawn_dist.errors import DawnError, UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import code, placement, spares, worker
-from dawn_dist.scheduler.placement import Needs, Node, Site
+from dawn_dist.scheduler.cache import code
+from dawn_dist.scheduler.cluster import placement
+from dawn_dist.scheduler.cluster.node_probe import Machine, Terms
+from dawn_dist.scheduler.cluster.placement import Needs, Node, Site
+from dawn_dist.scheduler.process import process_pool, worker
 from dawn_dist.scheduler.progress import Observer
-from dawn_dist.scheduler.survey import Machine, Terms
 from dawn_dist.scheduler.tasks import Chain, Task, Trail
 from dawn_dist.stages.pipeline import PIPELINE
 from dawn_dist.targets import registry
 
 if TYPE_CHECKING:
-    from dawn_dist.scheduler.fleet import Fleet
+    from dawn_dist.scheduler.cluster.dispatcher import Fleet
 
 # Each child of `InProcess` holds a compiler of some hundred megabytes for as long as the program lives.
 _MOST_CHILDREN = 8
@@ -95,7 +97,7 @@ class InProcess(Executor):
     def _start_compilers(self, chain: Chain) -> None:
         count = self._foreseen.pop(chain.stages[0].name, 0)
         if count and self._modules and not any(name.startswith(PLUGIN) for name in chain.request.inputs):
-            spares.start_compilers(count, code.current(), self._modules)
+            process_pool.start_compilers(count, code.current(), self._modules)
 
 
 class PrivateRay(Executor):
@@ -123,11 +125,11 @@ class PrivateRay(Executor):
 
     def _start(self) -> "Fleet":
         self._observer.note("starting Ray")
-        from dawn_dist.scheduler import cluster
-        from dawn_dist.scheduler.fleet import Fleet
+        from dawn_dist.scheduler.cluster import ray_client
+        from dawn_dist.scheduler.cluster.dispatcher import Fleet
 
         try:
-            cluster.start_private()
+            ray_client.start_private()
             self._fleet = Fleet(None, self._silence, 0, lambda *_: None, self._files)
         except Exception as error:
             self._unusable = error
@@ -146,10 +148,10 @@ class OnCluster(Executor):
 
     async def open(self, files: Files, token: str, targets: Collection[str]) -> None:
         terms = Terms.of(files.url, token, targets)
-        from dawn_dist.scheduler import cluster
-        from dawn_dist.scheduler.fleet import Fleet
+        from dawn_dist.scheduler.cluster import ray_client
+        from dawn_dist.scheduler.cluster.dispatcher import Fleet
 
-        await cluster.join(self._address)
+        await ray_client.join(self._address)
         held: list[tuple[str, Node, str]] = []
         # If the cluster turns out to be unusable, the error is all that is said.
         self._fleet = fleet = Fleet(terms, self._silence, self._wait, lambda *news: held.append(news), files)

@@ -8,13 +8,14 @@ from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import Failure, Key, Record
 from dawn_dist.artifacts.store import Store
-from dawn_dist.frontends.reads import Setup
+from dawn_dist.frontends.deps.reads import Setup
 from dawn_dist.plan.model import Digest
-from dawn_dist.scheduler import code, diagnosis, keys
+from dawn_dist.scheduler import diagnosis
+from dawn_dist.scheduler.cache import code, keys
+from dawn_dist.scheduler.cluster.placement import Needs, Site
 from dawn_dist.scheduler.executors import Executor
-from dawn_dist.scheduler.isolation import Surroundings
-from dawn_dist.scheduler.limits import Limits
-from dawn_dist.scheduler.placement import Needs, Site
+from dawn_dist.scheduler.process.isolation import Surroundings
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.scheduler.progress import Progress
 from dawn_dist.scheduler.tasks import Chain, Done, Setback, Task, Trail
 from dawn_dist.stages.contract import Request

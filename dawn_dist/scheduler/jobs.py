@@ -17,13 +17,16 @@ from dawn_dist.plan.model import Digest, OpTable, Reference
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Verdict
 from dawn_dist.runtime.host import SIMULATOR
-from dawn_dist.scheduler import attempts, custom, diagnosis, keys, limits, tuning
-from dawn_dist.scheduler.attempts import Attempt
-from dawn_dist.scheduler.code import PACKAGE
-from dawn_dist.scheduler.earlier import Earlier
+from dawn_dist.scheduler import custom, diagnosis
+from dawn_dist.scheduler.cache import keys
+from dawn_dist.scheduler.cache.code import PACKAGE
+from dawn_dist.scheduler.cluster.placement import Site
 from dawn_dist.scheduler.graph import Graph, Manner
-from dawn_dist.scheduler.placement import Site
+from dawn_dist.scheduler.process import limits
+from dawn_dist.scheduler.rerun.parent_run import Earlier
 from dawn_dist.scheduler.tasks import Chain, Done, Forced, Lost, Outcome, Unplaced
+from dawn_dist.scheduler.tuning import attempts, search
+from dawn_dist.scheduler.tuning.attempts import Attempt
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, TUNING, Scope, Stage
 
@@ -168,10 +171,10 @@ class Walk:
                 for outcome in attempt.trail:
                     if isinstance(result := self._take(outcome), Failure):
                         failures.append(diagnosis.in_kernel(result, kernel, self._plan))
-        for kernel, search in (await self._tune(chains, used) if self._tunes and not failures else {}).items():
-            made[kernel] += [new for new in search.attempts if all(new.pins != old.pins for old in made[kernel])]
-            used[kernel] = search.winner[1] if search.winner else used[kernel]
-            tunings |= {kernel: search.pins} if search.pins else {}
+        for kernel, found in (await self._tune(chains, used) if self._tunes and not failures else {}).items():
+            made[kernel] += [new for new in found.attempts if all(new.pins != old.pins for old in made[kernel])]
+            used[kernel] = found.winner[1] if found.winner else used[kernel]
+            tunings |= {kernel: found.pins} if found.pins else {}
         for kernel, attempt in used.items():
             for done in (outcome for outcome in attempt.trail if isinstance(outcome, Done)):
                 self._offer(done, f"/{kernel}")
@@ -193,23 +196,23 @@ class Walk:
             serial_kernels=tuple(k for k, report in reports.items() if report.gpu and report.gpu.serial),
         )
 
-    async def _tune(self, chains: Mapping[str, Chain], defaults: Mapping[str, Attempt]) -> dict[str, tuning.Search]:
+    async def _tune(self, chains: Mapping[str, Chain], defaults: Mapping[str, Attempt]) -> dict[str, search.Search]:
         assert self._site is not None
-        if reason := tuning.obstacle(self._site):
+        if reason := search.obstacle(self._site):
             self._produce(tuned=Tuned(reason=reason))
             return {}
         self._update(stage="tune")
-        tuner, workloads = tuning.Tuner(self._graph, self._site, self._take), tuning.workloads(self._plan)
+        tuner, workloads = search.Tuner(self._graph, self._site, self._take), search.workloads(self._plan)
         searches = await tuner.search_all({k: (chains[k], defaults[k], workload) for k, workload in workloads.items()})
-        self._is_repeatable = not any(search.met_a_failure for search in searches.values())
-        self._produce(tuned=tuning.summary(searches))
+        self._is_repeatable = not any(found.met_a_failure for found in searches.values())
+        self._produce(tuned=search.summary(searches))
         return searches
 
     async def _tuned_before(self, chains: dict[str, Chain]) -> dict[str, dict[str, Digest]]:
         """Gives a rerun's chains the tiles that had won, and returns the records that chose those."""
         if not self._earlier:
             return {}
-        free = {kernel for kernel, chain in chains.items() if not tuning.is_set_by_user(chain)}
+        free = {kernel for kernel, chain in chains.items() if not search.is_set_by_user(chain)}
         pins, tuned = await asyncio.to_thread(self._earlier.tuning, free)
         winners = tuned.winners if tuned else {}
         chains |= {kernel: attempts.with_tile(chains[kernel], tile) for kernel, tile in winners.items() if tile}
@@ -288,7 +291,7 @@ class Walk:
         parts = (imported, own, self._custom.overrides, plugins, used, reachable)
         if self._tunes and self._site:
             searches = [self._key(stage, self._request(stage, {})) for stage in TUNING]
-            return records.identity((*parts, searches, tuning.obstacle(self._site)))
+            return records.identity((*parts, searches, search.obstacle(self._site)))
         return records.identity(parts)
 
     def _summary(self, name: Digest) -> Summary | None:

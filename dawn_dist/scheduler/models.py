@@ -15,10 +15,10 @@ from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler import custom, diagnosis
+from dawn_dist.scheduler.cache.imports import Import, Imported
+from dawn_dist.scheduler.cluster.source_sync import Shipper
 from dawn_dist.scheduler.graph import Graph
-from dawn_dist.scheduler.imports import Import, Imported
 from dawn_dist.scheduler.jobs import UnplacedError, Walk, chain_for
-from dawn_dist.scheduler.shipping import Shipper
 from dawn_dist.scheduler.tasks import Done, Lost
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import STAGES

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.records import Failure, Record
 from dawn_dist.plan.model import Digest
-from dawn_dist.scheduler.child import Unshipped
 from dawn_dist.scheduler.custom import Additions
-from dawn_dist.scheduler.isolation import Surroundings
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.process.child import Unshipped
+from dawn_dist.scheduler.process.isolation import Surroundings
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import Stage
 

@@ -1,7 +1,7 @@
 """`candidates`: the tiles that `tune` should try for a kernel. The option `dims` has the values of its symbols."""
 
-from dawn_dist.ir import modules
-from dawn_dist.ir.reader import dimension_name
+from dawn_dist.ir.linalg.reader import dimension_name
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import codec
 from dawn_dist.plan.tuning import Candidates
 from dawn_dist.stages.contract import Blobs, Parts, Request

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dawn_dist.ir import scalars, tensors
-from dawn_dist.ir.scalars import Load
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.expressions import Load
 from dawn_dist.plan.launches import Argument, KernelClass, Launch
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.tensors import Array
@@ -49,7 +49,7 @@ def _cost(launch: Launch, kind: KernelClass, text: str, sizes: Sizes, seconds: f
         return math.prod(moving) * view.dtype.itemsize
 
     kernel, written = host_kernels.read(text), sum(map(nbytes, launch.writes))
-    nodes = scalars.walk(kernel.nest.value) if kernel.nest else ()
+    nodes = expressions.walk(kernel.nest.value) if kernel.nest else ()
     tables = {tensors.memory_of(node.tensor).buffer for node in nodes if isinstance(node, Load) and node.operands}
     # A gather is taken to read no more of its table than the kernel writes.
     read = sum(min(nbytes(view), written) if n in tables else nbytes(view) for n, view in enumerate(launch.reads))
@@ -61,7 +61,7 @@ def _cost(launch: Launch, kind: KernelClass, text: str, sizes: Sizes, seconds: f
     elif kind is KernelClass.ATTENTION:
         query, key, value = ([sizes[size] for size in view.shape] for view in launch.reads[:3])
         flops = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-    reductions = scalars.reductions(kernel.nest.value) if kernel.nest and kind is not KernelClass.ATTENTION else ()
+    reductions = expressions.reductions(kernel.nest.value) if kernel.nest and kind is not KernelClass.ATTENTION else ()
     positions = [position for node in reductions for position in node.origins]
     candidates = [*(launch.origins[position - 1] for position in positions), *reversed(launch.origins)]
     return Cost(launch.kernel, next((ops[0] for ops in candidates if ops), None), seconds * 1000, flops, read + written)

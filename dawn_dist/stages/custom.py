@@ -9,10 +9,10 @@ from torch_mlir import ir
 
 from dawn_dist import plugins
 from dawn_dist.errors import StageError, unknown
-from dawn_dist.frontends import installed
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.ir import steps
-from dawn_dist.ir.steps import Step
+from dawn_dist.frontends.deps import installed
+from dawn_dist.ir.passes import steps
+from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan import overrides
 from dawn_dist.plugins import loading
 from dawn_dist.stages.contract import Blobs, Request, plugin_texts

@@ -7,7 +7,9 @@ was computed from the function's own, and else stays. What nothing in the stretc
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import elements, modules, retyping
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import retyping
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request

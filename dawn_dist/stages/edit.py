@@ -8,11 +8,12 @@ import re
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules, user_ir
+from dawn_dist.ir.mlir import modules, user_ir
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, Target
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.targets import facts, machine, registry
+from dawn_dist.targets import registry
+from dawn_dist.targets.common import facts, machine
 
 _PLACE = re.compile(r"(?:<string>|input|\"-\"):(\d+):\d+:?\s*(?:error:\s*)?([^\n]*)")
 """How MLIR, LLVM and the assemblers point at a line."""

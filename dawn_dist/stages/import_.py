@@ -10,11 +10,12 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from dawn_dist.errors import UnshippedError
-from dawn_dist.frontends import lookups, mirror, reads, registry
+from dawn_dist.frontends import registry
 from dawn_dist.frontends.blame import blamed
+from dawn_dist.frontends.deps import lookups, mirror, reads
+from dawn_dist.frontends.deps.mirror import Mirror, Shipment
+from dawn_dist.frontends.deps.recorder import Recorder, prepare_recording
 from dawn_dist.frontends.imported import Imported
-from dawn_dist.frontends.mirror import Mirror, Shipment
-from dawn_dist.frontends.recorder import Recorder, prepare_recording
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan import codec
 from dawn_dist.plugins import loading as plugin_loading

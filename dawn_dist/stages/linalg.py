@@ -1,6 +1,7 @@
 """`linalg`: the imported IR becomes Linalg on tensors, the same for every target."""
 
-from dawn_dist.ir import modules, steps
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import steps
 from dawn_dist.lowerings import dialects
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.custom import customised

@@ -1,6 +1,7 @@
 """`llvm`: a scheduled kernel becomes the LLVM dialect, and then optimised LLVM IR."""
 
-from dawn_dist.ir import modules, steps
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import steps
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.custom import customised
 from dawn_dist.targets import registry

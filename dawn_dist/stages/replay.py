@@ -3,7 +3,7 @@
 import importlib
 from dataclasses import replace
 
-from dawn_dist.ir import patterns, steps
+from dawn_dist.ir.passes import patterns, steps
 from dawn_dist.plan import codec
 from dawn_dist.plan.frames import MARK, Frame
 from dawn_dist.stages.contract import Blobs, Parts, Request

@@ -7,13 +7,15 @@ from torch_mlir import ir
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules, nests, scripts, steps, writer
-from dawn_dist.ir.borders import read_border
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.linalg import nests, writer
+from dawn_dist.ir.linalg.signatures import read_border
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import scripts, steps
+from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.overrides import SCRIPT, is_passes
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.custom import customised
-from dawn_dist.stages.partition import forms
+from dawn_dist.stages.partition import canonicalise
 from dawn_dist.stages.partition.launches import whole_view
 from dawn_dist.targets import registry
 
@@ -48,7 +50,7 @@ def _split_panels(kernel: ir.Module) -> None:
     nest = nests.read_kernel(kernel)
     if not isinstance(nest, nests.Nest) or not nest.contraction:
         return
-    split, border = forms.split(nest)[0], read_border(kernel)
+    split, border = canonicalise.split(nest)[0], read_border(kernel)
     if split.loops != nest.loops:
         border = replace(border, writes=(whole_view(border.writes[0], split.address, split.loops),))
         modules.refill(kernel, modules.parse(writer.write_nest(split, border)))

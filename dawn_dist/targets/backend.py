@@ -9,7 +9,7 @@ from dawn_dist.plan.binaries import KernelReport
 if TYPE_CHECKING:
     from torch_mlir import ir
 
-    from dawn_dist.ir.steps import Step
+    from dawn_dist.ir.passes.steps import Step
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ import re
 import torch
 from msgspec.structs import replace
 
+from dawn_dist.api import compiling
 from dawn_dist.artifacts.runs import ModelRequest, Order
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import artifacts, jobs, kernels, programs
-from dawn_dist.scheduler import api, driver
+from dawn_dist.scheduler import driver
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.stages.pipeline import STAGES
 
@@ -22,7 +23,7 @@ def compile_net(url, model="net", *, seed=0, width=4, **order):
     torch.manual_seed(seed)
     store = Store.create(url)
     with store.leases.held():
-        request = api._live(store, torch.nn.Linear(8, width), (X,), None, "cpu")
+        request = compiling._live(store, torch.nn.Linear(8, width), (X,), None, "cpu")
         return driver.drive(store, Order(**order), (replace(request, name=model),), InProcess())
 
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dawn_dist.artifacts import patience, s3
+from dawn_dist.artifacts import retry, s3
 from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.gc import collect
 from dawn_dist.artifacts.leases import BusyError
@@ -34,7 +34,7 @@ def remote(tmp_path):
 
 
 def test_a_restart_is_survived_and_the_runs_lease_with_it(seaweed, s3_url, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS", 300)  # For a busy machine.
+    monkeypatch.setattr(retry, "SECONDS", 300)  # For a busy machine.
     store, worker = Store.create(s3_url), Store(s3_url, patient=True)
     blob, reads = store.blobs.put(b"before"), tries(worker.files, monkeypatch)
     with store.leases.held(), ThreadPoolExecutor(2) as threads:
@@ -94,7 +94,7 @@ def test_s3_lists_by_pages_and_deletes_in_batches(s3_url, monkeypatch):
 
 
 def test_a_dead_store_is_waited_for_once(remote, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS", 0.3)
+    monkeypatch.setattr(retry, "SECONDS", 0.3)
     for _ in range(2):
         with monkeypatch.context() as dead:
             reads, counts = tries(remote, dead, error=ConnectionError("refused")), []
@@ -108,7 +108,7 @@ def test_a_dead_store_is_waited_for_once(remote, monkeypatch):
 
 
 def test_so_is_one_that_can_be_read_but_not_written(remote, monkeypatch):
-    monkeypatch.setattr(patience, "SECONDS", 0.3)
+    monkeypatch.setattr(retry, "SECONDS", 0.3)
     writes, counts = tries(remote, monkeypatch, "write", OSError("no free volumes")), []
     for _ in range(2):
         with pytest.raises(StoreError):
@@ -126,7 +126,7 @@ def test_a_refusal_is_not_tried_again(remote, monkeypatch):
 
 
 def test_giving_up_ends_pending_and_later_retries(remote, monkeypatch):
-    monkeypatch.setattr(patience, "_FIRST_PAUSE", 50)
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 50)
     reads = tries(remote, monkeypatch, error=ConnectionError("refused"))
     threading.Thread(target=lambda: eventually(lambda: reads) and remote.give_up()).start()
     for expected in (1, 2):

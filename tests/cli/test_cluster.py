@@ -16,7 +16,7 @@ PLAIN = "import torch\n\ndef build():\n    return torch.nn.ReLU(), (torch.randn(
 CLUSTER = """\
 import sys
 from ray.cluster_utils import Cluster
-from dawn_dist.scheduler.quiet_ray import without_api_server
+from dawn_dist.scheduler.cluster.quiet_ray import without_api_server
 
 with without_api_server():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})

@@ -10,8 +10,8 @@ import pytest
 
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import doctor
+from dawn_dist.scheduler.cluster.node_probe import Machine
 from dawn_dist.scheduler.executors import InProcess
-from dawn_dist.scheduler.survey import Machine
 from dawn_dist.targets import registry
 from tests.cli.sandbox import FOREIGN, free_ports
 

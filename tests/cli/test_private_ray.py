@@ -14,7 +14,7 @@ import torch
 from onnx import parser
 
 import dawn_dist
-from dawn_dist.scheduler.code import PACKAGE
+from dawn_dist.scheduler.cache.code import PACKAGE
 from tests.cli.sandbox import FOREIGN, eventually
 from tests.scheduler.checkpoints import save_bert
 

@@ -9,7 +9,7 @@ import torch
 from msgspec import structs
 
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import custom, zoo
+from dawn_dist.frontends.config import custom, zoo
 from tests.frontends.imports import write
 from tests.scheduler.test_gpus import CUDA, ROCM, model
 from tests.scheduler.test_graph import drive

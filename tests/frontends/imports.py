@@ -7,8 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from dawn_dist.frontends.reads import Reads
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
+from dawn_dist.frontends.deps.reads import Reads
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Reference, Signature, StoredTensor, Weights
 from dawn_dist.stages import import_

@@ -11,7 +11,7 @@ from dawn_dist.artifacts.runs import Job, State
 from dawn_dist.errors import FaultError, StageError
 from dawn_dist.frontends import blame
 from dawn_dist.inspect import runs, triage
-from dawn_dist.scheduler import child
+from dawn_dist.scheduler.process import child
 
 OWN = f"{blame._PACKAGE}/frontends/planted.py"
 

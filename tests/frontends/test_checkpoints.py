@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.deps.reads import changed
 from dawn_dist.frontends.hub import download
 from dawn_dist.frontends.pytorch.loading import load
-from dawn_dist.frontends.reads import changed
 from dawn_dist.frontends.sources import Input, Kind, Source
 from dawn_dist.plan.model import Dimension, DType
 from tests.frontends.imports import import_source, write

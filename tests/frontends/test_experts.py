@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401
 
-from dawn_dist.frontends.pytorch.experts import grouped_product
+from dawn_dist.frontends.pytorch.rewrites.experts import grouped_product
 from tests.compiling import HERE, VENDORS, check
 
 LOOP = torch.ops.transformers.grouped_mm_fallback

@@ -6,7 +6,7 @@ import torch
 from safetensors.numpy import save_file
 
 from dawn_dist.errors import StageError, UsageError
-from dawn_dist.frontends import zoo
+from dawn_dist.frontends.config import zoo
 from tests.frontends.imports import import_source, write
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.frontends.pytorch import importer, precision  # noqa: F401
 from dawn_dist.frontends.pytorch.calls import Call
-from dawn_dist.frontends.zoo import read_models
 from dawn_dist.plan.model import DType, Reference
 from tests.compiling import Function
 from tests.frontends.imports import import_live, in_child, run_stage, write

@@ -11,9 +11,9 @@ from torch_mlir._mlir_libs import _stablehlo
 import dawn_dist
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.sources import UNFUSED, Input
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import DType
-from dawn_dist.scheduler import code, keys
+from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import STAGES
 from tests.importing import from_file
@@ -221,4 +221,4 @@ def test_only_an_import_of_mlir_depends_on_the_code_of_its_reference():
         return code.current().reach(*keys.reach(STAGES["import"], Request({}, options={"kind": kind})))
 
     assert reached("mlir") >= code.current().reach(UNFUSED)
-    assert "targets/general.py" not in reached("python")
+    assert "targets/common/general.py" not in reached("python")

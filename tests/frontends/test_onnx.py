@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.frontends.notation import parse_input
+from dawn_dist.frontends.config.notation import parse_input
 from dawn_dist.plan.shapes import symbol
 from dawn_dist.runtime.errors import KernelCheckError
 from tests.frontends.imports import import_source

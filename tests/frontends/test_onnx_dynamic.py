@@ -9,7 +9,7 @@ from torch.nn import functional as F  # noqa: N812
 
 import dawn_dist
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.notation import parse_input
+from dawn_dist.frontends.config.notation import parse_input
 from dawn_dist.frontends.onnx import reference
 from dawn_dist.frontends.sources import DynamicAxis
 from dawn_dist.lowerings.onnx.nodes import RULES

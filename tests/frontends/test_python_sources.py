@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.reads import changed
+from dawn_dist.frontends.deps.reads import changed
 from dawn_dist.plan.model import Dimension
 from tests.frontends.imports import import_source, write
 
@@ -67,7 +67,7 @@ def zoo(models, function, settings):
 def test_fresh_processes_store_the_same_bytes_and_keep_standard_output_clean(models):
     code = (
         "import json, sys\n"
-        "from dawn_dist.frontends.zoo import read_models\n"
+        "from dawn_dist.frontends.config.zoo import read_models\n"
         "from tests.frontends.imports import run_stage\n"
         "print(json.dumps(run_stage(read_models(sys.argv[1:])[0].source.to_options()).parts))"
     )

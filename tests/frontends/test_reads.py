@@ -20,12 +20,12 @@ import pytest
 import safetensors.numpy
 import torch
 
-from dawn_dist.frontends import reads
+from dawn_dist.frontends.config.zoo import read_models
+from dawn_dist.frontends.deps import reads
+from dawn_dist.frontends.deps.reads import changed
+from dawn_dist.frontends.deps.recorder import Recorder
+from dawn_dist.frontends.deps.tracing.abi import ABIS
 from dawn_dist.frontends.pytorch.loading import load
-from dawn_dist.frontends.reads import changed
-from dawn_dist.frontends.recorder import Recorder
-from dawn_dist.frontends.tracing.abi import ABIS
-from dawn_dist.frontends.zoo import read_models
 from dawn_dist.plan import codec
 from tests.frontends.imports import in_child, write
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
 
 CLEAN = """\
 targets = ["cuda:sm_90"]

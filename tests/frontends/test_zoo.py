@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dawn_dist.errors import UsageError
+from dawn_dist.frontends.config.zoo import Model, read_models
 from dawn_dist.frontends.sources import DynamicAxis, Input, Kind, Source
-from dawn_dist.frontends.zoo import Model, read_models
 from dawn_dist.plan.model import DType
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -229,7 +229,7 @@ def test_the_examples_are_valid_and_set_no_tolerance():
 
 def test_the_driver_can_read_zoos_and_check_reads_without_any_framework():
     code = (
-        "import sys, dawn_dist.frontends.zoo, dawn_dist.frontends.reads\n"
+        "import sys, dawn_dist.frontends.config.zoo, dawn_dist.frontends.deps.reads\n"
         "print('numpy' in sys.modules)\n"
         "import dawn_dist.stages.import_\n"
         "print(sorted({'torch', 'transformers', 'torch_mlir', 'onnx', 'jax'} & sys.modules.keys()))"

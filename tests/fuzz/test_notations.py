@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from dawn_dist import quantities
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import notation
+from dawn_dist.frontends.config import notation
+from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.frontends.sources import Input, Source
-from dawn_dist.frontends.zoo import read_models
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.targets import registry

@@ -6,7 +6,7 @@ import pytest
 
 from dawn_dist.inspect import lines, textdiff
 from dawn_dist.inspect.lines import Language
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from tests.inspect.net import SECOND, SOURCE, TARGETS
 
@@ -83,8 +83,8 @@ def test_a_wrong_result_names_the_first_kernel_that_diverges_and_its_ops(dawn, t
 
 def test_source_lines_that_have_moved_are_no_difference(dawn, store, tmp_path):
     (tmp_path / "net.py").write_text("\n" + SOURCE)
-    order = orders.make(["net.py"], targets=["cpu"], name="moved", to="link")
-    driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make(["net.py"], targets=["cpu"], name="moved", to="link")
+    driver.drive(store, order, run_options.read(order), InProcess())
     assert dawn("ops net --run moved --json") != dawn("ops net --run first --target cpu --json")
     (job,) = (job for job in dawn("diff first moved --json")["changed"] if job["target"] == "cpu")
     assert (job["after"], job["first_stage"]) == ("compiled", None)

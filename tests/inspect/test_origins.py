@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from dawn_dist.inspect import lines
 from dawn_dist.inspect.lines import Language
-from dawn_dist.ir import modules, steps
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import steps
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import OpTable

@@ -15,7 +15,7 @@ from dawn_dist.artifacts.records import Failure, Status
 from dawn_dist.artifacts.runs import ModelRequest, Order, Snapshot, State
 from dawn_dist.inspect.page.server import Server
 from dawn_dist.inspect.page.views import VIEWS
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from tests.inspect.net import EXP, SQRT
 from tests.inspect.test_diff import plant_fault
@@ -118,8 +118,8 @@ def test_kernels_the_timeline_and_a_run_diff(page, dawn, tmp_path):
 
 def test_a_line_names_all_its_ops_and_the_one_that_does_the_work_first(page, dawn, store, tmp_path):
     (tmp_path / "heads.py").write_text(HEADS)
-    order = orders.make(["heads.py"], to="codegen")
-    driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make(["heads.py"], to="codegen")
+    driver.drive(store, order, run_options.read(order), InProcess())
     (held,) = (kernel["ops"] for kernel in dawn("kernels heads --json") if kernel["class"] == "attention")
     assert len(held) > 2
     page.goto(f"#view=code&model=heads&op={held[0]}")
@@ -135,8 +135,8 @@ def test_the_timeline_has_every_stage_that_failed(page, dawn, store, plant, tmp_
     for name, text in FAILING.items():
         (tmp_path / name).write_text(text)
     np.savez(tmp_path / "wrong.npz", arg0=np.ones(4, np.float32), output0=np.zeros(4, np.float32))
-    order = orders.make(list(FAILING))
-    driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make(list(FAILING))
+    driver.drive(store, order, run_options.read(order), InProcess())
     page.goto("#view=timeline")
     expect(page.locator("main h2")).to_contain_text(f"{dawn('status --json', 1)['stages']['executed']} stages")
     rows = [text.split()[:3] for text in page.locator("tbody tr").all_inner_texts()]

@@ -7,7 +7,7 @@ import torch
 
 from dawn_dist.cli import main
 from dawn_dist.inspect import cases, jobs, repro
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import STAGES
 from tests.inspect.test_diff import plant_fault

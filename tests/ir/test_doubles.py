@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from dawn_dist.ir import doubles, maths
+from dawn_dist.ir.passes import float32_maths, float64_maths
 from tests.compiling import VENDORS
 from tests.linalg import compiled, mapped
 
@@ -35,7 +35,7 @@ ULPS = {"arith.remf": 0, "math.powf": 16, "math.erfc": 8, "math.tan": 6}
 
 
 def in_c(op, *operands):
-    function = ctypes.CFUNCTYPE(*[ctypes.c_double] * (1 + len(operands)))((maths.LIBRARY[op], LIBM))
+    function = ctypes.CFUNCTYPE(*[ctypes.c_double] * (1 + len(operands)))((float32_maths.LIBRARY[op], LIBM))
     return np.array([function(*arguments) for arguments in zip(*operands, strict=True)])
 
 
@@ -47,10 +47,10 @@ def samples(seed):
 
 
 def test_no_function_is_left_to_a_library():
-    assert doubles.FUNCTIONS.keys() == maths.LIBRARY.keys()
+    assert float64_maths.FUNCTIONS.keys() == float32_maths.LIBRARY.keys()
 
 
-@pytest.mark.parametrize(("op", "vendor"), [(op, VENDORS[n % 2]) for n, op in enumerate(doubles.FUNCTIONS)])
+@pytest.mark.parametrize(("op", "vendor"), [(op, VENDORS[n % 2]) for n, op in enumerate(float64_maths.FUNCTIONS)])
 def test_each_function_is_within_its_bound(op, vendor):
     pairs = (grid.ravel() for grid in np.meshgrid(EDGES, EDGES))
     operands = [np.concatenate([edges, samples(n)]) for n, edges in enumerate(pairs)][: 1 + (op in BINARY)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dawn_dist.ir import llvm_text, modules
+from dawn_dist.ir.mlir import llvm_text, modules
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 NUMBERS = [0.0, -0.0, 1.0, 0.1, -1 / 3, 1e-7, 6e-8, 1e-40, 65504.0, 1e30, 3.4e38, math.inf, -math.inf]

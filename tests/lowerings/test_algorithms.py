@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dawn_dist.ir.builder import Value, create
-from dawn_dist.lowerings import algorithms
+from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.lowerings.ops import algorithms
 from dawn_dist.runtime.errors import KernelIndexError
 from tests.compiling import HERE, VENDORS
 from tests.linalg import check, compiled

@@ -8,7 +8,7 @@ import tomllib
 import jsonschema
 import pytest
 
-from dawn_dist.frontends import settings, zoo
+from dawn_dist.frontends.config import settings, zoo
 from tests.deployment.commands import check_dawn
 from tests.manual.pages import FENCED, PAGES, ROOT, blocks, commands
 

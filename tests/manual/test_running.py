@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dawn_dist.frontends import registry
-from dawn_dist.frontends.zoo import read_models
+from dawn_dist.frontends.config.zoo import read_models
 from tests import onnx_models
 from tests.cli.sandbox import Sandbox
 from tests.manual.pages import PAGES, ROOT, blocks
@@ -54,7 +54,7 @@ load_my_weights, model, function = lambda: jax.numpy.ones((4, 3)), lambda w, x: 
 """,
     "onnx": """
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Tensor, combine
+from dawn_dist.lowerings.ops.tensors import Tensor, combine
 """,
     "pytorch": """
 import torch

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import symbol
+from dawn_dist.symbolic import indexing
 
 quickly = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 

@@ -12,9 +12,9 @@ from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.retention import Keep
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import DawnError, StageError, UsageError
+from dawn_dist.frontends.config.zoo import read_models
+from dawn_dist.frontends.deps.mirror import Mirror, Shipment
 from dawn_dist.frontends.hub import checkpoint
-from dawn_dist.frontends.mirror import Mirror, Shipment
-from dawn_dist.frontends.zoo import read_models
 from dawn_dist.plan.model import DType
 from tests import onnx_models
 from tests.cli.sandbox import Sandbox

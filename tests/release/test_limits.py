@@ -7,8 +7,8 @@ import pytest
 
 import dawn_dist
 from dawn_dist.errors import StageError, UsageError
-from dawn_dist.frontends.zoo import read_models
-from dawn_dist.ir import modules, user_ir
+from dawn_dist.frontends.config.zoo import read_models
+from dawn_dist.ir.mlir import modules, user_ir
 from dawn_dist.plan import limits, shapes
 from tests import onnx_models
 

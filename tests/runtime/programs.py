@@ -28,7 +28,7 @@ from dawn_dist.runtime.program import Program
 from dawn_dist.stages import link
 from dawn_dist.stages.contract import Request
 from dawn_dist.targets import registry
-from dawn_dist.targets.machine import target_machine
+from dawn_dist.targets.common.machine import target_machine
 
 HOST = registry.resolve("cpu", host.architecture(), host.features())
 AARCH64 = registry.resolve("cpu:aarch64", "", ())

@@ -18,7 +18,7 @@ from dawn_dist.plan.model import DType
 from dawn_dist.runtime import archive
 from dawn_dist.runtime.check import blas
 from dawn_dist.runtime.check.command import main
-from dawn_dist.runtime.check.products import Product
+from dawn_dist.runtime.check.matmuls import Product
 from dawn_dist.runtime.gpu import vendors
 from tests.runtime.gpu_programs import linked_for
 from tests.runtime.programs import ADD, Builder, embed, embedder, embedder_inputs, floats

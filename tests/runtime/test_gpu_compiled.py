@@ -10,10 +10,10 @@ import pytest
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime import archive, errors, inputs
-from dawn_dist.runtime.check import products
+from dawn_dist.runtime.check import matmuls
+from dawn_dist.runtime.check.benchmark import race
 from dawn_dist.runtime.check.examination import examine
-from dawn_dist.runtime.check.products import Product
-from dawn_dist.runtime.check.race import race
+from dawn_dist.runtime.check.matmuls import Product
 from dawn_dist.runtime.gpu import vendors
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.reference import read_tensors
@@ -88,15 +88,15 @@ def test_the_audit_sees_a_launch_that_is_given_the_wrong_buffer(gpu, small):
 @pytest.fixture
 def stored_layer(gpu, tmp_path):
     from dawn_dist.artifacts.store import Store
-    from dawn_dist.scheduler import driver, orders
+    from dawn_dist.scheduler import driver, run_options
     from dawn_dist.scheduler.executors import InProcess
 
     (tmp_path / "layer.py").write_text(
         "from torch import nn, randn\n"
         "def build(): return nn.Sequential(nn.Linear(24, 40), nn.LayerNorm(40)), (randn(8, 24),)\n"
     )
-    order = orders.make([f"{tmp_path}/layer.py"], targets=[gpu[1]], to="link")
-    driver.drive(Store.create(str(tmp_path / "store")), order, orders.read(order), InProcess())
+    order = run_options.make([f"{tmp_path}/layer.py"], targets=[gpu[1]], to="link")
+    driver.drive(Store.create(str(tmp_path / "store")), order, run_options.read(order), InProcess())
     return str(tmp_path / "store")
 
 
@@ -157,9 +157,9 @@ def test_products_are_recognised_in_real_plans():
         plan = codec.decode(
             blobs[run_stage("partition", parts, blobs, CHIPS["cuda:sm_80"].target)["partition.plan"]], Plan
         )
-        (launch,) = products.contractions(plan)
+        (launch,) = matmuls.contractions(plan)
         found[name], expected[name] = (
-            products.recognise(launch, Sizes({})),
+            matmuls.recognise(launch, Sizes({})),
             Product(DType.F32, DType.F32, *sizes, True, True),
         )
     assert found == expected

@@ -3,7 +3,7 @@
 from unittest import mock
 
 from dawn_dist.stages import tune
-from dawn_dist.stages.tune.rig import Rig
+from dawn_dist.stages.tune.harness import Rig
 
 
 def _turns(_rig, kernels, *_):

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from dawn_dist.artifacts.store import Store
-from dawn_dist.scheduler import code, driver, orders
+from dawn_dist.scheduler import driver, run_options
+from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.executors import InProcess
-from dawn_dist.scheduler.isolation import Child, Surroundings
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope
 from dawn_dist.targets import registry
@@ -62,7 +63,7 @@ def test_a_digest_changes_with_exactly_the_files_in_reach(tmp_path):
 
 def test_no_stage_depends_on_the_driver():
     reached = set().union(*(code.current().reach(stage.module) for stage in PIPELINE))
-    assert not {name.partition("/")[0] for name in reached} & {"cli", "inspect", "scheduler", "artifacts"}
+    assert not {name.partition("/")[0] for name in reached} & {"cli", "inspect", "api", "scheduler", "artifacts"}
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +74,9 @@ def recorded(tmp_path_factory):
         "def build():\n"
         "    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Softmax(-1)), (torch.randn(2, 8),)\n"
     )
-    store, order = Store.create(str(folder / "store")), orders.make([f"{folder}/net.py:build"], targets=TARGETS)
+    store, order = Store.create(str(folder / "store")), run_options.make([f"{folder}/net.py:build"], targets=TARGETS)
     assert all(
-        job.status.is_success for job in driver.drive(store, order, orders.read(order), InProcess()).snapshot.jobs
+        job.status.is_success for job in driver.drive(store, order, run_options.read(order), InProcess()).snapshot.jobs
     )
     return store, [store.stages.get(path.name).key for path in (folder / "store/stages").glob("*/*")]
 
@@ -99,7 +100,7 @@ def test_a_key_covers_every_file_and_library_that_its_stage_really_loads(recorde
             files = json.loads(child.run(spy, request, store.blobs, Limits(), threading.Event())["files"])
     loaded = {str(Path(file).relative_to(code.PACKAGE)) for file in files}
     covered = source.reach(STAGES[name].module, key.target and registry.backend_package(key.target))
-    own = loaded - source.reach("dawn_dist.scheduler.child")
+    own = loaded - source.reach("dawn_dist.scheduler.process.child")
     assert own
     assert own <= covered
     # An import records its libraries as it runs.

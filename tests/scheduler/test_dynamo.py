@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import dawn_dist
+from dawn_dist.api import compiling
 from dawn_dist.artifacts.store import Store
-from dawn_dist.scheduler import api
 
 
 @pytest.fixture(autouse=True)
@@ -49,13 +49,13 @@ def test_graph_breaks_mutation_views_and_changing_sizes(tmp_path):
 
 @pytest.fixture
 def programs(monkeypatch):
-    made, compile_one = [], api.compile_one
+    made, compile_one = [], compiling.compile_one
 
     def recording(*arguments):
         made.append(compile_one(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(api, "compile_one", recording)
+    monkeypatch.setattr(compiling, "compile_one", recording)
     return made
 
 

@@ -10,11 +10,12 @@ from dawn_dist.artifacts.leases import LapsedError
 from dawn_dist.artifacts.records import Record, Status
 from dawn_dist.artifacts.runs import Order, State
 from dawn_dist.errors import UsageError
-from dawn_dist.frontends import settings
+from dawn_dist.frontends.config import settings
 from dawn_dist.inspect import jobs as stored_jobs
-from dawn_dist.scheduler import driver, graph, limits, orders, worker
+from dawn_dist.scheduler import driver, graph, run_options
 from dawn_dist.scheduler.executors import Executor, InProcess
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.process import limits, worker
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.scheduler.tasks import Setback
 from dawn_dist.stages.pipeline import STAGES
 from tests.artifacts.test_leases import suspend
@@ -77,8 +78,8 @@ def test_so_do_they_in_an_import_and_no_secret_is_recorded(store, tmp_path, monk
     own = {"hangs": 'time_limit = "1s"', "eats_in_a_child": 'memory_limit = { import = "900MiB" }'}
     tables = (f'[models.{name}]\nsource = "wayward.py:{name}"\n{own.get(name, "")}\n' for name in names)
     (tmp_path / "zoo.toml").write_text("".join(tables))
-    order = orders.make([str(tmp_path / "zoo.toml")], to="import")
-    jobs = driver.drive(store, order, orders.read(order), InProcess()).snapshot.jobs
+    order = run_options.make([str(tmp_path / "zoo.toml")], to="import")
+    jobs = driver.drive(store, order, run_options.read(order), InProcess()).snapshot.jobs
     assert [(job.failure.step, job.failure.signal, job.failure.limit) for job in jobs[:-1]] == [
         ("build", None, None),
         ("build", "SIGSEGV", None),
@@ -197,8 +198,8 @@ def test_a_run_whose_lease_lapses_stops_and_leaves_no_verdict(store, monkeypatch
 
 def limits_of(tmp_path, defaults, own, **flags):
     (tmp_path / "zoo.toml").write_text(f'[defaults]\n{defaults}\n[models.net]\nsource = "hf:org/net"\n{own}\n')
-    order = orders.make([str(tmp_path / "zoo.toml")], **flags)
-    return limits.by_stage(order, orders.read(order)[0])
+    order = run_options.make([str(tmp_path / "zoo.toml")], **flags)
+    return limits.by_stage(order, run_options.read(order)[0])
 
 
 def test_a_flag_goes_before_a_model_and_a_model_before_the_defaults(tmp_path):

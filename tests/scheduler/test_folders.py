@@ -7,7 +7,7 @@ import pytest
 
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.store import Store
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from tests import onnx_models
 from tests.frontends.imports import write
@@ -17,8 +17,8 @@ RELU = "(float[4] x) => (float[4] y) { y = Relu(x) }"
 
 def names(store, argument):
     """By location, as a run would record them."""
-    order = orders.make([str(argument)])
-    models = orders.read(order, store.runs)
+    order = run_options.make([str(argument)])
+    models = run_options.read(order, store.runs)
     store.runs.start(order, models)
     assert len({model.name for model in models}) == len(models)
     return {model.options["location"]: model.name for model in models}
@@ -46,8 +46,8 @@ def test_what_cannot_be_read_in_a_folder_fails_alone(store, tmp_path):
     (folder / "loop.onnx").symlink_to("loop.onnx")
     os.mkfifo(folder / "pipe.onnx")
     write(folder / os.fsdecode(b"mod\xe8le.onnx"), "")
-    order = orders.make([str(folder)], to="import")
-    driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make([str(folder)], to="import")
+    driver.drive(store, order, run_options.read(order), InProcess())
     jobs = {job.model: job for job in store.runs.find(None).snapshot.jobs}
     assert jobs.pop("model").status is Status.COMPILED
     causes = {"gone": "No such file", "loop": "symbolic links", "pipe": "a pipe", r"mod\xe8le": "not UTF-8"}

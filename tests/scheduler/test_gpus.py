@@ -9,6 +9,7 @@ from msgspec import structs
 from rich.console import Console
 
 import dawn_dist
+from dawn_dist.api import compiling
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import Order
 from dawn_dist.cli import terminal
@@ -16,7 +17,8 @@ from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.inspect.kernels import kernels
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime import host
-from dawn_dist.scheduler import api, driver, keys
+from dawn_dist.scheduler import driver
+from dawn_dist.scheduler.cache import keys
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.targets import registry
 from tests.compiling import Function
@@ -29,7 +31,7 @@ without_a_gpu = pytest.mark.skipif(
 
 
 def model(store, function, *inputs, targets, **changes):
-    live = api._live(store, Function(function), inputs, None, targets[0])
+    live = compiling._live(store, Function(function), inputs, None, targets[0])
     return structs.replace(live, name="net", targets=targets, **changes)
 
 

@@ -13,13 +13,15 @@ import torch
 from msgspec import structs
 
 import dawn_dist
+from dawn_dist.api import compiling
 from dawn_dist.artifacts.ownership import OWNER
 from dawn_dist.artifacts.records import Record, Status
 from dawn_dist.artifacts.runs import Order, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.plan.model import Weights
-from dawn_dist.scheduler import api, driver, jobs, keys
+from dawn_dist.scheduler import driver, jobs
+from dawn_dist.scheduler.cache import keys
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.stages.pipeline import STAGES
 from tests.cli.sandbox import FOREIGN
@@ -43,7 +45,7 @@ class Waves(torch.nn.Module):
 
 
 def model(store, module, name="net", target="cpu", **changes):
-    return structs.replace(api._live(store, module, (X,), None, target), name=name, **changes)
+    return structs.replace(compiling._live(store, module, (X,), None, target), name=name, **changes)
 
 
 class Counting(InProcess):

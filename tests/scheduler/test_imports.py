@@ -9,7 +9,7 @@ import pytest
 from dawn_dist.artifacts.records import Record
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Signature
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from tests.frontends.imports import write
 from tests.scheduler.checkpoints import save_bert
@@ -38,8 +38,8 @@ def hub(monkeypatch):
 
 
 def drive(store, source, **options):
-    order = orders.make([source], to="import", **options)
-    return driver.drive(store, order, orders.read(order), InProcess()).snapshot
+    order = run_options.make([source], to="import", **options)
+    return driver.drive(store, order, run_options.read(order), InProcess()).snapshot
 
 
 def test_a_hub_branch_stays_pinned_until_it_is_refreshed(tmp_path, monkeypatch, hub):

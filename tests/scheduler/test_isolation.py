@@ -8,9 +8,10 @@ import pytest
 
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.store import Store
-from dawn_dist.scheduler import code, spares
-from dawn_dist.scheduler.isolation import Child, Surroundings
-from dawn_dist.scheduler.limits import Limits
+from dawn_dist.scheduler.cache import code
+from dawn_dist.scheduler.process import process_pool
+from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import Scope, Stage
 from tests.cli.sandbox import eventually, is_running
@@ -100,7 +101,7 @@ def test_a_child_has_the_users_surroundings_and_a_fixed_hash_seed(tmp_path):
 
 def test_a_warm_child_is_reused_until_it_dies_or_the_code_changes(tmp_path):
     def pid(source, what="describe"):
-        with spares.lent("trial", source) as child:
+        with process_pool.lent("trial", source) as child:
             found = act(child, "describe")["pid"]
             act(child, what)
             return found

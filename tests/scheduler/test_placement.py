@@ -3,10 +3,10 @@ import asyncio
 import pytest
 
 from dawn_dist.runtime.host import SIMULATOR
-from dawn_dist.scheduler import placement
-from dawn_dist.scheduler.placement import ACCELERATOR, CPU, Needs, Node
-from dawn_dist.scheduler.slots import Slots
-from dawn_dist.scheduler.survey import Device, Machine
+from dawn_dist.scheduler.cluster import placement
+from dawn_dist.scheduler.cluster.node_probe import Device, Machine
+from dawn_dist.scheduler.cluster.placement import ACCELERATOR, CPU, Needs, Node
+from dawn_dist.scheduler.cluster.slots import Slots
 from dawn_dist.targets import registry
 
 V3, V4, ARM, H100, MI250 = (

@@ -10,7 +10,8 @@ from msgspec import structs
 import dawn_dist
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import jobs as stored_jobs
-from dawn_dist.scheduler import driver, keys, orders
+from dawn_dist.scheduler import driver, run_options
+from dawn_dist.scheduler.cache import keys
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.stages.pipeline import STAGES
 
@@ -41,8 +42,8 @@ THREE_AND_FIVE = {
 def compiled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rerun")
     (folder / "net.py").write_text(SOURCE)
-    order = orders.make([f"{folder}/net.py"], targets=["cpu", CUDA, ROCM], name="first")
-    run = driver.drive(Store.create(str(folder / "store")), order, orders.read(order), InProcess())
+    order = run_options.make([f"{folder}/net.py"], targets=["cpu", CUDA, ROCM], name="first")
+    run = driver.drive(Store.create(str(folder / "store")), order, run_options.read(order), InProcess())
     assert [job.status.is_success for job in run.snapshot.jobs] == [True] * 3
     (folder / "net.py").unlink()
     return folder / "store"

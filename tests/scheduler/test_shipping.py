@@ -9,13 +9,14 @@ from dataclasses import replace
 import pytest
 
 from dawn_dist.artifacts.records import Record
-from dawn_dist.frontends import reads
-from dawn_dist.frontends.reads import Reads
+from dawn_dist.frontends.deps import reads
+from dawn_dist.frontends.deps.reads import Reads
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import Weights
-from dawn_dist.scheduler import driver, orders, shipping
+from dawn_dist.scheduler import driver, run_options
+from dawn_dist.scheduler.cluster import source_sync
+from dawn_dist.scheduler.cluster.projects import Project
 from dawn_dist.scheduler.executors import InProcess
-from dawn_dist.scheduler.projects import Project
 from tests.frontends.imports import write
 from tests.scheduler.checkpoints import save_bert
 
@@ -90,8 +91,8 @@ def files(tmp_path):
 def imported(store, source, executor, **options):
     # With the same variables, one process that has loaded PyTorch serves every test.
     os.environ.pop("PYTEST_CURRENT_TEST", None)
-    order = orders.make([source], to="import", **options)
-    snapshot = driver.drive(store, order, orders.read(order), executor).snapshot
+    order = run_options.make([source], to="import", **options)
+    snapshot = driver.drive(store, order, run_options.read(order), executor).snapshot
     (job,) = snapshot.jobs
     return job.failure or store.pinned(job.products.pins["import"], Record), snapshot.counts.executed
 
@@ -248,5 +249,5 @@ def test_a_worker_that_found_another_file_at_a_whole_path_is_found_out(tmp_path)
         "the same": replace(here, digest=reads.file_digest(str(path))),
         "its own": replace(here, path=f"{path}.absent", digest="0" * 64),
     }
-    caught = [name for name, entry in found.items() if shipping.unseen(Reads((entry,)), later)]
+    caught = [name for name, entry in found.items() if source_sync.unseen(Reads((entry,)), later)]
     assert caught == ["nothing", "other bytes"]

@@ -10,15 +10,17 @@ import torch
 from msgspec import structs
 
 import dawn_dist
+from dawn_dist.api import compiling
 from dawn_dist.artifacts.records import Status
 from dawn_dist.artifacts.runs import Order
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.inspect.kernels import kernels
 from dawn_dist.plan.overrides import Override
 from dawn_dist.plan.program import Linked
-from dawn_dist.scheduler import api, driver, jobs, tuning
+from dawn_dist.scheduler import driver, jobs
+from dawn_dist.scheduler.cluster.placement import Site
 from dawn_dist.scheduler.executors import InProcess
-from dawn_dist.scheduler.placement import Site
+from dawn_dist.scheduler.tuning import search
 from dawn_dist.stages.pipeline import CANDIDATES, TUNE
 from tests.cli.sandbox import FOREIGN
 from tests.compiling import Function
@@ -33,13 +35,13 @@ def layer(seed=0):
 
 def model(store, module, name="net", **changes):
     """With eight rows, on every CPU the candidates include tiles of three, five and six."""
-    return structs.replace(api._live(store, module, (torch.randn(8, 8),), None, "cpu"), name=name, **changes)
+    return structs.replace(compiling._live(store, module, (torch.randn(8, 8),), None, "cpu"), name=name, **changes)
 
 
 @pytest.fixture
 def rigged(monkeypatch):
     stage = replace(TUNE, module="tests.scheduler.rigged_tune")
-    monkeypatch.setattr(tuning, "TUNE", stage)
+    monkeypatch.setattr(search, "TUNE", stage)
     monkeypatch.setattr(jobs, "TUNING", (CANDIDATES, stage))
 
 
@@ -55,7 +57,7 @@ def test_the_python_call_tunes_a_dynamic_kernel_at_the_examples_size(store):
         np.testing.assert_allclose(program(other), net(other).detach(), atol=1e-5)
     stored = stored_jobs.find(store, "Linear")
     ((kernel, tile),) = stored.job.products.tuned.winners.items()
-    found = stored.part("tune", "report", tuning.Tuning, kernel)
+    found = stored.part("tune", "report", search.Tuning, kernel)
     assert (found.dims, found.hardware) == ((5,), stored.record("verify").key.hardware)
     assert found.trials
     assert all(trial.ms is not None and not trial.dropped for trial in found.trials)

@@ -14,7 +14,7 @@ from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import jobs, programs
 from dawn_dist.inspect.runs import report
 from dawn_dist.plan.model import DType, Signature
-from dawn_dist.scheduler import driver, orders
+from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from dawn_dist.scheduler.progress import Observer
 from tests.frontends.imports import write
@@ -47,8 +47,8 @@ def store(tmp_path):
 
 
 def compile_zoo(store, zoo, **options):
-    order = orders.make([str(zoo)], **options)
-    return driver.drive(store, order, orders.read(order), InProcess())
+    order = run_options.make([str(zoo)], **options)
+    return driver.drive(store, order, run_options.read(order), InProcess())
 
 
 def weight_types(store, target):
@@ -61,7 +61,7 @@ def test_each_target_follows_the_import_of_its_own_type(store, zoo):
     assert first.snapshot.counts.executed == 2
     shutil.rmtree(zoo.parent)
     order = structs.replace(first.request.order, to="linalg")
-    resumed = driver.drive(store, order, orders.read_again(first, Observer()), InProcess())
+    resumed = driver.drive(store, order, run_options.read_again(first, Observer()), InProcess())
     assert resumed.snapshot.counts.executed == 2
     assert {result.target: result.dtype for result in report(resumed).results} == expected
     assert all(weight_types(store, target) == {dtype} for target, dtype in expected.items())
@@ -73,7 +73,7 @@ def test_the_option_replaces_the_zoos_type_and_the_program_keeps_its_border(stor
     run = compile_zoo(store, zoo, targets=["cpu"], dtype="f16")
     (result,) = report(run).results
     assert (result.status, result.dtype, weight_types(store, "cpu")) == (Status.VERIFIED, DType.F16, {DType.F16})
-    assert orders.read_again(run, Observer()) == run.request.models
+    assert run_options.read_again(run, Observer()) == run.request.models
     stored = jobs.find(store, "net")
     (example,) = json.loads(store.blobs.get(stored.record("import").parts["reference"]))["examples"]
     assert 1e-4 < result.max_error <= 2 * example["own_errors"][0]

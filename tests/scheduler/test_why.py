@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from dawn_dist.scheduler import code, driver, keys, orders
+from dawn_dist.scheduler import driver, run_options
+from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.scheduler.executors import InProcess
 from tests.cli.sandbox import FOREIGN, Sandbox
 
@@ -31,8 +32,8 @@ def why(store, dawn, tmp_path):
 
     def compile_and_ask(settings="", **options):
         (tmp_path / "zoo.toml").write_text(f'[models.net]\nsource = "net.py"\n{settings}\n')
-        order = orders.make([str(tmp_path / "zoo.toml")], **options)
-        driver.drive(store, order, orders.read(order), InProcess())
+        order = run_options.make([str(tmp_path / "zoo.toml")], **options)
+        driver.drive(store, order, run_options.read(order), InProcess())
         return executed(dawn)
 
     (tmp_path / "net.py").write_text(SOURCE.format(seed=0))

@@ -3,7 +3,8 @@
 import ctypes
 import time
 
-from dawn_dist.ir import modules, steps
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import steps
 from dawn_dist.stages import schedule
 
 

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from dawn_dist.ir import attention, calls, indexing, modules, writer
-from dawn_dist.ir.tensors import Memory
+from dawn_dist.ir.graph.tensors import Memory
+from dawn_dist.ir.linalg import writer
+from dawn_dist.ir.mlir import calls, modules
+from dawn_dist.ir.passes import attention
 from dawn_dist.plan.shapes import symbol
 from dawn_dist.runtime.comparison import compare
 from dawn_dist.stages.verify import host_kernels
+from dawn_dist.symbolic import indexing
 from tests.simulator.verifying import random
 
 ELEMENTS = {torch.bool: "i1", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}

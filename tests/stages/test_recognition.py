@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from dawn_dist.ir import modules, nests
+from dawn_dist.ir.linalg import nests
+from dawn_dist.ir.mlir import modules
 from tests.compiling import HERE, VENDORS, Function, assert_matches, check, finish, imported
 from tests.importing import from_file
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dawn_dist.ir import elements
+from dawn_dist.ir.graph import elements
 from tests.compiling import HERE, VENDORS
 from tests.linalg import compiled, element, type_of
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import OpTable
-from dawn_dist.targets import machine
+from dawn_dist.targets.common import machine
 from tests.compiling import Blobs, Function, check, finish, imported, run_stage
 
 

@@ -17,7 +17,7 @@ from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import Graph, example_of, import_graph, with_others
 from dawn_dist.frontends.sources import Source
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import Reference
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array

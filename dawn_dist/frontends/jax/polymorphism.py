@@ -15,8 +15,9 @@ from dawn_dist.frontends.jax.calls import Call
 from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import linear
 from dawn_dist.frontends.sources import Source
-from dawn_dist.ir import builder, modules, retyping, steps
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.passes import retyping, steps
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Size

@@ -11,9 +11,9 @@ from jaxlib.cpu import _lapack
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.mlir import entry, halves
+from dawn_dist.frontends.mlir import entry, half_precision
 from dawn_dist.frontends.mlir.graph import Graph
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime.tensors import Array
 
@@ -43,7 +43,7 @@ def _compiled(text: str, shapes: tuple[tuple[int, ...], ...], widened: DType | N
         module = modules.parse(text)
         entry.forget_shapes(module)
         entry.specialise(module, "stablehlo", shapes)
-        if widened and not halves.widen(module, widened):
+        if widened and not half_precision.widen(module, widened):
             raise StageError("the model has no form in a wider type", step="reference")
         for op in modules.find(module, "stablehlo.custom_call".__eq__):
             # A callback holds an address in the process that wrote it, and LAPACK's routines are named by their type.

@@ -7,7 +7,8 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry, types
-from dawn_dist.ir import modules, retyping
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import retyping
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime.tensors import Array
 

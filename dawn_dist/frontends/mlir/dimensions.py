@@ -8,16 +8,18 @@ from contextlib import suppress
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.frontends.mlir import demands, types
-from dawn_dist.frontends.mlir.demands import Demands, Equality
+from dawn_dist.frontends.mlir import shape_constraints, types
 from dawn_dist.frontends.mlir.graph import Graph, example_of, state_shapes
+from dawn_dist.frontends.mlir.shape_constraints import Demands, Equality
 from dawn_dist.frontends.sources import DynamicAxis
-from dawn_dist.ir import indexing, modules, steps
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import steps
 from dawn_dist.lowerings import dialects
 from dawn_dist.lowerings.linalg.missing import HOW_TO_PIN
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Call, Size, symbol
+from dawn_dist.symbolic import indexing
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -86,7 +88,7 @@ class _Unknowns:
         while True:
             state_shapes(module, [*(spec.shape for spec, _ in graph.weights), *self.shapes.values()])
             with suppress(_LearntError):
-                return demands.read(module, self.learn)
+                return shape_constraints.read(module, self.learn)
 
     def learn(self, equality: Equality) -> None:
         """A broadcast never makes two of the user's dimensions one, since either may then be 1."""

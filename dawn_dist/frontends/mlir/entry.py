@@ -8,9 +8,10 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.mlir import guards, types
-from dawn_dist.ir import modules, retyping, steps
-from dawn_dist.ir.attributes import REDUCER
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.attributes import REDUCER
+from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.passes import retyping, steps
 
 _NAMES = ("main", "forward")
 _PLACEMENTS = ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard")

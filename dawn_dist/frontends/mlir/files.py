@@ -9,7 +9,7 @@ from torch_mlir._mlir_libs import _stablehlo
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.ir import modules, user_ir
+from dawn_dist.ir.mlir import modules, user_ir
 from dawn_dist.plan import limits
 
 _PORTABLE = re.compile(user_ir.BYTECODE + rb".StableHLO_v([\d.]+)", re.DOTALL)

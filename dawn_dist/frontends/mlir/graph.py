@@ -13,9 +13,10 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import rounding
 from dawn_dist.frontends.imported import Imported, Put, stored
-from dawn_dist.frontends.mlir import constants, entry, halves, identities, types
-from dawn_dist.ir import modules, retyping
-from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
+from dawn_dist.frontends.mlir import constants, entry, half_precision, identities, types
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
+from dawn_dist.ir.passes import retyping
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import (
     Constraint,
@@ -85,7 +86,7 @@ class Graph:
     def arguments(self, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
         """The weights and the inputs. `wide` is for `halves.widen`."""
         given = (*self.weights, *zip(self.inputs, inputs, strict=True))
-        return [halves.widened(array, spec.dtype, self.dtype) if wide else array for spec, array in given]
+        return [half_precision.widened(array, spec.dtype, self.dtype) if wide else array for spec, array in given]
 
     def reference(
         self,
@@ -205,7 +206,7 @@ def import_graph(
     inputs = arguments[len(weights) :]
     given = dict(zip(arguments, weights, strict=False)) | constants.lift(module)
     used = {argument: array for argument, array in given.items() if any(argument.uses)}
-    halves.convert_at_border(module, dialect, inputs)
+    half_precision.convert_at_border(module, dialect, inputs)
     named = tuple((_spec(f"weight{slot}", argument), array) for slot, (argument, array) in enumerate(used.items()))
     specs = tuple(map(_spec, names, inputs))
     _keep_arguments(module, [*used, *inputs])
@@ -216,7 +217,7 @@ def import_graph(
     module.operation.attributes[_DIALECT] = ir.StringAttr.get(dialect)
     if dialect == "torch":
         modules.main_function(module).attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
-    return Graph(modules.text(module), ops, named, specs, outputs, halves.narrowest(module))
+    return Graph(modules.text(module), ops, named, specs, outputs, half_precision.narrowest(module))
 
 
 def _spec(name: str, value: ir.Value) -> TensorSpec:

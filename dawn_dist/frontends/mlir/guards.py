@@ -5,8 +5,8 @@ PyTorch exported the model for those sizes alone, so at any other it may have ta
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, modules
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import create
 
 _BINDING, _SYMBOL = "torch.bind_symbolic_shape", "torch.symbolic_int"
 _OPERATORS = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from dawn_dist.frontends.installed import Owner, owner
+from dawn_dist.frontends.deps.installed import Owner, owner
 from dawn_dist.frontends.mlir import constants, types
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import Op, OpTable
 
 _CONTROL_FLOW = (

@@ -17,7 +17,7 @@ from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.mlir import entry, files, types
 from dawn_dist.frontends.mlir.graph import Graph, import_graph, with_others
 from dawn_dist.frontends.sources import UNFUSED, Input, Source
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import OWN_LOWERING, DType, Reference, TensorSpec
 from dawn_dist.runtime.tensors import Array

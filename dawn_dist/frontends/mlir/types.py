@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir.builder import type_of
+from dawn_dist.ir.mlir.builder import type_of
 from dawn_dist.plan.model import DType
 
 _TORCH = re.compile(r"!torch\.vtensor<\[([\d?,]*)\],(\w+)>")

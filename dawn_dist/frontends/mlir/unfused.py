@@ -12,12 +12,13 @@ from torch_mlir import ir
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.mlir import entry, halves, types
+from dawn_dist.frontends.mlir import entry, half_precision, types
 from dawn_dist.frontends.mlir.dimensions import settle
 from dawn_dist.frontends.mlir.graph import Graph
-from dawn_dist.ir import modules, steps
-from dawn_dist.ir.builder import create
-from dawn_dist.ir.reader import read_graph
+from dawn_dist.ir.linalg.reader import read_graph
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.passes import steps
 from dawn_dist.lowerings import dialects
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY, FAULTS, Fault
@@ -47,9 +48,9 @@ def answer(graph: Graph, inputs: Sequence[Array], *, wide: bool = False) -> list
             if all(kind.is_static for _, kind in graph.outputs):
                 return []
             raise
-        if wide and not halves.widen(module, graph.dtype):
+        if wide and not half_precision.widen(module, graph.dtype):
             return []
-        dtypes = [halves.wider(dtype, graph.dtype) if wide else dtype for dtype, _ in graph.outputs]
+        dtypes = [half_precision.wider(dtype, graph.dtype) if wide else dtype for dtype, _ in graph.outputs]
         outputs = [np.zeros(shape, dtype.long_name) for shape, dtype in zip(_fix_shapes(module), dtypes, strict=True)]
         try:
             code = _compile(module)

@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 
 from dawn_dist.frontends.onnx import expressions, graphs
 from dawn_dist.frontends.onnx.graphs import Value
-from dawn_dist.lowerings.onnx.sizes import NotStaticError, fixed
+from dawn_dist.lowerings.ops.sizes import NotStaticError, fixed
 
 Translate = Callable[[NodeProto, list[Any]], Sequence[Any]]
 

@@ -20,11 +20,11 @@ from onnx import GraphProto
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
 from dawn_dist.frontends.sources import Source
-from dawn_dist.lowerings.onnx import bounds
-from dawn_dist.lowerings.onnx.sizes import Condition
+from dawn_dist.lowerings.ops.sizes import Condition
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.symbolic import bounds
 
 _LARGEST = 1 << 48
 """No bound beyond this is looked for."""

@@ -15,7 +15,7 @@ import numpy as np
 from onnx import NodeProto
 
 from dawn_dist.frontends.onnx import constants
-from dawn_dist.lowerings.onnx import scalars, sizes
+from dawn_dist.lowerings.ops import scalars, sizes
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size

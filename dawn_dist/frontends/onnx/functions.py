@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
 from dawn_dist.frontends.onnx.graphs import Value
-from dawn_dist.lowerings.onnx import sizes
+from dawn_dist.lowerings.ops import sizes
 from dawn_dist.plan import limits, shapes
 from dawn_dist.plan.model import DType
 

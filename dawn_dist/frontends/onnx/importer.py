@@ -11,7 +11,7 @@ from dawn_dist.frontends.imported import Imported, Put, storing
 from dawn_dist.frontends.onnx import constants, dimensions, files, inputs, reference, translation, writing
 from dawn_dist.frontends.onnx.graphs import Operation, Value
 from dawn_dist.frontends.sources import Source
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 from dawn_dist.lowerings.onnx.dialect import OP_PREFIX
 from dawn_dist.plan.model import DType, Op, OpTable, Signature, TensorSpec
 

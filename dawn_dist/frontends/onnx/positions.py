@@ -1,7 +1,7 @@
 """Indices that count up to a dynamic size, as a model's positions do. A table that they index bounds that size."""
 
 from dawn_dist.frontends.onnx.graphs import Value
-from dawn_dist.lowerings.onnx import sizes
+from dawn_dist.lowerings.ops import sizes
 from dawn_dist.plan.shapes import Expr, Size
 
 _KEEPING_ALL = ("Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")

@@ -19,10 +19,11 @@ from dawn_dist.frontends.onnx import constants, containers, expressions, files, 
 from dawn_dist.frontends.onnx.dimensions import InputShapes
 from dawn_dist.frontends.onnx.graphs import MOST_INLINE, Graph, Operation, Origin, Value
 from dawn_dist.frontends.onnx.inputs import border_type
-from dawn_dist.ir import builder, calls
-from dawn_dist.lowerings.onnx import dialect, sizes, table, tensors
+from dawn_dist.ir.mlir import builder, calls
+from dawn_dist.lowerings.onnx import dialect, table
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of
-from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor
+from dawn_dist.lowerings.ops import sizes, tensors
+from dawn_dist.lowerings.ops.tensors import NotConstantError, Tensor
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Constraint, DType
 from dawn_dist.runtime.inputs import describe

@@ -7,11 +7,12 @@ from typing import Any
 from torch_mlir import ir
 
 from dawn_dist.frontends.onnx.graphs import Graph, Operation, Value
-from dawn_dist.ir import modules
-from dawn_dist.ir.attributes import DIMENSIONS, SHAPES, dimensions_attribute, layout_attributes, sizes_attribute
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.attributes import DIMENSIONS, SHAPES, dimensions_attribute, layout_attributes, sizes_attribute
+from dawn_dist.ir.mlir.builder import create
 from dawn_dist.lowerings import dialects
-from dawn_dist.lowerings.onnx import dialect, sizes
+from dawn_dist.lowerings.onnx import dialect
+from dawn_dist.lowerings.ops import sizes
 from dawn_dist.plan.model import Dimension
 
 

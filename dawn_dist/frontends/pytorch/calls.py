@@ -14,7 +14,7 @@ from torch.func import functional_call
 from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch import flex
+from dawn_dist.frontends.pytorch.rewrites import flex
 
 _NUMBERS = (
     (bool | torch.SymBool, torch.bool),

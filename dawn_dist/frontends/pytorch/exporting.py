@@ -15,8 +15,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.pytorch import attention, branches, values
+from dawn_dist.frontends.pytorch import attention, values
 from dawn_dist.frontends.pytorch.calls import Call, tensors_in
+from dawn_dist.frontends.pytorch.sizes import branches
 from dawn_dist.frontends.sources import Source
 
 Axes: TypeAlias = list[dict[int, Any]]

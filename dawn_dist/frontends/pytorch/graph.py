@@ -18,23 +18,12 @@ from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks, create_mlir_tensor_type
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch import (
-    borders,
-    caches,
-    control,
-    custom_ops,
-    guards,
-    measuring,
-    precision,
-    primitives,
-    refusals,
-    slices,
-    symbols,
-    widening,
-)
-from dawn_dist.frontends.pytorch.borders import Border
-from dawn_dist.ir import handwritten, modules
-from dawn_dist.ir.attributes import (
+from dawn_dist.frontends.pytorch import precision, primitives, refusals, signatures
+from dawn_dist.frontends.pytorch.rewrites import control, custom_ops, widening
+from dawn_dist.frontends.pytorch.signatures import Border
+from dawn_dist.frontends.pytorch.sizes import data_dependent, guards, kv_caches, slices, symbols
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.attributes import (
     CONSTRAINTS,
     DIMENSIONS,
     SHAPES,
@@ -42,6 +31,7 @@ from dawn_dist.ir.attributes import (
     layout_attributes,
     sizes_attribute,
 )
+from dawn_dist.ir.passes import handwritten
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
@@ -71,14 +61,14 @@ def import_graph(
 
     `names` gives dynamic dimensions their names, by the place of the input in the signature and the axis.
     """
-    graph, effects = program.graph, borders.effects_of(program)
-    weights, inputs = borders.keep_tensor_arguments(program, effects)
-    results = borders.keep_tensor_results(program, inputs, effects)
+    graph, effects = program.graph, signatures.effects_of(program)
+    weights, inputs = signatures.keep_tensor_arguments(program, effects)
+    results = signatures.keep_tensor_results(program, inputs, effects)
     dtype = precision.narrowest(graph)
-    results = borders.convert_at_border(graph, inputs, results, border)
-    borders.store_state_as_taken(weights, inputs, effects)
-    sizes = _Sizes(program, inputs, names or {}, caches.lengths(inputs, results))
-    asserted = measuring.mark(graph, sizes.found, sizes.convert)
+    results = signatures.convert_at_border(graph, inputs, results, border)
+    signatures.store_state_as_taken(weights, inputs, effects)
+    sizes = _Sizes(program, inputs, names or {}, kv_caches.lengths(inputs, results))
+    asserted = data_dependent.mark(graph, sizes.found, sizes.convert)
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
     every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]

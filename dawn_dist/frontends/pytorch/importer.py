@@ -15,13 +15,14 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.pytorch import paths, precision, reference
-from dawn_dist.frontends.pytorch.borders import Border, effects_of
+from dawn_dist.frontends.pytorch import precision, reference
 from dawn_dist.frontends.pytorch.calls import Call
-from dawn_dist.frontends.pytorch.decompositions import decompose
 from dawn_dist.frontends.pytorch.exporting import Exported, export_live, export_source
 from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
 from dawn_dist.frontends.pytorch.loading import Loaded
+from dawn_dist.frontends.pytorch.rewrites.decompositions import decompose
+from dawn_dist.frontends.pytorch.signatures import Border, effects_of
+from dawn_dist.frontends.pytorch.sizes import paths
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Signature, StoredTensor, Weights
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, modules
-from dawn_dist.ir.builder import Operand, Value, create, segments
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Value, create, segments
 
 
 def is_dynamic(kind: ir.Type) -> bool:

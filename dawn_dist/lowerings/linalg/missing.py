@@ -6,9 +6,10 @@ import re
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.ir import elements, modules
-from dawn_dist.ir.builder import create
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.passes.steps import Step
 
 _STAND_IN = "builtin.unrealized_conversion_cast"
 _MISSING = "dawn.missing"

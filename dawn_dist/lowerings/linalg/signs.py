@@ -2,8 +2,9 @@
 
 from torch_mlir import ir
 
-from dawn_dist.ir import modules, retyping
-from dawn_dist.ir.builder import create
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.passes import retyping
 
 _CAST = "builtin.unrealized_conversion_cast"
 

@@ -6,9 +6,9 @@ from torch_mlir import ir
 from torch_mlir.dialects import transform
 from torch_mlir.dialects.transform import interpreter
 
-from dawn_dist.ir import modules
-from dawn_dist.ir.builder import Value, create
-from dawn_dist.ir.steps import Step, function_passes, module_passes
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.ir.passes.steps import Step, function_passes, module_passes
 from dawn_dist.lowerings.linalg import generics, missing, signs, tensors
 
 _DECOMPOSITIONS: Mapping[str, tuple[str, Sequence[str | None]]] = {

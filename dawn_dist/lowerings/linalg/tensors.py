@@ -6,8 +6,8 @@ from functools import reduce
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Operand, Value, create, segments
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Value, create, segments
 from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.linalg.generics import marked, sizes_of, type_of, unmarked
 

@@ -8,8 +8,8 @@ import numpy as np
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import builder
-from dawn_dist.ir.attributes import SHAPE, SHAPES, read_sizes
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.attributes import SHAPE, SHAPES, read_sizes
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size

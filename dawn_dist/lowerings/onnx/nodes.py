@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from dawn_dist.errors import StageError, unknown
-from dawn_dist.lowerings.onnx.tensors import Tensor
+from dawn_dist.lowerings.ops.tensors import Tensor
 from dawn_dist.plan.model import DType
 
 T = TypeVar("T")

@@ -6,15 +6,16 @@ from functools import partial
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
-from dawn_dist.ir import calls, modules
-from dawn_dist.ir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
-from dawn_dist.ir.builder import Value, create
-from dawn_dist.ir.steps import Step, module_passes
+from dawn_dist.ir.mlir import calls, modules
+from dawn_dist.ir.mlir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
+from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.ir.passes.steps import Step, module_passes
 from dawn_dist.lowerings.linalg import generics
-from dawn_dist.lowerings.onnx import dialect, sizes, table
+from dawn_dist.lowerings.onnx import dialect, table
 from dawn_dist.lowerings.onnx.nodes import Node
-from dawn_dist.lowerings.onnx.repetition import holding
-from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor
+from dawn_dist.lowerings.ops import sizes
+from dawn_dist.lowerings.ops.loops import holding
+from dawn_dist.lowerings.ops.tensors import NotConstantError, Tensor
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension
 

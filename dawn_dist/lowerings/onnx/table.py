@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dawn_dist.lowerings.onnx.nodes import RULES, Node
 from dawn_dist.lowerings.onnx.rules import (  # noqa: F401
     arithmetic,
+    contractions,
     control,
     indexing,
     movement,
     normalisations,
-    products,
     quantisation,
     recurrent,
     reductions,
@@ -19,7 +19,7 @@ from dawn_dist.lowerings.onnx.rules import (  # noqa: F401
     signals,
     windows,
 )
-from dawn_dist.lowerings.onnx.tensors import Tensor
+from dawn_dist.lowerings.ops.tensors import Tensor
 
 MEASURING = ("Compress", "NonZero")
 """These take the attribute `dialect.MEASURES`."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import modules
-from dawn_dist.ir.builder import Value, create
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import Value, create
 from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.stablehlo import regions
 

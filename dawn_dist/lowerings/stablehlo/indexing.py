@@ -6,10 +6,11 @@ from functools import partial
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo
 
-from dawn_dist.ir import builder, retyping
-from dawn_dist.ir.builder import Operand, Value, select
-from dawn_dist.lowerings import algorithms
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Value, select
+from dawn_dist.ir.passes import retyping
 from dawn_dist.lowerings.linalg import generics, signs, tensors
+from dawn_dist.lowerings.ops import algorithms
 from dawn_dist.lowerings.stablehlo import regions
 from dawn_dist.lowerings.stablehlo.movement import clamped, last_starts
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic, position

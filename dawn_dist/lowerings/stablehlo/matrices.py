@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value
 from dawn_dist.lowerings.linalg import generics
-from dawn_dist.lowerings.torch import factoring
+from dawn_dist.lowerings.ops import factorisations
 
 
 def cholesky(op: ir.Operation) -> Sequence[ir.Value] | None:
     is_lower = "lower" in op.attributes and op.attributes["lower"].value
-    return [factoring.cholesky(op.operands[0], upper=not is_lower)] if _is_real(op) else None
+    return [factorisations.cholesky(op.operands[0], upper=not is_lower)] if _is_real(op) else None
 
 
 def triangular_solve(op: ir.Operation) -> Sequence[ir.Value] | None:
     left, lower, unit = (op.attributes[name].value for name in ("left_side", "lower", "unit_diagonal"))
     transposed = "NO_TRANSPOSE" not in str(op.attributes["transpose_a"])
     flags = {"left": left, "lower": lower, "unit": unit, "transposed": transposed}
-    return [factoring.solve_triangular(*op.operands, **flags)] if _is_real(op) else None
+    return [factorisations.solve_triangular(*op.operands, **flags)] if _is_real(op) else None
 
 
 def potrf(op: ir.Operation) -> Sequence[ir.Value]:
-    factor = factoring.cholesky(op.operands[0], upper=_option(op, "uplo") != "L")
+    factor = factorisations.cholesky(op.operands[0], upper=_option(op, "uplo") != "L")
     last = factor.type.shape[-1] - 1
 
     def failed(batch: list[Value]) -> Value:
@@ -36,12 +36,12 @@ def potrf(op: ir.Operation) -> Sequence[ir.Value]:
 def trsm(op: ir.Operation) -> Sequence[ir.Value] | None:
     side, uplo, diagonal, transpose = (_option(op, name) for name in ("side", "uplo", "diag", "trans_x"))
     flags = {"left": side == "L", "lower": uplo == "L", "unit": diagonal == "U", "transposed": transpose != "N"}
-    return [factoring.solve_triangular(*op.operands, **flags)] if len(op.operands) == 2 else None
+    return [factorisations.solve_triangular(*op.operands, **flags)] if len(op.operands) == 2 else None
 
 
 def getrf(op: ir.Operation) -> Sequence[ir.Value]:
     """With partial pivoting. The second result has the row, counted from 1, that each step swapped its own with."""
-    packed, pivots = factoring.lu(op.operands[0])
+    packed, pivots = factorisations.lu(op.operands[0])
 
     def from_one(index: list[Value]) -> Value:
         return generics.element(pivots, [*index[:-1], 0, index[-1]]).cast("trunci", "i32") + 1

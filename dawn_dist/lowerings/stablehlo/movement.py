@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Operand, Value
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.stablehlo.sizes import Sizes, position
 from dawn_dist.plan import shapes

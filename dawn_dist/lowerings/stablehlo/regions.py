@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import elements, modules
-from dawn_dist.ir.builder import Value
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import Value
 from dawn_dist.lowerings.linalg import generics, signs
 
 _VIEWS = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.convert")

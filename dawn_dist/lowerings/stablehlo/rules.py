@@ -10,12 +10,14 @@ from functools import partial
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import builder, elements, modules, retyping
-from dawn_dist.ir.builder import Value, create, select
-from dawn_dist.lowerings import algorithms
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Value, create, select
+from dawn_dist.ir.passes import retyping
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.linalg.missing import static_only
-from dawn_dist.lowerings.stablehlo import indexing, matrices, movement, products, regions, windows
+from dawn_dist.lowerings.ops import algorithms
+from dawn_dist.lowerings.stablehlo import contractions, indexing, matrices, movement, regions, windows
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic
 
 Rule = Callable[[ir.Operation], Sequence[ir.Value] | None]
@@ -218,9 +220,9 @@ RULES: Mapping[str, Rule] = {
     "bitcast_convert": _bitcast,
     "cholesky": matrices.cholesky,
     "convert": _convert,
-    "convolution": products.convolution,
+    "convolution": contractions.convolution,
     "custom_call": _custom_call,
-    "dot_general": products.dot_general,
+    "dot_general": contractions.dot_general,
     "dynamic_slice": indexing.dynamic_slice,
     "dynamic_update_slice": indexing.dynamic_update_slice,
     "get_dimension_size": movement.dimension_size,
@@ -251,7 +253,7 @@ DYNAMIC_RULES: Mapping[str, Rule] = {
 """These go before `RULES` where an op has a dynamic type."""
 SIZED_BY_OPERANDS: Mapping[str, Rule] = {
     "dynamic_broadcast_in_dim": movement.broadcast,
-    "dynamic_conv": products.convolution,
+    "dynamic_conv": contractions.convolution,
     "dynamic_gather": movement.gather,
     "dynamic_iota": movement.iota,
     "dynamic_pad": movement.pad,

@@ -12,14 +12,15 @@ import numpy as np
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import builder, indexing, modules
-from dawn_dist.ir.builder import Operand, Value
-from dawn_dist.ir.elements import INTEGER_PREDICATES
+from dawn_dist.ir.graph.elements import INTEGER_PREDICATES
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.lowerings.linalg import generics, signs
 from dawn_dist.lowerings.linalg.missing import name_of, static_only
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import indexing
 
 _FOLLOWED = ("index", "i64", "i32", "i1")
 """Sizes are taken not to wrap around, which only holds for wide integers."""

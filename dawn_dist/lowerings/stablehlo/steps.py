@@ -1,6 +1,6 @@
 """The steps from StableHLO to Linalg on tensors."""
 
-from dawn_dist.ir.steps import Step, function_passes, module_passes
+from dawn_dist.ir.passes.steps import Step, function_passes, module_passes
 from dawn_dist.lowerings.linalg import generics, signs
 from dawn_dist.lowerings.linalg.missing import persisting
 from dawn_dist.lowerings.linalg.steps import FINISHING

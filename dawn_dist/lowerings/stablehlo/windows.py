@@ -9,12 +9,14 @@ from functools import partial
 import numpy as np
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, elements, modules, retyping
-from dawn_dist.ir.attributes import REDUCER
-from dawn_dist.ir.builder import Operand, Value, select
-from dawn_dist.lowerings import algorithms
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.attributes import REDUCER
+from dawn_dist.ir.mlir.builder import Operand, Value, select
+from dawn_dist.ir.passes import retyping
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.linalg.missing import static_only
+from dawn_dist.lowerings.ops import algorithms
 from dawn_dist.lowerings.stablehlo import movement, regions
 from dawn_dist.lowerings.stablehlo.sizes import Sizes
 from dawn_dist.plan import shapes

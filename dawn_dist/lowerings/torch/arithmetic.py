@@ -8,9 +8,10 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from dawn_dist.ir import builder, elements
-from dawn_dist.ir.builder import Value, apply, compare, select
-from dawn_dist.ir.elements import HALVES, is_float
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.elements import HALVES, is_float
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, apply, compare, select
 
 KINDS = ("i1", "ui8", "si8", "si16", "si32", "si64", "f16", "bf16", "f32", "f64")
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, modules
-from dawn_dist.ir.builder import Operand, Value, create
-from dawn_dist.ir.elements import HALVES, is_float
+from dawn_dist.ir.graph.elements import HALVES, is_float
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Value, create
 from dawn_dist.lowerings.linalg import generics, tensors
 from dawn_dist.lowerings.torch import arithmetic
 from dawn_dist.lowerings.torch.arithmetic import FUNCTIONS, KINDS, PREDICATES

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, calls
-from dawn_dist.ir.builder import Operand, Value, select
-from dawn_dist.ir.calls import BLOCK, Block, Declarations, Masking
+from dawn_dist.ir.mlir import builder, calls
+from dawn_dist.ir.mlir.builder import Operand, Value, select
+from dawn_dist.ir.mlir.calls import BLOCK, Block, Declarations, Masking
 from dawn_dist.lowerings.linalg import generics, tensors
 
 _MASKING = Masking((float("-inf"),))

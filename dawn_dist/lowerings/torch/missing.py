@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from dawn_dist.errors import UnsupportedError
-from dawn_dist.ir import calls, modules
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.mlir import calls, modules
+from dawn_dist.ir.passes.steps import Step
 
 _KIND, _NAME = "missing", "dawn.op"
 _UPSTREAM = ("aten.", "prims.", "onnx.")

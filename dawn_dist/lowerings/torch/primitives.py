@@ -8,12 +8,12 @@ from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, calls, modules
-from dawn_dist.ir.builder import Value, select
-from dawn_dist.ir.elements import is_float
-from dawn_dist.lowerings import algorithms, measuring
+from dawn_dist.ir.graph.elements import is_float
+from dawn_dist.ir.mlir import builder, calls, modules
+from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.linalg import generics, tensors
-from dawn_dist.lowerings.torch import arithmetic, factoring, flex
+from dawn_dist.lowerings.ops import algorithms, data_dependent, factorisations
+from dawn_dist.lowerings.torch import arithmetic, flex
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
 
@@ -135,12 +135,12 @@ def _scatter(target: ir.Value, updates: ir.Value, indices: list[ir.Value], axes:
 
 def _measure(declarations: calls.Declarations, count: ir.Value, dimension: str, size: str) -> ir.Value:
     scalar = generics.boxed(generics.element(count, [0] * count.type.rank).raw)
-    return measuring.measure(declarations, scalar, dimension, size).cast("index_cast", "i64").raw
+    return data_dependent.measure(declarations, scalar, dimension, size).cast("index_cast", "i64").raw
 
 
 def _true_places(mask: ir.Value, count: ir.Value | int) -> ir.Value:
     size = builder.constant(count) if isinstance(count, int) else Value.of(count).cast("index_cast", "index")
-    return measuring.true_places(mask, size)
+    return data_dependent.true_places(mask, size)
 
 
 _OPS = {
@@ -182,13 +182,13 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "argsort": _argsort,
     "scatter": _scatter,
     "true_places": _true_places,
-    "lu": factoring.lu,
-    "swap_rows": factoring.swap_rows,
-    "cholesky": factoring.cholesky,
-    "solve_lower": factoring.solve_triangular,
-    "qr": factoring.qr,
-    "reflect": factoring.reflect,
-    "orthogonalize": factoring.orthogonalize,
+    "lu": factorisations.lu,
+    "swap_rows": factorisations.swap_rows,
+    "cholesky": factorisations.cholesky,
+    "solve_lower": factorisations.solve_triangular,
+    "qr": factorisations.qr,
+    "reflect": factorisations.reflect,
+    "orthogonalize": factorisations.orthogonalize,
 }
 _CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
 """Those that stay calls."""

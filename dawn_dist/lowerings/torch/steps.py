@@ -6,12 +6,13 @@ from functools import partial, reduce
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import builder, calls, handwritten, modules
-from dawn_dist.ir.attributes import SHAPE, SHAPES
-from dawn_dist.ir.builder import Value, create
-from dawn_dist.ir.elements import FLOAT_PREDICATES
-from dawn_dist.ir.reader import SHAPE_CHECK, read_graph
-from dawn_dist.ir.steps import Step, function_passes, module_passes
+from dawn_dist.ir.graph.elements import FLOAT_PREDICATES
+from dawn_dist.ir.linalg.reader import SHAPE_CHECK, read_graph
+from dawn_dist.ir.mlir import builder, calls, modules
+from dawn_dist.ir.mlir.attributes import SHAPE, SHAPES
+from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.ir.passes import handwritten
+from dawn_dist.ir.passes.steps import Step, function_passes, module_passes
 from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.torch import arithmetic, elementwise, primitives
 from dawn_dist.lowerings.torch.missing import persisting, refuse, set_aside

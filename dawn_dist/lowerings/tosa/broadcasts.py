@@ -2,8 +2,8 @@
 
 from torch_mlir import ir
 
-from dawn_dist.ir import modules
-from dawn_dist.ir.builder import Operand, Value, create
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.builder import Operand, Value, create
 from dawn_dist.lowerings.linalg import tensors
 
 

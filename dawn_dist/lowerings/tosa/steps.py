@@ -1,6 +1,6 @@
 """The steps from TOSA to Linalg on tensors."""
 
-from dawn_dist.ir.steps import Step, function_passes
+from dawn_dist.ir.passes.steps import Step, function_passes
 from dawn_dist.lowerings.linalg import steps as linalg
 from dawn_dist.lowerings.linalg.missing import persisting
 from dawn_dist.lowerings.tosa import broadcasts

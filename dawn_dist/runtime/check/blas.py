@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from dawn_dist.plan.model import DType
-from dawn_dist.runtime.check.products import Product
+from dawn_dist.runtime.check.matmuls import Product
 from dawn_dist.runtime.errors import DriverError
 from dawn_dist.runtime.gpu import hip_library, vendors
 from dawn_dist.runtime.gpu.hardware import Hardware

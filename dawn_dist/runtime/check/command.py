@@ -9,8 +9,8 @@ from dawn_dist.plan import codec
 from dawn_dist.plan.verdict import Status
 from dawn_dist.runtime import archive, comparison, host
 from dawn_dist.runtime.check import thin
+from dawn_dist.runtime.check.benchmark import Timed
 from dawn_dist.runtime.check.examination import Report, examine
-from dawn_dist.runtime.check.race import Timed
 from dawn_dist.runtime.errors import LoadError
 
 

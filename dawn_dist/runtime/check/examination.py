@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dawn_dist.plan.verdict import Latency, Status
 from dawn_dist.runtime import archive, comparison, host, inputs, timing
 from dawn_dist.runtime.check import blas, thin
-from dawn_dist.runtime.check.race import Timed, race
+from dawn_dist.runtime.check.benchmark import Timed, race
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import vendors
 from dawn_dist.runtime.program import Program

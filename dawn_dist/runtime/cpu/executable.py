@@ -19,7 +19,7 @@ from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.shapes import Size
-from dawn_dist.runtime import caches
+from dawn_dist.runtime import kv_caches
 from dawn_dist.runtime.conditions import Conditions
 from dawn_dist.runtime.cpu.code import Code
 from dawn_dist.runtime.cpu.constants import Constants
@@ -200,7 +200,7 @@ class CpuExecutable:
                 given = inputs[append.input]
                 if old := cache_of(given, append.axis):
                     kept[append.input] = append.launch
-                new = caches.extended(old, form, append.axis, recycler.lend, memmove, was_empty=not given.size)
+                new = kv_caches.extended(old, form, append.axis, recycler.lend, memmove, was_empty=not given.size)
                 outputs[slot], workspace.bases[buffer] = array_of(new), new.room.address
         return kept
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dawn_dist.runtime import capacity
-from dawn_dist.runtime.caches import Cache
 from dawn_dist.runtime.errors import OutOfMemoryError
+from dawn_dist.runtime.kv_caches import Cache
 from dawn_dist.runtime.layout import round_up
 from dawn_dist.runtime.tensors import Array
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from dawn_dist.plan.model import TensorSpec
-from dawn_dist.runtime import caches
-from dawn_dist.runtime.caches import Cache
+from dawn_dist.runtime import kv_caches
 from dawn_dist.runtime.errors import InputShapeError, InputTypeError
 from dawn_dist.runtime.gpu import dlpack
 from dawn_dist.runtime.gpu.driver import Driver
 from dawn_dist.runtime.gpu.hardware import Hardware
 from dawn_dist.runtime.gpu.resources import Resources
 from dawn_dist.runtime.inputs import Input, dense
+from dawn_dist.runtime.kv_caches import Cache
 from dawn_dist.runtime.layout import Form
 from dawn_dist.runtime.tensors import Array
 
@@ -99,7 +99,7 @@ class DeviceArray:
         if array.size:
             driver.download(array, self._block.address)
             driver.synchronize()
-        return caches.arranged(array, self.shape, self._cache.axis) if self._cache else array
+        return kv_caches.arranged(array, self.shape, self._cache.axis) if self._cache else array
 
 
 class Lender:
@@ -118,7 +118,7 @@ class Lender:
 
     def extend(self, old: Cache[Loan] | None, form: Form, axis: int, *, was_empty: bool) -> tuple[DeviceArray, int]:
         """An array for launches to write into, and its address."""
-        new = caches.extended(old, form, axis, self._lend, self._resources.driver.copy, was_empty=was_empty)
+        new = kv_caches.extended(old, form, axis, self._lend, self._resources.driver.copy, was_empty=was_empty)
         return DeviceArray(self._resources, self._hardware, new, form), new.room.address
 
     def _lend(self, nbytes: int) -> Loan:

@@ -12,7 +12,7 @@ import numpy as np
 from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import Digest, TensorSpec
 from dawn_dist.plan.program import Linked
-from dawn_dist.runtime import caches, capacity, layout
+from dawn_dist.runtime import capacity, kv_caches, layout
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import arrays, constants, dlpack
 from dawn_dist.runtime.gpu.arrays import Lender
@@ -183,7 +183,7 @@ class GpuExecutable:
         output = np.empty(form.shape, form.dtype)
         if form.nbytes:
             self._resources.driver.download(output, address)
-        return caches.arranged(output, form.shape, self._appends[slot].axis) if slot in self._appends else output
+        return kv_caches.arranged(output, form.shape, self._appends[slot].axis) if slot in self._appends else output
 
     def _graph(self, call: _Layout, repeats: int = 1) -> object:
         nodes = partial(call.launches.nodes, self._functions, self._workspace.addresses, repeats)

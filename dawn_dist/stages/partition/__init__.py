@@ -2,15 +2,16 @@
 
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.ir import modules, tensors
-from dawn_dist.ir.reader import read_graph
-from dawn_dist.ir.tensors import Computed, Count, Graph
+from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.tensors import Computed, Count, Graph
+from dawn_dist.ir.linalg.reader import read_graph
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import codec, measured, shapes
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Signature, TensorSpec
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.stages.partition import blocks, caches, fusion
+from dawn_dist.stages.partition import blocks, fusion, kv_caches
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.lowering import Lowering
 from dawn_dist.stages.partition.shifting import Shift
@@ -31,7 +32,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         order = blocks.with_tables(graph.tensors)
         chosen = fusion.choose([*order, *outputs], {*outputs, *graph.checks, *counts}, weights)
         live = [tensor for tensor in (*order, *outputs) if tensor in chosen.live]
-        found = {} if counts else caches.find(live, graph.arguments[len(weights) :], outputs)
+        found = {} if counts else kv_caches.find(live, graph.arguments[len(weights) :], outputs)
         activity.begin("make-kernels")
         lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target), found)
         lowering.lower(order, outputs)

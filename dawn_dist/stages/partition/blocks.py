@@ -9,14 +9,16 @@ scans its operands, and skips no block of a head that has such a number.
 import math
 from collections.abc import Iterator, Sequence
 
-from dawn_dist.ir import attention as definition
-from dawn_dist.ir import attention_calls, indexing, scalars, tensors
-from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.scalars import Apply, Load, Number, Reduce, Scalar, Score, Tensor
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention, Computed
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.expressions import Apply, Load, Number, Reduce, Scalar, Score, Tensor
+from dawn_dist.ir.graph.tensors import COLUMN, ROW, Attention, Computed
+from dawn_dist.ir.linalg import attention_calls
+from dawn_dist.ir.mlir.calls import BLOCK, Block
+from dawn_dist.ir.passes import attention as definition
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.stages.partition import fusion
+from dawn_dist.symbolic import indexing
 
 _HIDING, _SEEN = -1e30, -1e29
 """Many models hide a score by adding the lowest float. That leaves it no weight only beside a score that is seen."""
@@ -37,7 +39,13 @@ def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
             _fuse_masks(tensor)
         if isinstance(tensor, Attention) and _may_skip(tensor):
             masks = [_seen_through(mask, tensor) for mask in tensor.masks]
-            key = tensor.shape[:-2], tensor.scores, tensor.causal, tensor.masking.fills, *map(scalars.structure, masks)
+            key = (
+                tensor.shape[:-2],
+                tensor.scores,
+                tensor.causal,
+                tensor.masking.fills,
+                *map(expressions.structure, masks),
+            )
             table = _Table(tensor, masks)
             if key not in tables:
                 tables[key] = table.of_masks()
@@ -55,7 +63,7 @@ def _fuse_masks(attention: Attention) -> None:
     if not any(mask.symbols >= {ROW, COLUMN} for mask in attention.masks):
         return
     masks = tuple(attention_calls.fused(mask, attention) for mask in attention.masks if isinstance(mask, Load))
-    nodes = [node for mask in masks for node in scalars.walk(mask)]
+    nodes = [node for mask in masks for node in expressions.walk(mask)]
     is_small = all(not (node.operands or node.symbols >= {ROW, COLUMN}) for node in nodes if isinstance(node, Load))
     if is_small and len(nodes) <= _MOST_FUSED and not any(map(fusion.is_costly, masks)):
         attention.masks, attention.modifier = masks, Score(attention.computed_in)
@@ -103,7 +111,7 @@ class _Table:
                 inner[within] = shapes.minimum(extent, BLOCK)
                 binding[loop] = shapes.minimum(symbol(loop) * BLOCK, extent - inner[within]) + symbol(within)
         loops = attention.extents(*attention.grid)
-        state = scalars.Rewriter(loops | inner).rewrite(state, binding)
+        state = expressions.Rewriter(loops | inner).rewrite(state, binding)
         return self._stored(Reduce("i8", "arith.ori", inner, Number("i8", 0), state) if inner else state, loops)
 
     def for_operands(self, table: Load) -> Load:
@@ -126,7 +134,7 @@ class _Table:
         batch, (rows, columns) = tensors.axes(attention.shape[:-2]), attention.matrices[operand]
         inner = {down: shapes.maximum(rows * self.skips, shapes.minimum(rows, 1)), across: columns}
         binding = {ROW: symbol(down), COLUMN: symbol(across)}
-        term = scalars.Rewriter(batch | inner).rewrite(attention.operands[operand], binding)
+        term = expressions.Rewriter(batch | inner).rewrite(attention.operands[operand], binding)
         term = Apply(self.element, "math.absf", (definition.converted(term, self.element),))
         total = Reduce(self.element, "arith.addf", inner, Number(self.element, 0.0), term)
         return self._tensor(total, batch, stored=False)
@@ -147,7 +155,7 @@ class _Table:
         if self.attention.causal:
             bias = definition.causal(bias, symbol(ROW), symbol(COLUMN))
         keys, loops = {_ACROSS: self.attention.keys}, self.attention.extents(*self.attention.scores)
-        term = scalars.Rewriter(loops | keys).rewrite(bias, {COLUMN: symbol(_ACROSS)})
+        term = expressions.Rewriter(loops | keys).rewrite(bias, {COLUMN: symbol(_ACROSS)})
         highest = Reduce(self.element, "arith.maxnumf", keys, Number(self.element, -math.inf), term)
         return self._stored(self._compare("ogt", highest, _SEEN), loops)
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dawn_dist.ir import elements, indexing
-from dawn_dist.ir.tensors import Memory
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.tensors import Memory
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.launches import Argument, Buffer, Launch, Space
 from dawn_dist.plan.model import Signature
 from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
 
 
 class Buffers:

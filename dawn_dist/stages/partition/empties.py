@@ -9,11 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from dawn_dist.ir import indexing, scalars
-from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.scalars import Reduce
+from dawn_dist.ir.graph import expressions
+from dawn_dist.ir.graph.expressions import Reduce
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
 
 
 def at_risk(extents: Iterable[Size]) -> tuple[Size, ...]:
@@ -34,7 +35,7 @@ def terms(nest: Nest) -> tuple[Size, ...]:
 
 
 def without_terms(nest: Nest) -> Nest:
-    rewriter = scalars.Rewriter(nest.extents, lambda node: node.start if isinstance(node, Reduce) else node)
+    rewriter = expressions.Rewriter(nest.extents, lambda node: node.start if isinstance(node, Reduce) else node)
     return replace(nest, value=rewriter.rewrite(nest.value, {}))
 
 

@@ -13,11 +13,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from dawn_dist.ir import indexing, scalars, tensors
-from dawn_dist.ir.scalars import Apply, Load, Reduce, Scalar, Tensor
-from dawn_dist.ir.tensors import Assembled, Attention, Computed, Memory, Opaque, Padded
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.expressions import Apply, Load, Reduce, Scalar, Tensor
+from dawn_dist.ir.graph.tensors import Assembled, Attention, Computed, Memory, Opaque, Padded
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
 
 _MOST_RECOMPUTED = 3
 """A layer norm reads its input three times: for the mean, the variance and the result."""
@@ -101,11 +102,11 @@ def is_static(tensor: Tensor) -> bool:
 
 
 def _is_contraction(tensor: Tensor) -> bool:
-    return isinstance(tensor, Computed) and any(node.factors for node in scalars.reductions(tensor.value))
+    return isinstance(tensor, Computed) and any(node.factors for node in expressions.reductions(tensor.value))
 
 
 def is_costly(value: Scalar) -> bool:
-    return any(isinstance(n, Apply) and (n.op.startswith("math.") or "div" in n.op) for n in scalars.walk(value))
+    return any(isinstance(n, Apply) and (n.op.startswith("math.") or "div" in n.op) for n in expressions.walk(value))
 
 
 class _Chooser:

@@ -5,15 +5,17 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from dawn_dist.ir import elements, indexing, scalars, tensors, writer
-from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.reader import dimension_name
-from dawn_dist.ir.scalars import Load, Number, Scalar, Tensor
-from dawn_dist.ir.tensors import Attention, Memory, Opaque, Padded
+from dawn_dist.ir.graph import elements, expressions, tensors
+from dawn_dist.ir.graph.expressions import Load, Number, Scalar, Tensor
+from dawn_dist.ir.graph.tensors import Attention, Memory, Opaque, Padded
+from dawn_dist.ir.linalg import writer
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.linalg.reader import dimension_name
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Argument, Kernel, KernelClass, Launch
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.stages.partition import empties
+from dawn_dist.symbolic import indexing
 
 
 class Kernels:
@@ -32,9 +34,9 @@ class Kernels:
         border = binder.border([written])
         canonical = Nest(loops, value, indexing.dot(map(symbol, loops), border.writes[0].strides))
         kernel = self._kernel(
-            (scalars.structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border)
+            (expressions.structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border)
         )
-        origins = [node.origins for node in scalars.walk(value)]
+        origins = [node.origins for node in expressions.walk(value)]
         # The result's position also stands for the store, and so for the op that wanted it stored.
         origins[-1] = tuple(dict.fromkeys(origins[-1] + output.origins))
         return binder.launch(kernel, [written], origins)
@@ -51,12 +53,12 @@ class Kernels:
         if has_blocks:
             binder.read(operands[-1])
         border, flags = binder.border([output]), (attention.scale, attention.causal, attention.masking)
-        structure = (flags, border, has_blocks, *(scalars.structure(nest.value) for nest in bound))
+        structure = (flags, border, has_blocks, *(expressions.structure(nest.value) for nest in bound))
         kernel = self._kernel(
             structure, KernelClass.ATTENTION, lambda: writer.write_attention(*flags, border, bound, has_blocks)
         )
         origins = attention.origins + tuple(origin for operand in operands for origin in operand.origins)
-        inner = [node.origins or attention.origins for nest in bound for node in scalars.walk(nest.value)]
+        inner = [node.origins or attention.origins for nest in bound for node in expressions.walk(nest.value)]
         return binder.launch(kernel, [output], [tuple(dict.fromkeys(origins)), *inner])
 
     def launch_opaque(self, opaque: Opaque, operands: Sequence[Memory], outputs: Sequence[Memory]) -> Launch:
@@ -127,7 +129,7 @@ class _Binder:
         return {loop: self.rename(extent) for loop, extent in nest.loops.items()}
 
     def value(self, nest: Nest) -> Scalar:
-        return scalars.Rewriter(nest.extents, lambda node: self._bind(node, nest.extents)).rewrite(nest.value, {})
+        return expressions.Rewriter(nest.extents, lambda node: self._bind(node, nest.extents)).rewrite(nest.value, {})
 
     def _bind(self, node: Scalar, extents: indexing.Extents) -> Scalar:
         if isinstance(node, Load):

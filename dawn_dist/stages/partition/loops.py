@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import count
 
-from dawn_dist.ir import indexing
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.symbolic import indexing
 
 
 class Loops:

@@ -3,19 +3,21 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from dawn_dist.ir import halves, indexing, nests, scalars, tensors
-from dawn_dist.ir.nests import Depthwise, Nest
-from dawn_dist.ir.scalars import Load, Number, Reduce, Scalar, Tensor
-from dawn_dist.ir.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded
+from dawn_dist.ir.graph import expressions, half_precision, tensors
+from dawn_dist.ir.graph.expressions import Load, Number, Reduce, Scalar, Tensor
+from dawn_dist.ir.graph.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded
+from dawn_dist.ir.linalg import nests
+from dawn_dist.ir.linalg.nests import Depthwise, Nest
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Append, Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
-from dawn_dist.stages.partition import empties, forms
+from dawn_dist.stages.partition import canonicalise, empties
 from dawn_dist.stages.partition.buffers import Buffers
-from dawn_dist.stages.partition.caches import Found
 from dawn_dist.stages.partition.fusion import Fusion, is_static
+from dawn_dist.stages.partition.kv_caches import Found
 from dawn_dist.stages.partition.launches import Kernels, is_flat, strided_view, whole_view
 from dawn_dist.stages.partition.loops import Loops, step
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.backend import Backend
 
 _SHORTEST_RUN = 8
@@ -63,7 +65,7 @@ class Lowering:
             if view := self._view(value, tensor.shape):
                 return view
             nest, index = self._prepared(tensor.shape, value)
-            return self._compute(nest, index, self._allocate(tensor, forms.layout(nest, index)))
+            return self._compute(nest, index, self._allocate(tensor, canonicalise.layout(nest, index)))
         if isinstance(tensor, Assembled):
             return self._assemble(tensor)
         if isinstance(tensor, Attention):
@@ -93,7 +95,7 @@ class Lowering:
     def _zero_without_keys(self, attention: Attention, output: Memory) -> Memory:
         if keys := empties.at_risk([attention.keys]):
             address = indexing.dot(tensors.identity(output.shape), output.strides)
-            zeros = forms.merged(Nest(tensors.axes(output.shape), Number(output.element, 0.0), address))
+            zeros = canonicalise.merged(Nest(tensors.axes(output.shape), Number(output.element, 0.0), address))
             self._add(self.kernels.launch_nest(zeros, output, [empties.none_left(keys)]), output)
         return output
 
@@ -102,7 +104,7 @@ class Lowering:
         values = [self._inlined(piece.tensor.value, tensors.axes(piece.tensor.shape)) for piece in pieces]
         prepared = [self._prepared(piece.tensor.shape, value) for piece, value in zip(pieces, values, strict=True)]
         largest = max(range(len(pieces)), key=lambda number: indexing.estimate(pieces[number].tensor.count))
-        order = forms.layout(*prepared[largest])
+        order = canonicalise.layout(*prepared[largest])
         if cache := self._caches.get(tensor):
             order = sorted(range(len(tensor.shape)), key=lambda axis: axis != cache.axis)
             # The first piece is the input, so the next launch is its copy.
@@ -144,9 +146,9 @@ class Lowering:
             for load, matrix, address in zip(loads, matrices, loops.expressions[1:], strict=True)
         ]
         scores = dict(zip((ROW, COLUMN), attention.scores, strict=True))
-        values = (halves.computed_in_single(self._inlined(value, batch | scores)) for value in fused)
+        values = (half_precision.computed_in_single(self._inlined(value, batch | scores)) for value in fused)
         each = loops.group(0) | scores
-        adjusted = [Nest(each, scalars.Rewriter(each).rewrite(value, loops.binding), 0) for value in values]
+        adjusted = [Nest(each, expressions.Rewriter(each).rewrite(value, loops.binding), 0) for value in values]
         result = whole_view(
             output, loops.expressions[0], loops.group(0) | dict(zip((ROW, COLUMN), attention.shape[-2:], strict=True))
         )
@@ -187,10 +189,10 @@ class Lowering:
 
     def _prepared(self, shape: Sequence[Size], value: Scalar) -> tuple[Nest, list[Size]]:
         """A nest that computes `value`, with no output yet, and the index of the element that it computes."""
-        nest, binding = forms.split(Nest(tensors.axes(shape), halves.computed_in_single(value), 0))
-        match scalars.reductions(nest.value):
+        nest, binding = canonicalise.split(Nest(tensors.axes(shape), half_precision.computed_in_single(value), 0))
+        match expressions.reductions(nest.value):
             case [Reduce(factors=(first, second)) as total]:
-                nest = forms.with_factors(nest, *self._operands(nest, total, first, second))
+                nest = canonicalise.with_factors(nest, *self._operands(nest, total, first, second))
         return nest, [shapes.substitute(position, binding) for position in tensors.identity(shape)]
 
     def _operands(self, nest: Nest, total: Reduce, first: Load, second: Load) -> tuple[Load, Load]:
@@ -198,9 +200,13 @@ class Lowering:
 
         def merit(pair: tuple[Load, Load]) -> tuple[bool, bool, bool]:
             innermost = list(nest.loops)[-1:] == list(nests.own_loops(pair[1], pair[0], nest.loops)[-1:])
-            return forms.is_wide(nest, *pair), self.buffers.is_constant(tensors.memory_of(pair[1].tensor)), innermost
+            return (
+                canonicalise.is_wide(nest, *pair),
+                self.buffers.is_constant(tensors.memory_of(pair[1].tensor)),
+                innermost,
+            )
 
-        if (convolution := nest.depthwise) and not forms.is_wide(nest, convolution.image, convolution.weight):
+        if (convolution := nest.depthwise) and not canonicalise.is_wide(nest, convolution.image, convolution.weight):
             return convolution.image, self._like_image(convolution, nest)
         left, right = max((first, second), (second, first), key=merit)
         if not nests.own_loops(right, left, nest.loops):
@@ -245,10 +251,10 @@ class Lowering:
     def _compute(self, nest: Nest, index: Sequence[Size], output: Memory) -> Memory:
         nest = replace(nest, address=output.offset + indexing.dot(index, output.strides))
         if terms := empties.terms(nest):
-            stand_in = forms.merged(empties.without_terms(nest))
+            stand_in = canonicalise.merged(empties.without_terms(nest))
             self._add(self.kernels.launch_nest(stand_in, output, [empties.none_left(terms)]), output)
         packs = self._packs(nest)
-        nest = forms.merged(nest, packs)
+        nest = canonicalise.merged(nest, packs)
         if packs:
             nest = self._packed(nest)
         self._add(self.kernels.launch_nest(nest, output, terms), output)
@@ -256,7 +262,7 @@ class Lowering:
 
     def _packs(self, nest: Nest) -> bool:
         """Packing pays for a weight, and for any operand that is used by more than one row."""
-        if (product := nest.contraction) is None or not forms.is_wide(nest, product.left, product.right):
+        if (product := nest.contraction) is None or not canonicalise.is_wide(nest, product.left, product.right):
             return False
         is_weight = self.buffers.is_constant(tensors.memory_of(product.right.tensor))
         return is_weight or not product.right.symbols >= nest.loops.keys()
@@ -275,12 +281,12 @@ class Lowering:
         loops = {**others, "%panel": shapes.ceildiv(columns, width), **product.sum.loops, "%lane": width}
         # A last panel that is not full repeats the last column.
         source = shapes.minimum(symbol("%panel") * width + symbol("%lane"), columns - 1)
-        element = scalars.Rewriter(loops).rewrite(product.right, {column: source})
+        element = expressions.Rewriter(loops).rewrite(product.right, {column: source})
         assert isinstance(element, Load)
         panels = self._copy(element, loops)
         place = {"%panel": symbol(column) // width, "%lane": symbol(column) % width}
         index = [place.get(loop, symbol(loop)) for loop in loops]
-        return forms.with_factors(nest, product.left, panels.at(index, product.right.origins))
+        return canonicalise.with_factors(nest, product.left, panels.at(index, product.right.origins))
 
     def _dense(self, load: Load, extents: indexing.Extents) -> Load:
         """The same elements, from a row-major copy with an axis for each loop that they depend on."""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from torch_mlir import ir
 
-from dawn_dist.ir import modules
-from dawn_dist.ir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, read_sizes, sizes_attribute
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, read_sizes, sizes_attribute
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Dimension, Signature

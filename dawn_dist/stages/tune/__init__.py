@@ -11,8 +11,8 @@ from dawn_dist.plan.program import LinkedKernel
 from dawn_dist.plan.tuning import CANDIDATE, DROPPED, Trial, Tuning, checking
 from dawn_dist.runtime import host
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.stages.tune import contest
-from dawn_dist.stages.tune.rig import Rig
+from dawn_dist.stages.tune import selection
+from dawn_dist.stages.tune.harness import Rig
 from dawn_dist.stages.verify import host_kernels
 
 
@@ -43,8 +43,8 @@ def run(request: Request, blobs: Blobs) -> Parts:
             else:
                 sound[tile] = candidate
         activity.begin("time")
-        kernels = sound | dict.fromkeys((contest.DEFAULT, contest.TWIN), default)
-        found = contest.hold(
+        kernels = sound | dict.fromkeys((selection.DEFAULT, selection.TWIN), default)
+        found = selection.hold(
             list(sound), lambda names: rig.turns({n: kernels[n] for n in names}, weights, int(options["footprint"]))
         )
     trials = (*found.trials, *(Trial(tile, dropped=cause) for tile, cause in sorted(dropped.items())))

@@ -8,11 +8,14 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from dawn_dist.ir import attention, indexing, modules, nests, scalars, steps, tensors, writer
-from dawn_dist.ir.borders import read_border
-from dawn_dist.ir.nests import AttentionNest, Nest
-from dawn_dist.ir.reader import dimension_name
-from dawn_dist.ir.tensors import Memory
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.tensors import Memory
+from dawn_dist.ir.linalg import nests, writer
+from dawn_dist.ir.linalg.nests import AttentionNest, Nest
+from dawn_dist.ir.linalg.reader import dimension_name
+from dawn_dist.ir.linalg.signatures import read_border
+from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes import attention, steps
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY, KernelReport
 from dawn_dist.plan.model import DType
@@ -21,6 +24,7 @@ from dawn_dist.runtime import host
 from dawn_dist.runtime.cpu.code import Code
 from dawn_dist.runtime.cpu.memory import Block
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.cpu import chips
 from dawn_dist.targets.cpu.backend import CpuBackend
 
@@ -50,7 +54,7 @@ class HostKernel:
         extents = self.nest.extents
         return sum(
             math.prod(evaluate([size for loop, size in extents.items() if loop in {*node.symbols, *node.loops}], dims))
-            for node in scalars.reductions(self.nest.value)
+            for node in expressions.reductions(self.nest.value)
         )
 
     def window(self, box: Sequence[slice]) -> str:
@@ -61,7 +65,7 @@ class HostKernel:
         binding = tensors.by_axis(index[axis] + span.start for axis, span in enumerate(box))
         written = Memory(shape, self.border.writes[0].element, len(self.border.reads), indexing.row_major(shape))
         part = Nest(
-            loops, scalars.Rewriter(loops).rewrite(self.nest.value, binding), indexing.dot(index, written.strides)
+            loops, expressions.Rewriter(loops).rewrite(self.nest.value, binding), indexing.dot(index, written.strides)
         )
         border = writer.Border(self.border.reads, (written,), self.border.dimensions, self.border.alignments)
         with modules.context():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from dawn_dist.ir import elements
-from dawn_dist.ir.tensors import Memory
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.tensors import Memory
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime import comparison
 from dawn_dist.runtime.tensors import Array

@@ -7,28 +7,29 @@ from functools import partial
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import composites, maths, nests
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.linalg import nests
+from dawn_dist.ir.passes import composites, float32_maths
+from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.binaries import Target
-from dawn_dist.targets import general, lowering
 from dawn_dist.targets.backend import MachineCode
+from dawn_dist.targets.common import general, lowering
+from dawn_dist.targets.common.kernel_builder import Framing
 from dawn_dist.targets.cpu import (
+    abi,
     attention,
     blocks,
     candidates,
     chips,
     codegen,
     contraction,
-    convention,
     depthwise,
-    halves,
-    library,
+    half_precision,
+    libm,
     loops,
-    squares,
     winograd,
+    winograd_tiles,
 )
-from dawn_dist.targets.cpu.frame import CpuFrame
-from dawn_dist.targets.frame import Framing
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class CpuBackend:
         return (
             *self._tiling(None if options.get("path") == "general" else nests.read_kernel(kernel), options.get("tile")),
             Step("expand-composites", composites.expand),
-            Step("expand-maths", maths.expand),
-            Step("call-library", library.call_library),
+            Step("expand-maths", float32_maths.expand),
+            Step("call-library", libm.call_library),
             *lowering.TIDYING,
         )
 
@@ -54,9 +55,9 @@ class CpuBackend:
         lacking = ("bf16",) if self.chip.converts_float16 else ("bf16", "f16")
         return (
             *lowering.in_float32(lacking),
-            *([Step("convert-float16", halves.convert_float16)] if "f16" in lacking else []),
-            *lowering.steps(convention.bind_arguments),
-            Step("move-halves-as-integers", partial(halves.move_as_integers, halves=lacking)),
+            *([Step("convert-float16", half_precision.convert_float16)] if "f16" in lacking else []),
+            *lowering.steps(abi.bind_arguments),
+            Step("move-halves-as-integers", partial(half_precision.move_as_integers, halves=lacking)),
         )
 
     def to_llvm_ir(self, kernel: ir.Module) -> str:
@@ -77,7 +78,7 @@ class CpuBackend:
                 raise StageError("on a CPU, only a contraction's tile can be set")
             return [framing.step("tile-attention", partial(attention.emit, nest=nest))]
         if blocking := blocks.plan(nest, self.chip, tile):
-            if not tile and (cut := squares.plan(nest, blocking, self.chip)):
+            if not tile and (cut := winograd_tiles.plan(nest, blocking, self.chip)):
                 emit = partial(winograd.emit, nest=nest, blocking=blocking, squares=cut)
                 return [framing.step("tile-contraction", emit)]
             return [framing.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]

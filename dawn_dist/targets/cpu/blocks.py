@@ -3,15 +3,16 @@
 from dataclasses import dataclass, replace
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import elements, indexing, tensors
-from dawn_dist.ir.indexing import estimate
-from dawn_dist.ir.nests import Contraction, Nest
-from dawn_dist.ir.tensors import Padded
+from dawn_dist.ir.graph import elements, tensors
+from dawn_dist.ir.graph.tensors import Padded
+from dawn_dist.ir.linalg.nests import Contraction, Nest
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv, symbol
-from dawn_dist.targets.cpu import registers
+from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.cpu import microkernel
 from dawn_dist.targets.cpu.chips import Chip
-from dawn_dist.targets.cpu.registers import UNROLL, RegisterTile
+from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
 
 PANEL = 16
 """Columns in a panel: a cache line of floats, and a whole number of vectors on every chip."""
@@ -78,7 +79,7 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows and loop != column}
     windows = {loop: product.sum.loops[loop] for loop in outer}
     height, width = shapes.product(rows.values()), nest.loops[column]
-    tile, depth = registers.ranked(chip, product.sum.element, height, width, unit=PANEL)[0], None
+    tile, depth = microkernel.ranked(chip, product.sum.element, height, width, unit=PANEL)[0], None
     if chosen:
         tile, depth = _parse(chosen, tile)
 

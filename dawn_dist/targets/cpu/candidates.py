@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from dawn_dist.ir import elements
-from dawn_dist.ir.nests import Nest
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import shapes
-from dawn_dist.targets.cpu import blocks, registers, squares
+from dawn_dist.targets.cpu import blocks, microkernel, winograd_tiles
 from dawn_dist.targets.cpu.blocks import PANEL
 from dawn_dist.targets.cpu.chips import Chip
-from dawn_dist.targets.cpu.registers import UNROLL
+from dawn_dist.targets.cpu.microkernel import UNROLL
 
 _REGISTER_TILES = 6
 _CACHE_SHARES = (32, 8, 2)
@@ -25,12 +25,12 @@ def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
     columns = shapes.evaluate(nest.loops[default.column], sizes)
     ranked = [
         tile
-        for tile in registers.ranked(chip, default.tile.element, rows, columns, unit=PANEL)
+        for tile in microkernel.ranked(chip, default.tile.element, rows, columns, unit=PANEL)
         if tile.rows <= rows and tile.columns < columns + PANEL
     ]
     column_bytes = elements.itemsize(default.product.right.element)
     # A chosen tile sums directly, so it never repeats Winograd's schedule.
-    found = {} if squares.plan(nest, default, chip) else {(default.tile, default.chunk): ""}
+    found = {} if winograd_tiles.plan(nest, default, chip) else {(default.tile, default.chunk): ""}
     for tile in dict.fromkeys([default.tile, *ranked[:_REGISTER_TILES]]):
         for share in _CACHE_SHARES:
             depth = max(1, chip.l2_bytes // share // (tile.columns * column_bytes) // UNROLL) * UNROLL

@@ -3,8 +3,8 @@
 import re
 
 from dawn_dist.plan.binaries import KernelReport, Target
-from dawn_dist.targets import assembler, facts, machine
 from dawn_dist.targets.backend import MachineCode
+from dawn_dist.targets.common import assembler, facts, machine
 
 _VECTOR_REGISTER = {"x86_64": re.compile(r"%[xyz]mm(\d+)"), "aarch64": re.compile(r"(?<![\w.])[vqdsh](\d+)\b")}
 

@@ -15,17 +15,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-from dawn_dist.ir import builder, elements, indexing, modules
-from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.nests import Nest
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
+from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
 from dawn_dist.targets.cpu.operands import Operands
-from dawn_dist.targets.cpu.registers import UNROLL, RegisterTile
 
 _SHARED_CACHE_BYTES = 4 << 20
 """What a product can count on in the last-level cache."""

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.indexing import estimate
-from dawn_dist.ir.nests import Depthwise, Nest
-from dawn_dist.ir.strips import Strips
+from dawn_dist.ir.linalg.nests import Depthwise, Nest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv
-from dawn_dist.targets.cpu import loops, registers
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.common.depthwise_strips import Strips
+from dawn_dist.targets.cpu import loops, microkernel
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 _TILE_TERMS = 1 << 16
 """A few microseconds of multiply-adds."""
@@ -24,7 +24,7 @@ def emit(frame: CpuFrame, nest: Nest, convolution: Depthwise) -> None:
     width = min(frame.vector_width(nest.loops[lane]), frame.chip.lanes(convolution.sum.element))
     strips = Strips.of(nest, convolution, lane)
     room = frame.chip.registers - _SPARE_REGISTERS - (not frame.chip.fused_multiply_add) - sum(strips.taps.values())
-    length = _length(nest.loops[strips.along], min(room, registers.IN_FLIGHT))
+    length = _length(nest.loops[strips.along], min(room, microkernel.IN_FLIGHT))
 
     # The outer loops number the tiles, and so do blocks of the first loop that takes several steps at once.
     steps, order = {lane: width, strips.along: length}, list(nest.loops)

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
-from dawn_dist.ir import builder, indexing, scalars, tensors
-from dawn_dist.ir.builder import Operand
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.indexing import estimate
-from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.scalars import Load, Reduce, Scalar
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand
+from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 _TILE_ELEMENTS = 8192
 """A few microseconds of work, against the tenth of one that claiming a tile costs."""
@@ -54,7 +56,7 @@ def emit(frame: CpuFrame, nest: Nest) -> None:
 def _tiling(nest: Nest, rows: Sequence[str], lane: str | None, width: int | None) -> tuple[Sequence[str], int]:
     """The outer loops that number the tiles, and how many steps of the last of them a tile takes."""
     rest = shapes.product(extent for loop, extent in nest.loops.items() if loop not in rows)
-    summed = [shapes.product(node.loops.values()) for node in scalars.reductions(nest.value)]
+    summed = [shapes.product(node.loops.values()) for node in expressions.reductions(nest.value)]
     work = max(1, *map(estimate, (rest, *summed)))
     count = len(rows)
     # The loop of the lanes must not be stepped by the tile's number.
@@ -88,7 +90,7 @@ def cost(nest: Nest, lane: str | None, lanes: int) -> float:
         return total
 
     total = steps(nest.loops, lane) * (body(nest.value, lane) + access(nest.address, lane))
-    for node in scalars.reductions(nest.value):
+    for node in expressions.reductions(nest.value):
         rows = {loop: extent for loop, extent in nest.loops.items() if loop in node.symbols}
         vectored = lane if lane in rows else list(node.loops)[-1]
         total += steps(rows | node.loops, vectored) * (body(node.value, vectored) + 1)

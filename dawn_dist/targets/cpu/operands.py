@@ -1,14 +1,16 @@
 """Where a contraction's operands lie on a CPU, and how its sums become its output."""
 
-from dawn_dist.ir import builder, indexing, tensors
-from dawn_dist.ir.builder import Pointer, Value
-from dawn_dist.ir.evaluation import Scope, emit_number
-from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.tensors import Padded
+from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.tensors import Padded
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Pointer, Value
+from dawn_dist.ir.mlir.evaluation import Scope, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv, symbol
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.cpu.blocks import PANEL, PANEL_LOOP, Blocking
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 
 class Operands:

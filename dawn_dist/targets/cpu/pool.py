@@ -4,7 +4,7 @@ from functools import cache
 from importlib import resources
 
 from dawn_dist.plan.binaries import Target
-from dawn_dist.targets import machine
+from dawn_dist.targets.common import machine
 
 IMPORTS = frozenset(
     {"aligned_alloc", "clock_gettime", "free", "memset", "pthread_create", "pthread_join", "sched_yield", "syscall"}

@@ -18,18 +18,20 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 
-from dawn_dist.ir import builder, elements, maths, modules
-from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.nests import Nest
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
+from dawn_dist.ir.mlir.evaluation import Scope
+from dawn_dist.ir.passes import float32_maths
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.microkernel import UNROLL
 from dawn_dist.targets.cpu.operands import Operands
-from dawn_dist.targets.cpu.registers import UNROLL
-from dawn_dist.targets.cpu.squares import SQUARE, WINDOW, Squares
+from dawn_dist.targets.cpu.winograd_tiles import SQUARE, WINDOW, Squares
 
 _PATCH = SQUARE + WINDOW - 1
 _POINTS, _TAPS = _PATCH**2, WINDOW**2
@@ -200,7 +202,7 @@ class _Emitter:
             for number, output in enumerate(outputs):
                 (self.outputs + number * self.columns + column).store(output)
             energy = reduce(lambda total, m: builder.multiply_add(m, m, total), points[1:], points[0] * points[0])
-            least = reduce(maths.at_most, (output * output for output in outputs))
+            least = reduce(float32_maths.at_most, (output * output for output in outputs))
             # Neither holds if a point is an infinity or a NaN.
             is_kept, is_fresh = (builder.multiply_add(energy, -(limit**2), least) >= 0.0 for limit in (_LOST, _WORN))
             worn = builder.select(is_fresh, current[0], current[0] + 1.0)

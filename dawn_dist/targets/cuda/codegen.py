@@ -7,11 +7,11 @@ from dawn_dist.errors import StageError
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.plan.shapes import ceildiv
-from dawn_dist.targets import facts, machine
 from dawn_dist.targets.backend import MachineCode
+from dawn_dist.targets.common import facts, machine
+from dawn_dist.targets.common.tools import Tool
 from dawn_dist.targets.gpu import reports
 from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.tools import Tool
 
 PTXAS = Tool("ptxas", "nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas", extra="cuda")
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, elements
-from dawn_dist.ir.builder import Pointer, Value, create, integer_attribute
-from dawn_dist.ir.steps import module_passes
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Pointer, Value, create, integer_attribute
+from dawn_dist.ir.passes.steps import module_passes
 from dawn_dist.targets.cuda.wgmma import Wgmma
 from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.gpu.units import WIDEST, Place
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, Place
 from dawn_dist.targets.gpu.vendor import numbering
 
 

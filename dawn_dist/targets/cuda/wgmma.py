@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder, elements
-from dawn_dist.ir.builder import Value, create, integer_attribute
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, create, integer_attribute
 from dawn_dist.targets.gpu.vendor import SharedMatrix
 
 _SWIZZLES = {128: 1, 64: 2, 32: 3}

@@ -6,16 +6,17 @@ from functools import partial
 
 from torch_mlir import ir
 
-from dawn_dist.ir import composites, doubles, maths, nests
-from dawn_dist.ir.steps import Step
+from dawn_dist.ir.linalg import nests
+from dawn_dist.ir.passes import composites, float32_maths, float64_maths
+from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan import shapes
-from dawn_dist.targets import general, lowering
 from dawn_dist.targets.backend import MachineCode
-from dawn_dist.targets.frame import Framing
-from dawn_dist.targets.gpu import attention, contraction, convention, depthwise, loops, tiles
+from dawn_dist.targets.common import general, lowering
+from dawn_dist.targets.common.kernel_builder import Framing
+from dawn_dist.targets.gpu import abi, attention, contraction, depthwise, loops, tiles
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.frame import GLOBAL, GpuFrame
-from dawn_dist.targets.gpu.units import WIDEST
+from dawn_dist.targets.gpu.kernel_builder import GLOBAL, GpuFrame
+from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import Vendor
 
 
@@ -32,8 +33,8 @@ class GpuBackend:
         return (
             *self._tiling(None if options.get("path") == "general" else nests.read_kernel(kernel), options),
             Step("expand-composites", composites.expand),
-            Step("expand-maths", maths.expand),
-            Step("expand-maths-in-float64", doubles.expand),
+            Step("expand-maths", float32_maths.expand),
+            Step("expand-maths-in-float64", float64_maths.expand),
             *lowering.TIDYING,
         )
 
@@ -45,7 +46,7 @@ class GpuBackend:
         return [str(tile) for tile in tiles.fitting(rows, columns, default.unit, self.chip) if tile != default.tile]
 
     def to_llvm_dialect(self) -> Sequence[Step]:
-        bind = partial(convention.bind_arguments, vendor=self.vendor)
+        bind = partial(abi.bind_arguments, vendor=self.vendor)
         return (*lowering.in_float32(["bf16"]), *lowering.steps(bind, self.vendor.steps, self.vendor.lines))
 
     def to_llvm_ir(self, kernel: ir.Module) -> str:

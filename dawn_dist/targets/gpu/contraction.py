@@ -10,20 +10,22 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from dawn_dist.ir import builder, elements, indexing, modules
-from dawn_dist.ir.builder import Operand, Value
-from dawn_dist.ir.evaluation import Lanes, Scope
-from dawn_dist.ir.nests import Contraction, Nest
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.linalg.nests import Contraction, Nest
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Value
+from dawn_dist.ir.mlir.evaluation import Lanes, Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.gpu import tiles
+from dawn_dist.targets.gpu.block_matmul import BlockProduct, WarpgroupProduct
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.frame import GpuFrame, Region, unit_for, vector_width
-from dawn_dist.targets.gpu.products import BlockProduct, WarpgroupProduct
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame, Region, unit_for, vector_width
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, Unit
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Arrangement, Problem, Tile
-from dawn_dist.targets.gpu.units import WIDEST, Unit
 from dawn_dist.targets.gpu.vendor import Vendor
 
 _FEWEST = 8

@@ -1,13 +1,13 @@
 """The schedule of depthwise convolutions: a thread takes a strip of vectors, each next to its neighbour's."""
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.evaluation import Lanes
-from dawn_dist.ir.indexing import estimate
-from dawn_dist.ir.nests import Depthwise, Nest
-from dawn_dist.ir.strips import Strips
+from dawn_dist.ir.linalg.nests import Depthwise, Nest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.evaluation import Lanes
 from dawn_dist.plan import shapes
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.common.depthwise_strips import Strips
 from dawn_dist.targets.gpu import loops
-from dawn_dist.targets.gpu.frame import THREADS, GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuFrame
 
 _LONGEST_STRIP = 4
 """It halves the loads of a 3x3 window. A longer one saves little more, and takes registers from other threads."""

@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from dawn_dist.ir import builder, elements, indexing, scalars, tensors
-from dawn_dist.ir.builder import Value
-from dawn_dist.ir.evaluation import LONG_SUM, Lanes, Scope, emit_number
-from dawn_dist.ir.indexing import estimate
-from dawn_dist.ir.nests import Nest
-from dawn_dist.ir.scalars import COMBINERS, Reduce
+from dawn_dist.ir.graph import elements, expressions, tensors
+from dawn_dist.ir.graph.expressions import COMBINERS, Reduce
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.ir.mlir.evaluation import LONG_SUM, Lanes, Scope, emit_number
 from dawn_dist.plan import shapes
-from dawn_dist.targets.gpu.frame import THREADS, GpuFrame, vector_width
+from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuFrame, vector_width
 
 _SHORTEST_SHARED_ROW = 16
 _FEW_ROWS = 4
@@ -59,12 +61,12 @@ def emit(frame: GpuFrame, nest: Nest) -> None:
 
 def _group_size(frame: GpuFrame, nest: Nest, rows: indexing.Extents) -> int:
     """1, unless the rows lie along memory, or are too few to fill the chip."""
-    if not (reductions := scalars.reductions(nest.value)):
+    if not (reductions := expressions.reductions(nest.value)):
         return 1
     longest = max(reductions, key=lambda node: estimate(shapes.product(node.loops.values())))
     length, count = (estimate(shapes.product(loops.values())) for loops in (longest.loops, rows))
     inner = list(longest.loops)[-1]
-    strides = {indexing.stride(tensors.address(load), inner) for load in scalars.loads(longest.value)}
+    strides = {indexing.stride(tensors.address(load), inner) for load in expressions.loads(longest.value)}
     is_along = strides <= {0, 1} and estimate(longest.loops[inner]) >= _SHORTEST_SHARED_ROW
     if length < _SHORTEST_SHARED_ROW or not (is_along or count <= min(length, frame.chip.multiprocessors * THREADS)):
         return 1
@@ -81,7 +83,7 @@ def width_along(nest: Nest, loops: indexing.Extents) -> int:
     if not loops:
         return 1
     loop, extent = list(loops.items())[-1]
-    moved = [load.element for load in scalars.loads(nest.value) if loop in load.symbols]
+    moved = [load.element for load in expressions.loads(nest.value) if loop in load.symbols]
     moved += [nest.value.element] * (loop in nest.loops)
     return vector_width(extent, max(moved, key=elements.itemsize, default="f32"))
 

@@ -3,7 +3,7 @@
 import re
 
 from dawn_dist.plan.binaries import GpuReport
-from dawn_dist.targets import facts
+from dawn_dist.targets.common import facts
 
 
 def threads(llvm_ir: str) -> int:

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from dawn_dist.ir import builder, elements, indexing, modules, tensors
-from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.evaluation import Scope, emit_number
-from dawn_dist.ir.scalars import Load
-from dawn_dist.ir.tensors import Padded
+from dawn_dist.ir.graph import elements, tensors
+from dawn_dist.ir.graph.expressions import Load
+from dawn_dist.ir.graph.tensors import Padded
+from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
+from dawn_dist.ir.mlir.evaluation import Scope, emit_number
 from dawn_dist.plan import shapes
-from dawn_dist.targets.gpu.frame import GpuFrame, vector_width
-from dawn_dist.targets.gpu.units import WIDEST
+from dawn_dist.symbolic import indexing
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame, vector_width
+from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import SharedMatrix
 
 _BANK_PIECES = 8

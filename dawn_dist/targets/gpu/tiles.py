@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import elements
-from dawn_dist.ir.indexing import estimate
+from dawn_dist.ir.graph import elements
 from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.symbolic.indexing import estimate
 from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.gpu.units import WIDEST, MultiplyAdds, Unit
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, MultiplyAdds, Unit
 
 _CHOICES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32))
 _ROW_BYTES = 64

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from torch_mlir import ir
 
-from dawn_dist.ir.builder import Pointer, Value, create, type_of
-from dawn_dist.ir.steps import Step
-from dawn_dist.targets.gpu.units import Unit
+from dawn_dist.ir.mlir.builder import Pointer, Value, create, type_of
+from dawn_dist.ir.passes.steps import Step
+from dawn_dist.targets.gpu.mma_atoms import Unit
 
 
 class AsynchronousCopies(Protocol):

@@ -9,11 +9,11 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection
 
 from dawn_dist.plan.shapes import ceildiv
-from dawn_dist.targets import assembler, facts, machine
 from dawn_dist.targets.backend import MachineCode
+from dawn_dist.targets.common import assembler, facts, machine
+from dawn_dist.targets.common.tools import Tool
 from dawn_dist.targets.gpu import reports
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.tools import Tool
 
 LLD = Tool("lld", "ziglang", "ziglang/zig", extra="rocm")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Pointer, Value, create, integer_attribute
-from dawn_dist.ir.steps import module_passes
-from dawn_dist.targets.gpu.units import Place
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Pointer, Value, create, integer_attribute
+from dawn_dist.ir.passes.steps import module_passes
+from dawn_dist.targets.gpu.mma_atoms import Place
 from dawn_dist.targets.gpu.vendor import numbering
 
 _ACQUIRE, _RELEASE = 4, 5

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-if "dawn_dist.scheduler.child" in " ".join(sys.orig_argv):
+if "dawn_dist.scheduler.process.child" in " ".join(sys.orig_argv):
     sys.path.append(str(Path(__file__).parents[3]))
     from tests.runtime.standin import kernels, libraries
 

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
-from dawn_dist.ir.builder import Value, apply, compare, select
-from dawn_dist.lowerings.onnx import arrays, scalars
+from dawn_dist.ir.mlir.builder import Value, apply, compare, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
-from dawn_dist.lowerings.onnx.tensors import Tensor, elementwise, full
+from dawn_dist.lowerings.ops import arrays, scalars
+from dawn_dist.lowerings.ops.tensors import Tensor, elementwise, full
 from dawn_dist.plan.model import DType
 
 _MATH = {

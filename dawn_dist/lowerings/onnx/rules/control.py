@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir.builder import Value, create
-from dawn_dist.lowerings.onnx import arrays, dialect, repetition, sizes
+from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.lowerings.onnx import dialect
 from dawn_dist.lowerings.onnx.nodes import Body, Node, rule
-from dawn_dist.lowerings.onnx.repetition import holding
-from dawn_dist.lowerings.onnx.tensors import NotConstantError, Tensor, at, elementwise, full, generate, scratch
+from dawn_dist.lowerings.ops import arrays, loops, sizes
+from dawn_dist.lowerings.ops.loops import holding
+from dawn_dist.lowerings.ops.tensors import NotConstantError, Tensor, at, elementwise, full, generate, scratch
 from dawn_dist.plan.model import DType
 
 _BRANCHES = ("then_branch", "else_branch")
@@ -55,7 +56,7 @@ def _loop(node: Node, limit: Tensor | None = None, condition: Tensor | None = No
     is_counted = all(x is None or x.known is not None for x in (limit, condition))
     if limit is not None and never_stops and (is_counted or len(results) > len(state)):
         count = sizes.maximum(limit.size(), 0) if condition is None or sizes.choose("ne", condition.size(), 0) else 0
-        return repetition.repeat(count, state, lambda number, now: body([_counter(number), _TRUE, *now])[1:])
+        return loops.repeat(count, state, lambda number, now: body([_counter(number), _TRUE, *now])[1:])
     if len(results) > len(state):
         raise ValueError("the length of its stacked outputs depends on data")
     if limit is None and never_stops:
@@ -75,7 +76,7 @@ def _while(body: Body, limit: Tensor | None, condition: Tensor | None, state: Se
     with ir.InsertionPoint(after):
         number = Value.of(after.arguments[0])
         again, *new = body([_counter(number), _TRUE, *holding(state, after.arguments[2:])])
-        kept = [x.value for x in repetition.same_types(state, new)]
+        kept = [x.value for x in loops.same_types(state, new)]
         create("scf.yield", [(number + 1).raw, _only(again if condition else _TRUE).raw, *kept])
     return holding(state, loop.results[2:])
 
@@ -87,9 +88,7 @@ def _scan(node: Node, *operands: Tensor) -> list[Tensor]:
     lengths, *batched = operands
     if lengths is not None:
         raise ValueError("sequence_lens is not supported")
-    return repetition.repeat(
-        batched[0].shape[0], [], lambda k, _: _scan_one(node, [arrays.take(x, 0, k) for x in batched])
-    )
+    return loops.repeat(batched[0].shape[0], [], lambda k, _: _scan_one(node, [arrays.take(x, 0, k) for x in batched]))
 
 
 def _scan_one(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -108,7 +107,7 @@ def _scan_one(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
 
     if (lengths := sizes.common_shape(*(x.shape[:1] for x in inputs))) is None:
         raise ValueError("the inputs that it scans differ in length")
-    results = repetition.repeat(lengths[0], operands[:kept], step)
+    results = loops.repeat(lengths[0], operands[:kept], step)
     for place, x in enumerate(results[kept:]):
         x = arrays.flip(x, 0) if setting("scan_output_directions", place) else x
         results[kept + place] = arrays.move_axis(x, 0, setting("scan_output_axes", place))

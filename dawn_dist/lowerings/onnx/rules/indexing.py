@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.onnx import arrays, scalars, sizes
-from dawn_dist.lowerings.onnx.arrays import replaced
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Position, Tensor, at, elementwise, extent, full, generate
+from dawn_dist.lowerings.ops import algorithms, arrays, scalars, sizes
+from dawn_dist.lowerings.ops.arrays import replaced
+from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, at, elementwise, extent, full, generate
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 

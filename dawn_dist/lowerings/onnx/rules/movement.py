@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, scalars, sizes
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, elementwise, extent, full, generate, scalar
+from dawn_dist.lowerings.ops import arrays, scalars, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, elementwise, extent, full, generate, scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings.onnx import arrays
-from dawn_dist.lowerings.onnx.arrays import cast, widen
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
 from dawn_dist.lowerings.onnx.rules.reductions import norm
-from dawn_dist.lowerings.onnx.tensors import Tensor, combine, elementwise
+from dawn_dist.lowerings.ops import arrays
+from dawn_dist.lowerings.ops.arrays import cast, widen
+from dawn_dist.lowerings.ops.tensors import Tensor, combine, elementwise
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,11 @@
 """Integers that stand for floats, by a scale and a zero point."""
 
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings.onnx import arrays, scalars
-from dawn_dist.lowerings.onnx.arrays import cast
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
 from dawn_dist.lowerings.onnx.rules.windows import convolve
-from dawn_dist.lowerings.onnx.tensors import Tensor, elementwise, full
+from dawn_dist.lowerings.ops import arrays, scalars
+from dawn_dist.lowerings.ops.arrays import cast
+from dawn_dist.lowerings.ops.tensors import Tensor, elementwise, full
 from dawn_dist.plan.model import DType
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, repetition, scalars, sizes
+from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules.arithmetic import ACTIVATIONS
-from dawn_dist.lowerings.onnx.tensors import Tensor, at, elementwise, extent, full
+from dawn_dist.lowerings.ops import arrays, loops, scalars, sizes
+from dawn_dist.lowerings.ops.tensors import Tensor, at, elementwise, extent, full
 from dawn_dist.plan import shapes
 
 Activation = Callable[[Tensor], Tensor]
@@ -93,7 +93,7 @@ def _run(cell: _Cell, inputs: Tensor, start: list[Tensor], lengths: Tensor | Non
         pairs = [*zip(new, old, strict=True), (new[0], full((), inputs.dtype, 0))]
         return [elementwise(while_running, *pair, arrays.on_axis(lengths, 0, 2)) for pair in pairs]
 
-    *last, every = repetition.repeat(steps, start, step)
+    *last, every = loops.repeat(steps, start, step)
     return [*last, arrays.flip(every, 0) if backwards else every]
 
 

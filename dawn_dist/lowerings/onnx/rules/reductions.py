@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings import algorithms
-from dawn_dist.lowerings.onnx import arrays, scalars
-from dawn_dist.lowerings.onnx.arrays import replaced
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, elementwise, generate, scalar
+from dawn_dist.lowerings.ops import algorithms, arrays, scalars
+from dawn_dist.lowerings.ops.arrays import replaced
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, combine, elementwise, generate, scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings.onnx import arrays, scalars, sizes
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, elementwise, generate, scalar, table
+from dawn_dist.lowerings.ops import arrays, scalars, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, elementwise, generate, scalar, table
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array

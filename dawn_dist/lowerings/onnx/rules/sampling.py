@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value, apply, select
-from dawn_dist.lowerings.onnx import arrays, scalars, sizes, tensors
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules import windows
 from dawn_dist.lowerings.onnx.rules.resizing import cubic_far, cubic_near
-from dawn_dist.lowerings.onnx.tensors import Index, Position, Tensor, at, generate
+from dawn_dist.lowerings.ops import arrays, scalars, sizes, tensors
+from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, at, generate
 from dawn_dist.plan.model import DType
 
 _FARTHEST = 2.0**30

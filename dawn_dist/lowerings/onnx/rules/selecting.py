@@ -1,11 +1,11 @@
 """Ops that keep as many elements as their data says. `import` names the dimension that each one measures."""
 
-from dawn_dist.ir import builder
-from dawn_dist.ir.builder import Value
-from dawn_dist.lowerings import measuring
-from dawn_dist.lowerings.onnx import arrays, dialect, sizes
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.lowerings.onnx import dialect
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, extent, generate
+from dawn_dist.lowerings.ops import arrays, data_dependent, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, extent, generate
 from dawn_dist.plan.model import DType
 
 
@@ -15,7 +15,7 @@ def _true_places(node: Node, x: Tensor) -> Tensor:
     count = sizes.measure(
         node[dialect.MEASURES], arrays.reshape(arrays.reduce("add", arrays.cast(mask, DType.I64), [0]), ()).value
     )
-    return Tensor((count,), DType.I64, measuring.true_places(mask.value, at(count)))
+    return Tensor((count,), DType.I64, data_dependent.true_places(mask.value, at(count)))
 
 
 @rule("NonZero")

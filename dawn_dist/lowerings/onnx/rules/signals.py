@@ -2,10 +2,10 @@
 
 import math
 
-from dawn_dist.ir.builder import Value, apply
-from dawn_dist.lowerings.onnx import arrays, sizes
+from dawn_dist.ir.mlir.builder import Value, apply
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, generate
+from dawn_dist.lowerings.ops import arrays, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, generate
 from dawn_dist.plan.model import DType
 
 

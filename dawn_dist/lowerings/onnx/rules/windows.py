@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dawn_dist.ir import builder, indexing
-from dawn_dist.ir.builder import Value, select
-from dawn_dist.lowerings.onnx import arrays, scalars, sizes
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules.indexing import scatter
 from dawn_dist.lowerings.onnx.rules.reductions import is_extreme, norm
-from dawn_dist.lowerings.onnx.tensors import Index, Tensor, at, combine, extent, full, generate
+from dawn_dist.lowerings.ops import arrays, scalars, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, combine, extent, full, generate
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.symbolic import indexing
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,16 @@ query the highest score so far, the sum of the weights relative to that, and the
 softmax. Queries go side by side in `strips`. When only a few are left for one, they go one by one, as `rows`.
 """
 
-from dawn_dist.ir import builder, softmax, tensors
-from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.nests import AttentionNest
+from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.linalg.nests import AttentionNest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.plan.shapes import ceildiv
+from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import Head, Keys
 from dawn_dist.targets.cpu.attention.rows import Rows
 from dawn_dist.targets.cpu.attention.strips import Strips, strip_width
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 _ROWS_IN_A_STRIP = 4
 """A query by itself takes up to this many times its share of a full strip, since it reads each key for itself."""
@@ -39,7 +41,7 @@ def emit(frame: CpuFrame, nest: AttentionNest) -> None:
         part.start()
     end = builder.minimum(bottom, size(attention.keys)) if attention.causal else size(attention.keys)
     with builder.loop(0, end, BLOCK) as first:
-        state = softmax.block(attention, head.scope(*attention.grid), top, first)
+        state = online_softmax.block(attention, head.scope(*attention.grid), top, first)
         with builder.when(~state.equals(Block.HIDDEN)):
             is_masked = state.equals(Block.MIXED)
             if attention.causal:

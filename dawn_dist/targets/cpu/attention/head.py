@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dawn_dist.ir import builder, softmax
-from dawn_dist.ir.builder import Operand, Pointer, Value, select
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.nests import AttentionNest
-from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.ir.graph.tensors import COLUMN, ROW
+from dawn_dist.ir.linalg.nests import AttentionNest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value, select
+from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
-from dawn_dist.targets.cpu.frame import CpuFrame
+from dawn_dist.targets.common import online_softmax
+from dawn_dist.targets.cpu.kernel_builder import CpuFrame
 
 QUERY, KEY, VALUE = range(3)
 
@@ -47,10 +48,10 @@ class Head:
         scope.bind({ROW: row}).store(self.frame.writes[0], self._address, value.to_float(self.attention.element))
 
     def scale(self) -> Operand:
-        return softmax.scale(self.attention, self.frame.size(self.attention.depth), self.element)
+        return online_softmax.scale(self.attention, self.frame.size(self.attention.depth), self.element)
 
     def masked(self, scope: Scope, score: Value) -> Value:
-        score = softmax.masked(self.attention, scope, score)
+        score = online_softmax.masked(self.attention, scope, score)
         if not self.attention.causal:
             return score
         assert scope.lanes is not None

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from dawn_dist.ir import builder, softmax
-from dawn_dist.ir.builder import Pointer, Value, select
-from dawn_dist.ir.calls import BLOCK
-from dawn_dist.ir.evaluation import Lanes, Scope
-from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.ir.graph.tensors import COLUMN, ROW
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Pointer, Value, select
+from dawn_dist.ir.mlir.calls import BLOCK
+from dawn_dist.ir.mlir.evaluation import Lanes, Scope
+from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
 
 _CHAINS = 4
@@ -38,7 +39,7 @@ class Rows:
             before = (self.highest + place).load()
             highest = self._score(row, keys, before)
             (self.highest + place).store(highest)
-            decay = softmax.applied(self.attention, softmax.weight(before, highest))
+            decay = online_softmax.applied(self.attention, online_softmax.weight(before, highest))
             self._soften(self.totals + place, keys, highest, decay)
             self._weigh(self._sums(row), keys, decay)
 
@@ -46,7 +47,7 @@ class Rows:
         head = self.head
         with builder.loop(self.top, self.bottom) as row:
             total = (self.totals + (row - self.top) * head.lanes).load(head.lanes).reduce("add")
-            share, sums = softmax.share(self.attention, total), self._sums(row)
+            share, sums = online_softmax.share(self.attention, total), self._sums(row)
 
             def write(scope: Scope, _: object) -> None:
                 head.write(scope, row, (sums + scope.indices[COLUMN]).load(head.lanes) * share)
@@ -75,11 +76,11 @@ class Rows:
             present = builder.first_lanes(keys.count - start, lanes)
             place = {ROW: row, COLUMN: keys.first + start}
             scope = head.scope(*self.attention.scores).bind(place, Lanes(COLUMN, lanes, present))
-            plain = softmax.modified(self.attention, scope, products * head.scale())
+            plain = online_softmax.modified(self.attention, scope, products * head.scale())
             (score,) = builder.choose(keys.is_masked, lambda: [head.masked(scope.bind({}), plain)], [plain])
             score = select(present, score, -math.inf)
             (self.scores + start).store(score)
-            return [softmax.higher(current[0], score)]
+            return [online_softmax.higher(current[0], score)]
 
         return builder.fold(0, keys.count, lanes, [before.broadcast(lanes)], vector)[0].reduce("maxnumf")
 
@@ -87,8 +88,8 @@ class Rows:
         lanes = self.head.lanes
 
         def vector(start: Value, current: list[Value]) -> list[Value]:
-            weight = softmax.weight((self.scores + start).load(lanes), highest)
-            (self.scores + start).store(softmax.applied(self.attention, weight))
+            weight = online_softmax.weight((self.scores + start).load(lanes), highest)
+            (self.scores + start).store(online_softmax.applied(self.attention, weight))
             return [current[0] + weight]
 
         total.store(builder.fold(0, keys.count, lanes, [total.load(lanes) * decay], vector)[0])

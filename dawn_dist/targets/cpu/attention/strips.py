@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dawn_dist.ir import builder, elements, indexing, scalars, softmax, tensors
-from dawn_dist.ir.builder import Operand, Pointer, Value
-from dawn_dist.ir.calls import BLOCK
-from dawn_dist.ir.evaluation import Lanes, Scope
-from dawn_dist.ir.scalars import Load
-from dawn_dist.ir.tensors import COLUMN, ROW, Memory
+from dawn_dist.ir.graph import elements, expressions, tensors
+from dawn_dist.ir.graph.expressions import Load
+from dawn_dist.ir.graph.tensors import COLUMN, ROW, Memory
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
+from dawn_dist.ir.mlir.calls import BLOCK
+from dawn_dist.ir.mlir.evaluation import Lanes, Scope
 from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
+from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.registers import UNROLL, RegisterTile
+from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
 
 _ROWS = 6
 """Of a register tile. Its sums then take three quarters of the registers."""
@@ -50,7 +53,7 @@ class Strips:
         self.queries, self.sums = head.allocate(BLOCK * self.depth), head.allocate(BLOCK * self.columns)
         self.highest, self.totals = head.allocate(BLOCK), head.allocate(BLOCK)
         self.scores = head.allocate((BLOCK + _ROWS) * width)
-        loads = (load for root in self.attention.adjustments for load in scalars.loads(root))
+        loads = (load for root in self.attention.adjustments for load in expressions.loads(root))
         self.turned = {load: head.frame.allocate(_held_as(load), BLOCK * width) for load in filter(_runs_across, loads)}
         """Masks that lie in memory query by query, and the room for a block of each, transposed."""
 
@@ -76,7 +79,7 @@ class Strips:
     def finish(self) -> None:
         head, lanes = self.head, self.head.lanes
         with self._each() as strip, builder.loop(0, builder.minimum(self.bottom - strip, self.width), lanes) as lane:
-            share = softmax.share(self.attention, (self._area(self.totals, strip) + lane).load(lanes))
+            share = online_softmax.share(self.attention, (self._area(self.totals, strip) + lane).load(lanes))
             sums = self._area(self.sums, strip, self.columns) + lane
 
             def square(scope: Scope, _: object) -> None:
@@ -112,11 +115,11 @@ class Strips:
         else:
             place.store(self._adjust(strip, keys, before, is_masked=False))
         highest = place.load(width)
-        decay = softmax.applied(attention, softmax.weight(before, highest))
+        decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
 
         def weigh(key: Value, current: list[Value]) -> list[Value]:
-            weight = softmax.weight((self.scores + key * width).load(width), highest)
-            (self.scores + key * width).store(softmax.applied(attention, weight))
+            weight = online_softmax.weight((self.scores + key * width).load(width), highest)
+            (self.scores + key * width).store(online_softmax.applied(attention, weight))
             return [current[0] + weight]
 
         total = self._area(self.totals, strip)
@@ -129,7 +132,7 @@ class Strips:
         """Applies the modifier and the masks, and gives each query's highest score."""
         head, attention, width = self.head, self.attention, self.width
         roots = attention.adjustments[: None if is_masked else attention.modifier is not None]
-        turned = {load: self.turned[load] for root in roots for load in scalars.loads(root) if load in self.turned}
+        turned = {load: self.turned[load] for root in roots for load in expressions.loads(root) if load in self.turned}
         for load, room in turned.items():
             self._turn(load, room, strip, keys)
         present = builder.first_lanes(self.bottom - strip, width) if self.is_ragged else None
@@ -141,11 +144,11 @@ class Strips:
             for load, room in turned.items():
                 held = (room + key * width).load(width)
                 scope.known[load] = ~held.equals(0) if load.element == "i1" else held.to_float(load.element)
-            score = softmax.modified(attention, scope, (self.scores + key * width).load(width))
+            score = online_softmax.modified(attention, scope, (self.scores + key * width).load(width))
             score = head.masked(scope, score) if is_masked else score
             if roots or is_masked:
                 (self.scores + key * width).store(score)
-            return [softmax.higher(current[0], score)]
+            return [online_softmax.higher(current[0], score)]
 
         return builder.fold(0, keys.count, 1, [before], adjust)[0]
 

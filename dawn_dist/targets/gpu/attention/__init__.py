@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import astuple
 
 from dawn_dist.errors import StageError
-from dawn_dist.ir import elements, indexing
-from dawn_dist.ir.nests import AttentionNest
-from dawn_dist.ir.tensors import Attention
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.tensors import Attention
+from dawn_dist.ir.linalg.nests import AttentionNest
 from dawn_dist.plan import shapes
+from dawn_dist.symbolic import indexing
 from dawn_dist.targets.gpu import tiles
 from dawn_dist.targets.gpu.attention.flash import FlashAttention
 from dawn_dist.targets.gpu.attention.staged import SIDE, WARPS, StagedAttention
-from dawn_dist.targets.gpu.frame import GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame
 from dawn_dist.targets.gpu.tiles import Tile
 
 _ROW_BYTES = 256

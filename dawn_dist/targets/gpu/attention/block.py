@@ -4,14 +4,16 @@ import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from dawn_dist.ir import builder, softmax, tensors
-from dawn_dist.ir.builder import Operand, Value
-from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.evaluation import Scope
-from dawn_dist.ir.nests import AttentionNest
-from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.tensors import COLUMN, ROW
+from dawn_dist.ir.linalg.nests import AttentionNest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Value
+from dawn_dist.ir.mlir.calls import BLOCK, Block
+from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
-from dawn_dist.targets.gpu.frame import GpuFrame, unit_for
+from dawn_dist.targets.common import online_softmax
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame, unit_for
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
@@ -41,7 +43,7 @@ class AttentionBlock:
         return builder.minimum(self.top + row, self.frame.size(self.queries - 1))
 
     def mask_state(self, query: Value, key: Value) -> Value:
-        return softmax.block(self.attention, self.scope(*self.attention.grid), query, key)
+        return online_softmax.block(self.attention, self.scope(*self.attention.grid), query, key)
 
     def is_visible(self, first: Value) -> Value:
         """Whether any query sees the keys from `first`. All of a block's threads agree, so all reach its barriers."""
@@ -51,11 +53,13 @@ class AttentionBlock:
     def adjusted(self, scores: Sequence[Value], places: Sequence[tuple[Value, Value]], state: Value) -> list[Value]:
         """Scaled, modified and masked. `places` has each one's query and key."""
         attention, size = self.attention, self.frame.size
-        scale = softmax.scale(attention, size(attention.depth), self.unit.sum)
+        scale = online_softmax.scale(attention, size(attention.depth), self.unit.sum)
         scope, last = self.scope(*attention.scores), size(attention.keys - 1)
         scopes = [scope.bind({ROW: query, COLUMN: builder.minimum(key, last)}) for query, key in places]
-        modified = [softmax.modified(attention, at, score * scale) for at, score in zip(scopes, scores, strict=True)]
-        masked = partial(map, partial(softmax.masked, attention), scopes, modified)
+        modified = [
+            online_softmax.modified(attention, at, score * scale) for at, score in zip(scopes, scores, strict=True)
+        ]
+        masked = partial(map, partial(online_softmax.masked, attention), scopes, modified)
         return builder.choose(state.equals(Block.MIXED), lambda: list(masked()), modified)
 
     def stager(self, operand: int, across: str, along: str, like: SharedTile, *, zeros_below: bool = False) -> Stager:

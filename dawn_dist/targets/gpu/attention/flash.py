@@ -8,15 +8,18 @@ import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from dawn_dist.ir import builder, elements, indexing, softmax
-from dawn_dist.ir.builder import Value, select
-from dawn_dist.ir.calls import BLOCK, Block
-from dawn_dist.ir.evaluation import Lanes
-from dawn_dist.ir.nests import AttentionNest
-from dawn_dist.ir.tensors import COLUMN, ROW, Attention
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.tensors import COLUMN, ROW, Attention
+from dawn_dist.ir.linalg.nests import AttentionNest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, select
+from dawn_dist.ir.mlir.calls import BLOCK, Block
+from dawn_dist.ir.mlir.evaluation import Lanes
+from dawn_dist.symbolic import indexing
+from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
-from dawn_dist.targets.gpu.frame import GpuFrame
-from dawn_dist.targets.gpu.products import RowProduct, Sum, WarpgroupProduct
+from dawn_dist.targets.gpu.block_matmul import RowProduct, Sum, WarpgroupProduct
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame
 from dawn_dist.targets.gpu.staging import SharedTile
 from dawn_dist.targets.gpu.tiles import BAND, WIDEST_BAND, Tile
 
@@ -71,7 +74,9 @@ class FlashAttention(AttentionBlock):
         start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0) for _ in range(self.rows)]
         _, totals, sums = self._unpacked(builder.fold(0, self.keys, _KEYS, start + self.weighing.zeros(), step))
         self.wait_for_copies()
-        self._write(sums, [softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals])
+        self._write(
+            sums, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
+        )
         self.frame.describe(
             f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.name}"
         )
@@ -99,12 +104,14 @@ class FlashAttention(AttentionBlock):
             self._along_row("arith.maxnumf", reduce(higher, of_row(row, scores), before[row]))
             for row in range(self.rows)
         ]
-        floors = [softmax.floor(each) for each in highest]
+        floors = [online_softmax.floor(each) for each in highest]
         weights = [self._exp(score - floors[row]) for score, row in zip(scores, rows, strict=True)]
-        decays = [softmax.applied(attention, self._exp(old - new)) for old, new in zip(before, floors, strict=True)]
+        decays = [
+            online_softmax.applied(attention, self._exp(old - new)) for old, new in zip(before, floors, strict=True)
+        ]
         totals = [reduce(operator.add, of_row(row, weights), totals[row] * decays[row]) for row in range(self.rows)]
         sums = self.weighing.map(sums, lambda each: each.value * decays[self._row(each)])
-        applied = [softmax.applied(attention, weight) for weight in weights]
+        applied = [online_softmax.applied(attention, weight) for weight in weights]
         sums = self.weighing.accumulate_from_registers(sums, applied, self.value.like + stage, self.registers)
         return [*highest, *totals, *self.weighing.finish(sums)]
 

@@ -6,14 +6,17 @@ A few threads take each row there, and keep its highest score and the sum of its
 import math
 from collections.abc import Sequence
 
-from dawn_dist.ir import builder, elements, indexing, softmax
-from dawn_dist.ir.builder import Operand, Pointer, Value, select
-from dawn_dist.ir.calls import Block
-from dawn_dist.ir.nests import AttentionNest
-from dawn_dist.ir.tensors import COLUMN, ROW
+from dawn_dist.ir.graph import elements
+from dawn_dist.ir.graph.tensors import COLUMN, ROW
+from dawn_dist.ir.linalg.nests import AttentionNest
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Pointer, Value, select
+from dawn_dist.ir.mlir.calls import Block
+from dawn_dist.symbolic import indexing
+from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
-from dawn_dist.targets.gpu.frame import GpuFrame
-from dawn_dist.targets.gpu.products import BlockProduct, Sum
+from dawn_dist.targets.gpu.block_matmul import BlockProduct, Sum
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame
 from dawn_dist.targets.gpu.staging import SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
@@ -71,7 +74,7 @@ class StagedAttention(AttentionBlock):
         start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0)]
         _, total, *sums = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
         barrier()
-        self._publish(softmax.share(attention, self.frame.combine("arith.addf", total, self.group)))
+        self._publish(online_softmax.share(attention, self.frame.combine("arith.addf", total, self.group)))
         barrier()
         self._write(sums)
         self.frame.describe(
@@ -102,14 +105,16 @@ class StagedAttention(AttentionBlock):
         visible = select(state.equals(Block.HIDDEN), 0, self.keys_seen(query))
         for number, column in enumerate(columns):
             scores[number] = select(first + column < visible, scores[number], -math.inf)
-            highest = softmax.higher(highest, scores[number])
+            highest = online_softmax.higher(highest, scores[number])
         highest = self.frame.combine("arith.maxnumf", highest, self.group)
-        decay = softmax.applied(attention, softmax.weight(before, highest))
+        decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
         self._publish(decay)
         total = total * decay
         for column, score in zip(columns, scores, strict=True):
-            weight = softmax.weight(score, highest)
-            self.weights.at(self.row, column).store(softmax.applied(attention, weight).to_float(self.unit.operand))
+            weight = online_softmax.weight(score, highest)
+            self.weights.at(self.row, column).store(
+                online_softmax.applied(attention, weight).to_float(self.unit.operand)
+            )
             total += weight
         return highest, total
 

@@ -1,0 +1,1 @@
+"""`dawn_dist.compile`, and the back end of `torch.compile`."""

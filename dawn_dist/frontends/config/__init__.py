@@ -1,0 +1,1 @@
+"""Zoo files, and the models that a command line names."""

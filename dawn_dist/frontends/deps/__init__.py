@@ -1,0 +1,1 @@
+"""What an import read, and whether it is still the same."""

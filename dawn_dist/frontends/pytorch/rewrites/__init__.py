@@ -1,0 +1,1 @@
+"""Rewrites of an exported graph into what the torch dialect can hold."""

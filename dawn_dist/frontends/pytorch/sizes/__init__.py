@@ -1,0 +1,1 @@
+"""An exported graph's dynamic sizes, and the constraints on them."""

@@ -1,0 +1,185 @@
+"""The sizes at which a model's Python takes a path that the exported graph stands for. A call at any other is refused.
+
+The path that was exported is one. A decoder often has more, as when it skips the mask for one token, and they compute
+the same. Each that a size of 0 or 1 leads to is traced for its own conditions, and counts if the graph answers there as
+the model does.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim
+
+from dawn_dist.errors import StageError
+from dawn_dist.frontends.pytorch import exporting, precision, values
+from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.exporting import Exported
+from dawn_dist.frontends.pytorch.sizes import branches, guards, symbols
+from dawn_dist.plan import shapes
+from dawn_dist.plan.model import Constraint, Dimension, Signature
+from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
+
+_MOST_PATHS = 16
+"""Each costs an export, and independent branches multiply."""
+_MOST_SIZES = 81
+"""That are tried for one condition: every way to make four dimensions 0 or 1."""
+_SCALES = (1, -1000, 0.001)
+"""Of the example's floats. Two paths that differ by a clamp or an epsilon agree on ordinary values."""
+_TOLERANCE = 1e-4
+
+
+def constraints(call: Call, exported: Exported, signature: Signature) -> tuple[Constraint, ...]:
+    """`signature` is the graph's, whose dimensions have the sizes that were traced as their examples."""
+    if not signature.dimensions:
+        return ()
+    guarded = {each.holds for each in signature.constraints}
+    own = [each for each in _Trace(exported, signature).tests() if each.holds not in guarded]
+    others = list(_equivalent_paths(call, exported, signature, own))
+    widened = (dataclasses.replace(each, holds=reduce(shapes.maximum, others, each.holds)) for each in own)
+    return tuple(each for each in widened if not _always(each.holds, signature.dimensions))
+
+
+class _Trace:
+    """Any export of the model, in terms of the program's dimensions."""
+
+    def __init__(self, exported: Exported, signature: Signature) -> None:
+        self._exported, self._dimensions = exported, signature.dimensions
+        self._axes = [
+            (symbols.expression(traced), size)
+            for tensor, spec in zip(exported.inputs, signature.inputs, strict=False)
+            for traced, size in zip(tensor.shape, spec.shape, strict=True)
+        ]
+        self._known: dict[sympy.Symbol, Size] = {}
+        for traced, size in sorted(self._axes, key=lambda axis: not axis[0].is_Symbol):
+            offset, term = traced.as_coeff_Add()
+            factor, symbol = term.as_coeff_Mul()
+            if symbol.is_Symbol:
+                self._known.setdefault(symbol, (size - int(offset)) // int(factor))
+        sizes: list[Any] = [size for tensor in exported.inputs for size in tensor.shape if not isinstance(size, int)]
+        # Export rewrites one symbol as another, or as a number, once it finds them equal.
+        self._rewritten = next((size.node.shape_env.replace for size in sizes), sympy.sympify)
+
+    def _convert(self, size: sympy.Expr) -> Size:
+        return symbols.convert(self._rewritten(size), self._known)
+
+    def tests(self) -> list[Constraint]:
+        """Those that some size within the dimensions' bounds may take the other way."""
+        found: dict[Size, Constraint] = {}
+        for branch in dict.fromkeys([*self._exported.taken, *branches.squeezes(self._exported.program.graph)]):
+            for holds, text in self._conditions(branch.condition):
+                if holds not in found and not _always(holds, self._dimensions):
+                    found[holds] = Constraint(holds, f"{branch.place} was exported for sizes with {text}")
+        return list(found.values())
+
+    def _conditions(self, condition: sympy.Basic) -> list[tuple[Size, str]]:
+        try:
+            return [guards.truth(condition, self._convert)]
+        except StageError:
+            # What export has not guarded, it has proved for dimensions of 2 or more.
+            involved = sorted(self._rewritten(condition).free_symbols & self._known.keys(), key=str)
+            return [guards.truth(sympy.Ge(symbol, 2), self._convert) for symbol in involved]
+
+    def path(self) -> list[Size]:
+        """All that must hold for the model to go as it did in this trace."""
+        axes = [shapes.truth("eq", size, self._convert(traced)) for traced, size in self._axes]
+        checked = (*guards.constraints(self._exported.program, self._convert), *self.tests())
+        return list(dict.fromkeys([*axes, *(each.holds for each in checked)]))
+
+
+def _always(holds: Size, dimensions: Sequence[Dimension]) -> bool:
+    """Whether it can be proved, for the sizes 0 and 1 of each dimension and for all the larger ones."""
+    involved = [d for d in dimensions if d.name in shapes.symbols(holds)]
+    if 3 ** len(involved) > _MOST_SIZES:
+        return False
+    # The prover counts a bounded symbol from 0, and any other from 1.
+    least = {d.name: max(d.minimum, 2) for d in involved}
+    extents = {d.name: d.maximum - least[d.name] + 1 for d in involved if d.maximum is not None}
+    cases = [[*range(d.minimum, 2), shapes.symbol(d.name) + least[d.name] - (d.name not in extents)] for d in involved]
+    return all(
+        indexing.simplify(shapes.substitute(holds, dict(zip(least, case, strict=True))), extents) == 1
+        for case in itertools.product(*cases)
+    )
+
+
+def _equivalent_paths(call: Call, exported: Exported, signature: Signature, own: list[Constraint]) -> Iterator[Size]:
+    """The condition of each."""
+    seen = [[each.holds for each in own]]
+    pending = [(signature.example_sizes, seen[0])]
+    for start, conditions in pending:
+        for sizes in itertools.chain.from_iterable(map(partial(_smaller, signature, start), conditions)):
+            if len(seen) > _MOST_PATHS:
+                return
+            if any(all(Constraint(holds, "").allows(sizes) for holds in path) for path in seen):
+                continue
+            resized = _resized(call, signature, sizes)
+            try:
+                path = _Trace(_export_at(resized, signature), signature).path()
+                agrees = _agree(resized, exported)
+            except Exception:
+                # The model itself raises an error at these sizes, or nothing can be shown of them.
+                seen.append([shapes.truth("eq", shapes.symbol(name), size) for name, size in sizes.items()])
+                continue
+            seen.append(path)
+            pending.append((sizes, path))
+            if agrees:
+                yield reduce(shapes.minimum, [holds for holds in path if holds != 1] or [1])
+
+
+def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) -> Iterator[dict[str, int]]:
+    """`start` with some of the condition's dimensions at 1 or 0, the fewest first."""
+    involved = [d for d in signature.dimensions if d.name in shapes.symbols(condition) and start[d.name] > 1]
+    changes = (
+        {d.name: size for d, size in zip(chosen, small, strict=True)}
+        for count in range(1, len(involved) + 1)
+        for chosen in itertools.combinations(involved, count)
+        for small in itertools.product(*(range(d.minimum, 2) for d in chosen))
+    )
+    candidates = ({**start, **change} for change in itertools.islice(changes, _MOST_SIZES))
+    return (sizes for sizes in candidates if all(each.allows(sizes) for each in signature.constraints))
+
+
+def _resized(call: Call, signature: Signature, sizes: Mapping[str, int]) -> Call:
+    pairs = zip(call.tensors, signature.inputs, strict=False)
+    return call.with_tensors(values.resize(x, [shapes.evaluate(n, sizes) for n in spec.shape]) for x, spec in pairs)
+
+
+def _export_at(call: Call, signature: Signature) -> Exported:
+    """The sizes of 0 and 1 are fixed, and the others stay symbolic."""
+    axes: exporting.Axes = [
+        {axis: Dim.AUTO for axis, size in enumerate(spec.shape) if shapes.symbols(size) and tensor.shape[axis] > 1}
+        for tensor, spec in zip(call.tensors, signature.inputs, strict=False)
+    ]
+    return exporting.export(call, axes)
+
+
+def _agree(call: Call, exported: Exported) -> bool:
+    graph = exported.program.module(check_guards=False)
+    graph.validate_inputs = False  # type: ignore[assignment]
+    branches.fix_squeezes(graph)
+    for scale in _SCALES if any(x.is_floating_point() for x in call.tensors) else (1,):
+        scaled = call.with_tensors(x * scale if x.is_floating_point() else x for x in call.tensors)
+        try:
+            wanted = precision.as_it_is(scaled)
+        except Exception:
+            if scale == 1:
+                raise
+            continue  # The model checks its values.
+        got = precision.as_it_is(dataclasses.replace(scaled, module=graph))
+        if len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
+            return False
+    return True
+
+
+def _is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    if not wanted.is_floating_point() or not wanted.numel():
+        return torch.equal(got, wanted)
+    allowed = max(_TOLERANCE, 4 * torch.finfo(wanted.dtype).eps) * float(wanted.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(got, wanted, rtol=0, atol=allowed, equal_nan=True)

@@ -1,0 +1,1 @@
+"""Linalg on tensors, read as Dawn's own IR and written back."""

@@ -1,0 +1,1 @@
+"""Typed builders over MLIR's Python bindings, and its text."""

@@ -1,0 +1,238 @@
+"""Operations on whole tensors, much as numpy has them, from which rules are put together."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from torch_mlir import ir
+
+from dawn_dist.ir.graph.tensors import axis_name
+from dawn_dist.ir.linalg import views
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Value, create, segments
+from dawn_dist.lowerings.ops import scalars, sizes, tensors
+from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, combine, elementwise, full, generate
+from dawn_dist.plan import measured, shapes
+from dawn_dist.plan.model import DType
+from dawn_dist.plan.shapes import Size
+
+T = TypeVar("T")
+
+
+def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def view(x: Tensor, shape: Sequence[Size], place: Callable[[Index], Sequence[Position]]) -> Tensor:
+    """Each element is the one at `place(its index)` in `x`."""
+    return generate(shape, x.dtype, lambda i: x[place(i)])
+
+
+def along(x: Tensor, axis: int, size: Size, place: Callable[..., Position]) -> Tensor:
+    """A view that changes one axis."""
+    return view(x, replaced(x.shape, axis, size), lambda i: replaced(i, axis, place(i[axis])))
+
+
+def sliced(x: Tensor, starts: Sequence[Size], shape: Sequence[Size], steps: Sequence[int]) -> Tensor:
+    """The caller sees to it that the slice is within `x`."""
+    if sizes.are_static(*x.shape, *starts, *shape) or 0 in shape:
+        return view(x, shape, lambda i: [start + step * k for start, step, k in zip(starts, steps, i, strict=True)])
+    result, moved, varying = Tensor(tuple(shape), x.dtype), tensors.dynamic(starts), tensors.dynamic(shape)
+    piece = create(
+        "tensor.extract_slice",
+        [x.value, *moved, *varying],
+        [result.type],
+        static_offsets=tensors.static(starts),
+        static_sizes=tensors.static(shape),
+        static_strides=tensors.static(steps),
+        operandSegmentSizes=segments(1, len(moved), len(varying), 0),
+    )
+    return Tensor(result.shape, x.dtype, piece.result)
+
+
+def part(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
+    if (start, size, step) == (0, x.shape[axis], 1):
+        return x
+    return sliced(
+        x, replaced([0] * x.rank, axis, start), replaced(x.shape, axis, size), replaced([1] * x.rank, axis, step)
+    )
+
+
+def conformed(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """The same tensor, with other expressions for its sizes."""
+    return x if tuple(shape) == x.shape else sliced(x, [0] * x.rank, shape, [1] * x.rank)
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    return part(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def take(x: Tensor, axis: int, position: Position) -> Tensor:
+    """The slice at one position, without that axis."""
+    return view(x, replaced(x.shape, axis), lambda i: (*i[:axis], position, *i[axis:]))
+
+
+def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """One size may be -1."""
+    given = -shapes.product(shape)
+    shape = tuple(x.count // given if size == -1 and sizes.insist("le", 1, given) else size for size in shape)
+    if not (all(sizes.insist("le", 0, size) for size in shape) and sizes.insist("eq", shapes.product(shape), x.count)):
+        raise ValueError(f"a tensor of shape {list(x.shape)} cannot take the shape {list(shape)}")
+    if shape == x.shape:
+        return x
+    if not sizes.are_static(*x.shape, *shape):
+        return _reshape_dynamic(x, shape)
+    if x.known is not None:
+        return Tensor(shape, x.dtype, known=x.known.reshape(list(map(sizes.fixed, shape))))
+    return view(x, shape, lambda _: views.reshaped(x.shape, shape))
+
+
+def _reshape_dynamic(x: Tensor, shape: tensors.Shape) -> Tensor:
+    """An indexing map where one can say it, which takes the axes in groups so that others' sizes play no part."""
+    if 0 in (*x.shape, *shape):
+        return tensors.empty(shape, x.dtype)
+    groups = list(_groups(x.shape, shape))
+    if shapes.product(shape) != x.count:
+        x = conformed(_with_shape(x, (x.count,)), [shapes.product(shape)])
+    elif all(sizes.are_static(*[size for size in side if size != 1][1:]) for group in groups for side in group):
+        return view(x, shape, partial(_regrouped, groups))
+    return _with_shape(x, shape)
+
+
+def _groups(old: tensors.Shape, new: tensors.Shape) -> Iterator[tuple[tensors.Shape, tensors.Shape]]:
+    """The shortest runs of axes that hold as many elements on both sides, and then whatever is left."""
+    while old or new:
+        ends = ((a, b) for a in range(len(old) + 1) for b in range(len(new) + 1) if a or b)
+        equal = ((a, b) for a, b in ends if shapes.product(old[:a]) == shapes.product(new[:b]))
+        a, b = next(equal, (len(old), len(new)))
+        yield old[:a], new[:b]
+        old, new = old[a:], new[b:]
+
+
+def _regrouped(groups: Sequence[tuple[tensors.Shape, tensors.Shape]], index: Index) -> list[Size]:
+    positions, given = list[Size](), iter(index)
+    for old, new in groups:
+        own = {axis_name(axis): next(given) for axis in range(len(new))}
+        positions += (shapes.substitute(position, own) for position in views.reshaped(old, new))
+    return positions
+
+
+def _with_shape(x: Tensor, shape: tensors.Shape) -> Tensor:
+    kind = ir.RankedTensorType.get([len(shape)], ir.IndexType.get())
+    listed = create("tensor.from_elements", [tensors.at(size).raw for size in shape], [kind]).result
+    return Tensor(shape, x.dtype, create("tensor.reshape", [x.value, listed], [Tensor(shape, x.dtype).type]).result)
+
+
+def on_axis(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector or a scalar, ready to be broadcast along one axis of a tensor."""
+    return reshape(x, (-1, *[1] * (rank - 1 - axis % rank))) if x.count != 1 else reshape(x, ())
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    order = [x.axis(axis) for axis in order]
+    return view(x, [x.shape[axis] for axis in order], lambda i: [i[order.index(axis)] for axis in range(x.rank)])
+
+
+def move_axis(x: Tensor, old: int, new: int) -> Tensor:
+    order = list(replaced(range(x.rank), x.axis(old)))
+    order.insert(x.axis(new), x.axis(old))
+    return x if order == sorted(order) else transpose(x, order)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else elementwise(lambda v: scalars.convert(v, x.dtype, dtype), x, dtype=dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    return cast(x, scalars.widened(x.dtype))
+
+
+def function(name: str, x: Tensor) -> Tensor:
+    """One of the math dialect's."""
+    return elementwise(partial(builder.apply, f"math.{name}"), x)
+
+
+def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    first = pieces[0]
+    pieces = [piece for piece in pieces if piece.count] or pieces
+    axis = pieces[0].axis(axis)
+    ranks_and_types = {(piece.rank, piece.dtype) for piece in pieces}
+    others = sizes.common_shape(*(replaced(piece.shape, axis, 1) for piece in pieces))
+    if others is None or len(ranks_and_types) > 1:
+        raise ValueError(f"tensors of the shapes {[list(piece.shape) for piece in pieces]} cannot be joined")
+    result = Tensor(replaced(others, axis, shapes.total(piece.shape[axis] for piece in pieces)), first.dtype)
+    if len(pieces) == 1 or result.count == 0:
+        return pieces[0] if result.count else full(result.shape, result.dtype, 0)
+    values = [conformed(piece, replaced(others, axis, piece.shape[axis])).value for piece in pieces]
+    joined = create("tensor.concat", values, [result.type], dim=builder.integer_attribute(axis))
+    return Tensor(result.shape, result.dtype, joined.result)
+
+
+def stack(pieces: Iterable[Tensor], axis: int = 0) -> Tensor:
+    return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
+
+
+def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: float) -> Tensor:
+    result = Tensor(tuple(map(shapes.total, zip(low, x.shape, high, strict=True))), x.dtype)
+    if result.shape == x.shape or x.count == 0:
+        return full(result.shape, x.dtype, fill) if x.count == 0 else x
+    number, before, after = scalars.constant(fill, x.dtype), tensors.dynamic(low), tensors.dynamic(high)
+    padded = create(
+        "tensor.pad",
+        [x.value, *before, *after],
+        [result.type],
+        regions=1,
+        static_low=tensors.static(low),
+        static_high=tensors.static(high),
+        operandSegmentSizes=segments(1, len(before), len(after)),
+    )
+    with ir.InsertionPoint(padded.regions[0].blocks.append(*[ir.IndexType.get()] * x.rank)):
+        create("tensor.yield", [number.raw])
+    return Tensor(result.shape, x.dtype, padded.result)
+
+
+def reduce(kind: str, x: Tensor, axes: Iterable[int]) -> Tensor:
+    """The `add`, `mul`, `max` or `min` along some axes, which stay with size 1."""
+    chosen = sorted({x.axis(axis) for axis in axes})
+
+    def term(i: Index, inner: Index) -> Value:
+        return x[[inner[chosen.index(axis)] if axis in chosen else i[axis] for axis in range(x.rank)]]
+
+    shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+    return combine(kind, shape, [x.shape[axis] for axis in chosen], x.dtype, term)
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce("add", x, axes) / shapes.product(x.shape[axis] for axis in {x.axis(axis) for axis in axes})
+
+
+def contract(
+    shape: Sequence[Size], over: Sequence[Size], dtype: DType, factors: Callable[[Index, Index], Sequence[Value]]
+) -> Tensor:
+    """A sum of products of elements of `dtype`. That of halves is in float32."""
+    wide = scalars.widened(dtype)
+    # The kernels of products need a term, and a plan stands in for them only where a size depends on data.
+    for size in over:
+        if not measured.among(size):
+            sizes.insist("le", 1, size)
+
+    def term(i: Index, inner: Index) -> Value:
+        first, *others = (scalars.convert(factor, dtype, wide) for factor in factors(i, inner))
+        return math.prod(others, start=first)
+
+    return combine("add", shape, over, wide, term)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As numpy's, and in the type that `contract` gives."""
+    if not (a.rank and b.rank) or (depth := sizes.common(a.shape[-1], b.shape[-min(b.rank, 2)])) is None:
+        raise ValueError(f"tensors of the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    batch = sizes.broadcast(a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+
+    def factors(i: Index, k: Index) -> tuple[Value, Value]:
+        outer, row, column = i[: len(batch)], i[len(batch) :][: len(rows)], i[len(batch) + len(rows) :]
+        return a.broadcast_at((*outer, *row, *k)), b.broadcast_at((*outer, *k, *column))
+
+    return contract((*batch, *rows, *columns), [depth], a.dtype, factors)

@@ -1,0 +1,1 @@
+"""What a stage's key covers, and whether an import still holds."""

@@ -1,0 +1,1 @@
+"""Tasks on Ray: which nodes are usable, where a task goes, and the files that a worker lacks."""

@@ -1,0 +1,1 @@
+"""A task on one node, and the watched child process that runs each stage."""

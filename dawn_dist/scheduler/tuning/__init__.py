@@ -1,0 +1,1 @@
+"""Kernels compiled again with other tiles, and programs timed."""

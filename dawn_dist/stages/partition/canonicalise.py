@@ -1,0 +1,102 @@
+"""Changes to the loops of a whole nest, and the choice of a layout for what it writes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dawn_dist.ir.graph import expressions, tensors
+from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
+from dawn_dist.ir.linalg.nests import Nest, own_loops
+from dawn_dist.plan import shapes
+from dawn_dist.plan.shapes import Size
+from dawn_dist.stages.partition.loops import Loops, step
+from dawn_dist.symbolic import indexing
+
+_FEWEST_COLUMNS = 4
+"""With fewer, a product is better done as a reduction along each row."""
+
+
+def split(nest: Nest) -> tuple[Nest, dict[str, Size]]:
+    """The nest without the divisions that splitting a loop removes, and each old loop in terms of the new."""
+    loops, _ = _loops(nest)
+    loops.split()
+    return nest if loops.extents == nest.extents else _applied(nest, loops), loops.binding
+
+
+def merged(nest: Nest, packs_right: bool = False) -> Nest:
+    """The nest with its loops in memory order, as few as can be, and canonically named.
+
+    An operand that is about to be packed can take any layout, so it keeps no loops apart.
+    """
+    loops, owners = _loops(nest)
+    loops.sort(0, nest.address)
+    for group, reduction in enumerate(expressions.reductions(nest.value), start=1):
+        leader = reduction.factors[0] if reduction.factors else _widest(reduction.value, reduction.loops)
+        if leader is not None:
+            loops.sort(group, tensors.address(leader))
+    packed = nest.contraction.right if packs_right and nest.contraction else None
+    loops.merge(free=[place for place, owner in enumerate(owners) if owner is packed is not None])
+    loops.rename()
+    return _applied(nest, loops)
+
+
+def with_factors(nest: Nest, left: Load, right: Load) -> Nest:
+    """The nest with other operands in its one sum of products."""
+
+    def change(node: Scalar) -> Scalar:
+        if not isinstance(node, Reduce):
+            return node
+        assert isinstance(node.value, expressions.Apply)
+        factors = [
+            load if load.element == node.element else expressions.Apply(node.element, "arith.extf", (load,))
+            for load in (left, right)
+        ]
+        return replace(node, value=replace(node.value, arguments=tuple(factors)))
+
+    return replace(nest, value=expressions.Rewriter(nest.extents, change).rewrite(nest.value, {}))
+
+
+def is_wide(nest: Nest, left: Load, right: Load) -> bool:
+    """Whether a product of these has enough columns for tiles."""
+    columns = own_loops(right, left, nest.loops)
+    return indexing.estimate(shapes.product(nest.loops[loop] for loop in columns)) >= _FEWEST_COLUMNS
+
+
+def layout(nest: Nest, index: Sequence[Size]) -> list[int]:
+    """An order in memory for the axes of a result whose element `index` the nest computes.
+
+    A contraction has its columns innermost, which makes a convolution's result channels-last. Anything else
+    follows its input, so that a layout carries from kernel to kernel.
+    """
+    order = list(range(len(index)))
+    product, convolution = nest.contraction, nest.depthwise
+    if product and (not convolution or is_wide(nest, product.left, product.right)):
+        return sorted(order, key=lambda axis: not shapes.symbols(index[axis]).isdisjoint(product.columns))
+    leader = convolution.image if convolution else _widest(nest.value, nest.loops)
+    if leader is None or not (convolution or leader.symbols >= nest.loops.keys()):
+        return order
+    address = tensors.address(leader)
+    steps = [min((step(address, loop) for loop in shapes.symbols(p) & nest.loops.keys()), default=0) for p in index]
+    return sorted(order, key=lambda axis: -steps[axis])
+
+
+def _widest(value: Scalar, loops: indexing.Extents) -> Load | None:
+    """The load that depends on most of `loops`."""
+    plain = (load for load in expressions.loads(value) if not load.operands)
+    return max(plain, key=lambda load: len(load.symbols & loops.keys()), default=None)
+
+
+def _loops(nest: Nest) -> tuple[Loops, list[Scalar | None]]:
+    """The nest's loops and expressions, and the node that each expression belongs to."""
+    owned = [(None, nest.address), *((node, size) for node in expressions.walk(nest.value) for size in node.sizes)]
+    groups = [nest.loops, *(reduction.loops for reduction in expressions.reductions(nest.value))]
+    return Loops(groups, [size for _, size in owned]), [owner for owner, _ in owned]
+
+
+def _applied(nest: Nest, loops: Loops) -> Nest:
+    groups = {tuple(node.loops): loops.group(n) for n, node in enumerate(expressions.reductions(nest.value), start=1)}
+
+    def change(node: Scalar) -> Scalar:
+        return replace(node, loops=groups[tuple(node.loops)]) if isinstance(node, Reduce) else node
+
+    value = expressions.Rewriter(loops.extents, change).rewrite(nest.value, loops.binding)
+    return Nest(loops.group(0), value, loops.expressions[0])

@@ -1,0 +1,1 @@
+"""Ranges, proofs and solving for sizes."""

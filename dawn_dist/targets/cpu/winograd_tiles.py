@@ -1,0 +1,96 @@
+"""Which convolutions on a CPU take Winograd's algorithm, and how those are cut into squares of outputs."""
+
+from dataclasses import dataclass
+from itertools import permutations
+
+from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.tensors import Padded
+from dawn_dist.ir.linalg.nests import Nest
+from dawn_dist.plan import shapes
+from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.cpu import microkernel
+from dawn_dist.targets.cpu.blocks import PANEL, Blocking
+from dawn_dist.targets.cpu.chips import Chip
+from dawn_dist.targets.cpu.microkernel import RegisterTile
+
+SQUARE, WINDOW = 2, 3
+"""Their sides."""
+_FEWEST_CHANNELS = 32
+"""Of the input and of the output. With fewer, the transforms cost what the products save."""
+_FEWEST_SQUARES = 12
+"""With fewer, transforming the weights does."""
+_MOST_SQUARES = 56
+_MOST_COLUMNS = 64
+_MOST_CHANNELS = 64
+"""With these three, a tile's patches and sums stay in the second-level cache."""
+_ENOUGH_TILES = 8
+
+
+@dataclass(frozen=True)
+class Squares:
+    """How a convolution is cut."""
+
+    slides: tuple[str, str]
+    """The loops of rows that the window slides down and along."""
+    channels: int
+    grid: dict[str, Size]
+    """The loops of rows, where those that slide count squares."""
+    tile: RegisterTile
+    blocks: Size
+    block: int
+    """The most register tiles in a block."""
+    abreast: int
+    chunk: int
+    """Channels."""
+
+
+def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
+    """None if the contraction is no such convolution, or too small to gain."""
+    channels, width = _channels(nest, blocking), nest.loops[blocking.column]
+    if channels is None or not isinstance(width, int) or min(channels, width) < _FEWEST_CHANNELS:
+        return None
+    if channels % PANEL or (slides := _slides(nest, blocking, channels)) is None:
+        return None
+    grid = {loop: ceildiv(size, SQUARE) if loop in slides else size for loop, size in blocking.rows.items()}
+    if estimate(count := shapes.product(grid.values())) < _FEWEST_SQUARES:
+        return None
+
+    tile = microkernel.ranked(chip, blocking.tile.element, count, width, unit=PANEL, lowers=False)[0]
+    row_tiles, groups = ceildiv(count, tile.rows), ceildiv(width, tile.columns)
+    blocks = ceildiv(row_tiles, block := _MOST_SQUARES // tile.rows)
+    if isinstance(count, int):
+        block = estimate(ceildiv(row_tiles, blocks))
+    others = estimate(shapes.product(blocking.batch.values()) * blocks)
+    abreast = max(1, min(_MOST_COLUMNS // tile.columns, others * groups // _ENOUGH_TILES, groups))
+    chunk = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
+    return Squares(slides, channels, grid, tile, blocks, block, abreast, chunk)
+
+
+def _channels(nest: Nest, blocking: Blocking) -> int | None:
+    """Where no padding comes between a line's taps, they are one run."""
+    run, windows = nest.extents[blocking.run], list(blocking.windows.values())
+    if not isinstance(run, int):
+        return None
+    if windows == [WINDOW] and run % WINDOW == 0:
+        return run // WINDOW
+    return run if windows == [WINDOW, WINDOW] else None
+
+
+def _slides(nest: Nest, blocking: Blocking, channels: int) -> tuple[str, str] | None:
+    """A window slides along a loop if its next tap reads the same place as the loop's next step, padding included."""
+    left = blocking.product.left
+    padded = left.tensor.padded_axes if isinstance(left.tensor, Padded) else []
+    places = [tensors.address(left), *(left.sizes[axis] for axis in padded)]
+
+    def steps(loop: str) -> list[tuple[Size, ...] | None]:
+        return [indexing.strides(place, [loop], nest.extents) for place in places]
+
+    def within_run(count: int) -> list[tuple[Size, ...] | None]:
+        return [(count,), *[(0,)] * len(padded)]
+
+    down, along, *_ = *map(steps, blocking.windows), within_run(channels)
+    if None in down + along or steps(blocking.run) != within_run(1):
+        return None
+    return next(((a, b) for a, b in permutations(blocking.rows, 2) if (steps(a), steps(b)) == (down, along)), None)

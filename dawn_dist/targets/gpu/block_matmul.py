@@ -1,0 +1,158 @@
+"""A block's product of two tiles in shared memory, summed in its threads' registers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from dawn_dist.ir.mlir import builder
+from dawn_dist.ir.mlir.builder import Operand, Value
+from dawn_dist.targets.gpu.kernel_builder import GpuFrame
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, Place, Unit
+from dawn_dist.targets.gpu.staging import SharedTile
+from dawn_dist.targets.gpu.vendor import RegisterSoftmax, WarpgroupMma
+
+
+@dataclass(frozen=True)
+class Sum:
+    """One of a thread's sums, in the `band`th row of fragments of its warp."""
+
+    value: Value
+    band: int
+    slot: int
+    """Among the unit's `places`."""
+    row: Value
+    """Within the band."""
+    column: Value
+    """Within the block."""
+
+
+class BlockProduct:
+    """The warps form a grid, and each takes a rectangle of fragments. Sums are listed band by band.
+
+    With `slices`, there are so many such grids, and each sums its own part of a tile's depth (sliced-K).
+    """
+
+    alignment = WIDEST
+    """Of its tiles."""
+
+    def __init__(self, frame: GpuFrame, unit: Unit, rows: int, columns: int, slices: int = 1) -> None:
+        self.unit, self.name, self.slices = unit, unit.name, slices
+        warp, warps = frame.thread // frame.chip.warp, frame.threads // frame.chip.warp // slices
+        self.warps_down = self._warps_down(warps, rows, columns)
+        across = warps // self.warps_down
+        self.height, width = rows // self.warps_down, columns // across
+        self.bands, self._strips = self.height // unit.size, width // unit.size
+        self._lane = frame.lane
+        self.slice: Operand = 0
+        if slices > 1:
+            self.slice, warp = warp // warps, warp % warps
+        self.warp_row = warp // across
+        self.top, self._left = self.warp_row * self.height, warp % across * width
+
+    def _warps_down(self, warps: int, rows: int, columns: int) -> int:
+        """The squarer a warp's rectangle, the fewer reads each multiplication needs."""
+        down, across = 1, 1
+        while down * across < warps:
+            if rows // down > columns // across:
+                down *= 2
+            else:
+                across *= 2
+        return down
+
+    def publish(self) -> None:
+        """Between a thread's writes to the tiles and the barrier that follows them."""
+
+    def finish(self, sums: Sequence[Value]) -> list[Value]:
+        """Between the last `accumulate` and any other use of the sums."""
+        return list(sums)
+
+    def zeros(self) -> list[Value]:
+        return [builder.constant(0, self.unit.sum, lanes) for lanes in self.unit.vectors] * (self.bands * self._strips)
+
+    def accumulate(self, sums: Sequence[Value], left: SharedTile, right: SharedTile) -> list[Value]:
+        unit, updated = self.unit, list(sums)
+        for first in range(0, left.depth // self.slices, unit.depth):
+            k = self.slice * (left.depth // self.slices) + first
+            read_row = self._reader(left, self.top, unit.left(self._lane), k)
+            read_column = self._reader(right, self._left, unit.right(self._lane), k)
+            columns = [read_column(strip) for strip in range(self._strips)]
+            before, updated = iter(updated), []
+            for band in range(self.bands):
+                row = read_row(band)
+                for column in columns:
+                    updated += unit.multiply(row, column, list(islice(before, len(unit.vectors))))
+        return updated
+
+    def each(self, sums: Sequence[Value]) -> Iterator[Sum]:
+        places = self.unit.places(self._lane)
+        values = (scalar for value in sums for scalar in builder.scalars_of(value))
+        for band in range(self.bands):
+            for strip in range(self._strips):
+                for slot, (row, column) in enumerate(places):
+                    yield Sum(next(values), band, slot, row, self._left + column + strip * self.unit.size)
+
+    def row(self, each: Sum) -> Value:
+        """Within the block."""
+        return self.top + each.row + each.band * self.unit.size
+
+    def map(self, sums: Sequence[Value], change: Callable[[Sum], Value]) -> list[Value]:
+        return builder.regrouped(map(change, self.each(sums)), sums)
+
+    def _reader(
+        self, tile: SharedTile, first: Value, places: Sequence[Place], k: Operand
+    ) -> Callable[[int], list[Value]]:
+        """Fragments are a multiple of eight rows apart, so their addresses differ by constants."""
+        starts = [tile.at(first + row, within + k) for row, within in places]
+        return lambda number: [self.unit.read(start + number * self.unit.size * tile.pitch) for start in starts]
+
+
+class RowProduct(BlockProduct):
+    """Each warp takes one band of fragments across the whole tile."""
+
+    def _warps_down(self, warps: int, rows: int, columns: int) -> int:
+        return warps
+
+    def accumulate_from_registers(
+        self, sums: Sequence[Value], left: Sequence[Value], right: SharedTile, registers: RegisterSoftmax
+    ) -> list[Value]:
+        """`left` is listed like the sums of another such product. The terms of `right` go down its rows."""
+        unit, updated = self.unit, list(sums)
+        ((row, column),) = unit.left(self._lane)
+        for k, fragment in self._fragments(left):
+            before, updated, operand = iter(updated), [], registers.as_left(fragment)
+            for strip in range(self._strips):
+                other = registers.read_transposed(right.at(row, column + strip * unit.size) + k * right.pitch)
+                updated += unit.multiply([operand], [other], list(islice(before, len(unit.vectors))))
+        return updated
+
+    def _fragments(self, scalars: Sequence[Value]) -> Iterator[tuple[int, Value]]:
+        """Each one's first `k`, and its elements in the operands' type."""
+        count = sum(lanes or 1 for lanes in self.unit.vectors)
+        for number in range(len(scalars) // count):
+            fragment = builder.vector_of(scalars[number * count : (number + 1) * count])
+            yield number * self.unit.depth, fragment.to_float(self.unit.operand)
+
+
+class WarpgroupProduct(RowProduct):
+    """Its warps multiply in groups, and the tiles never pass through registers. `accumulate` only starts that."""
+
+    def __init__(self, frame: GpuFrame, unit: Unit, rows: int, columns: int, mma: WarpgroupMma) -> None:
+        super().__init__(frame, unit, rows, columns)
+        self.mma, self.name, self.alignment = mma, mma.name, mma.alignment
+        self._first_row = frame.thread // (mma.warps * frame.chip.warp) * mma.rows
+
+    def accumulate(self, sums: Sequence[Value], left: SharedTile, right: SharedTile) -> list[Value]:
+        steps = range(0, left.depth, self.mma.depth)
+        return self.mma.start(sums, [(left.matrix(self._first_row, k), right.matrix(0, k)) for k in steps])
+
+    def accumulate_from_registers(
+        self, sums: Sequence[Value], left: Sequence[Value], right: SharedTile, registers: RegisterSoftmax
+    ) -> list[Value]:
+        operands = [(fragment, right.matrix(k, 0, transposed=True)) for k, fragment in self._fragments(left)]
+        return self.mma.start(sums, operands)
+
+    def publish(self) -> None:
+        self.mma.publish()
+
+    def finish(self, sums: Sequence[Value]) -> list[Value]:
+        return self.mma.finish(sums)
