@@ -26,7 +26,7 @@ MODES = ("reduce-overhead", "max-autotune")
 
 
 @dataclass(frozen=True)
-class Entrant:
+class EngineConfig:
     """One engine with one choice of settings."""
 
     engine: str
@@ -39,12 +39,12 @@ class Entrant:
     """The sizes that an ONNX file leaves open."""
 
 
-def _dawn(entrant: Entrant, inputs: Inputs) -> Call:
+def _dawn(entrant: EngineConfig, inputs: Inputs) -> Call:
     program = dawn_dist.load(entrant.argument)
     return lambda: result if isinstance(result := program(*inputs.values()), tuple) else [result]
 
 
-def _onnx_runtime(entrant: Entrant, inputs: Inputs) -> Call:
+def _onnx_runtime(entrant: EngineConfig, inputs: Inputs) -> Call:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
@@ -58,7 +58,7 @@ def _onnx_runtime(entrant: Entrant, inputs: Inputs) -> Call:
     return partial(session.run, None, {spec.name: inputs[spec.name] for spec in session.get_inputs()})
 
 
-def _iree(entrant: Entrant, inputs: Inputs) -> Call:
+def _iree(entrant: EngineConfig, inputs: Inputs) -> Call:
     from iree import runtime
 
     # A worker's default stack is smaller than what `entrants` lets IREE's compiler put there.
@@ -76,7 +76,7 @@ def _iree(entrant: Entrant, inputs: Inputs) -> Call:
     return call
 
 
-def _pytorch(entrant: Entrant, inputs: Inputs, *, compiled: bool = False) -> Call:
+def _pytorch(entrant: EngineConfig, inputs: Inputs, *, compiled: bool = False) -> Call:
     os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TORCHINDUCTOR_FREEZING"] = entrant.cache, "1"
     import torch
     from export_onnx import flat
@@ -102,7 +102,7 @@ def _pytorch(entrant: Entrant, inputs: Inputs, *, compiled: bool = False) -> Cal
     return call
 
 
-def _xla(entrant: Entrant, inputs: Inputs) -> Call:
+def _xla(entrant: EngineConfig, inputs: Inputs) -> Call:
     import jax
 
     from dawn_dist.frontends import building, sources
@@ -111,7 +111,7 @@ def _xla(entrant: Entrant, inputs: Inputs) -> Call:
     return lambda: [np.asarray(leaf) for leaf in jax.tree.leaves(function(*inputs.values()))]
 
 
-LOADERS: dict[str, Callable[[Entrant, Inputs], Call]] = {
+LOADERS: dict[str, Callable[[EngineConfig, Inputs], Call]] = {
     "Dawn": _dawn,
     "ONNX Runtime": _onnx_runtime,
     "IREE": _iree,
@@ -122,7 +122,7 @@ LOADERS: dict[str, Callable[[Entrant, Inputs], Call]] = {
 
 
 class Engine:
-    def __init__(self, entrant: Entrant, inputs: Path) -> None:
+    def __init__(self, entrant: EngineConfig, inputs: Path) -> None:
         self.entrant, self.inputs = entrant, inputs
 
     def start(self) -> float:
@@ -157,7 +157,7 @@ class Engine:
 
 def serve(entrant: str, inputs: str) -> None:
     """Each line names a method of `Engine`, and gets its result or its error. Other output goes to standard error."""
-    engine, answers = Engine(Entrant(**json.loads(entrant)), Path(inputs)), os.fdopen(os.dup(1), "w")
+    engine, answers = Engine(EngineConfig(**json.loads(entrant)), Path(inputs)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for method, *arguments in map(json.loads, sys.stdin):
         try:

@@ -15,7 +15,7 @@ import engines
 import numpy as np
 import onnx
 import racing
-from engines import Entrant, Inputs
+from engines import EngineConfig, Inputs
 
 from dawn_dist.frontends import registry
 from dawn_dist.frontends.config.zoo import Model
@@ -46,7 +46,7 @@ class Field:
     model: Model
     program: Path
     inputs: Path
-    entrants: list[Entrant] = field(default_factory=list)
+    entrants: list[EngineConfig] = field(default_factory=list)
     compile_seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[tuple[str, str], str] = field(default_factory=dict)
     """By engine and setting."""
@@ -74,7 +74,7 @@ def prepare(model: Model, options: argparse.Namespace) -> Field:
     model, program = replace(model, source=source), racing.exported(model.name, options, options.target)
     folder = racing.export_folder(model, program, options.cache).with_suffix(".peers")
     folder.mkdir(exist_ok=True)
-    found = Field(model, program, folder / "inputs.npz", [Entrant("Dawn", "", str(program))])
+    found = Field(model, program, folder / "inputs.npz", [EngineConfig("Dawn", "", str(program))])
     inputs, written = _save_inputs(program, found.inputs), codec.encode(source.to_options()).decode()
     wanted, is_on_cpu = options.engines.__contains__, targets.kind(options.target) == "cpu"
     is_pytorch = source.framework in ("torch", "transformers")
@@ -87,15 +87,15 @@ def prepare(model: Model, options: argparse.Namespace) -> Field:
         }
         device, cache = "cpu" if is_on_cpu else "cuda", str(folder / "inductor")
         found.entrants += [
-            Entrant(e, each, written, cache, device) for e in filter(wanted, settings) for each in settings[e]
+            EngineConfig(e, each, written, cache, device) for e in filter(wanted, settings) for each in settings[e]
         ]
     elif source.uses_jax and is_on_cpu and wanted("XLA"):
-        found.entrants.append(Entrant("XLA", "", written))
+        found.entrants.append(EngineConfig("XLA", "", written))
     if is_on_cpu and (wanted("ONNX Runtime") or wanted("IREE")):
         files = racing.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
         if wanted("ONNX Runtime"):
             found.entrants += [
-                Entrant("ONNX Runtime", f.stem, str(f), dimensions=_dimensions(f, inputs)) for f in files
+                EngineConfig("ONNX Runtime", f.stem, str(f), dimensions=_dimensions(f, inputs)) for f in files
             ]
         if files and wanted("IREE"):
             found.entrants += _iree(files[0], folder, found, afresh=options.compile_time)
@@ -127,7 +127,7 @@ def _dimensions(path: Path, inputs: Inputs) -> dict[str, int]:
     return {axis.dim_param: size for axis, size in axes if axis.dim_param}
 
 
-def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[Entrant]:
+def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[EngineConfig]:
     """Its compile time is that of the import and of the quicker setting."""
     key = racing.short_digest(codec.encode((version("iree-base-compiler"), _IREE, _IREE_SETTINGS, host.processor())))
     modules = {setting: folder / f"{setting}-{key}.vmfb" for setting in _IREE_SETTINGS}
@@ -154,7 +154,7 @@ def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[Entra
                 seconds += min(attempt(s, *command, *flags, "-o", modules[s]) for s, flags in _IREE_SETTINGS.items())
         if afresh and math.isfinite(seconds):
             found.compile_seconds["IREE"] = seconds
-    return [Entrant("IREE", setting, str(module)) for setting, module in modules.items() if module.exists()]
+    return [EngineConfig("IREE", setting, str(module)) for setting, module in modules.items() if module.exists()]
 
 
 def _dawn_seconds(*arguments: str) -> float:

@@ -26,7 +26,7 @@ import numpy as np
 import peak
 import racing
 import standings
-from engines import Entrant
+from engines import EngineConfig
 from entrants import Field
 from standings import Result, Standing
 
@@ -43,7 +43,7 @@ SETTLE = 0.25
 class Runner:
     """An entrant's process. Once that fails, the field has the cause, and each of its turns takes for ever."""
 
-    def __init__(self, entrant: Entrant, field: Field) -> None:
+    def __init__(self, entrant: EngineConfig, field: Field) -> None:
         self.entrant, self._field, self.has_failed = entrant, field, False
         command = [sys.executable, engines.__file__, json.dumps(asdict(entrant)), str(field.inputs)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -25,7 +25,7 @@ def run(suite: str, names: list[str], folder: Path, store: str) -> Report:
     zoo = folder / "zoo.toml"
     zoo.write_text(tomli_w.dumps({"models": {name: module.write(name, folder) for name in names}}))
     order = run_options.make([str(zoo)], name=suite, require="verified", time_limits=["5m"])
-    return runs.report(driver.compile_zoo(store, order, driver.Venue()))
+    return runs.report(driver.compile_zoo(store, order, driver.RunContext()))
 
 
 def judge(suite: str, report: Report, total: int, *, update: bool) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.records import Failure, Record, Status
-from dawn_dist.artifacts.runs import ModelRequest, Order
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import CompileError, StageError, UsageError
 from dawn_dist.frontends.sources import Source
@@ -86,7 +86,7 @@ def _live(store: Store, model: Any, example_inputs: Any, dynamic_shapes: Any, ta
     )
 
 
-def _program(store: Store, order: Order, models: tuple[ModelRequest, ...]) -> Program:
+def _program(store: Store, order: RunOptions, models: tuple[ModelRequest, ...]) -> Program:
     (job,) = driver.drive(store, order, models, InProcess()).snapshot.jobs
     if job.failure:
         raise _error(job.failure)

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from dawn_dist import extras
 from dawn_dist.artifacts.backends import Backend, Folder, Fsspec, Listed
-from dawn_dist.artifacts.retry import Patience
+from dawn_dist.artifacts.retry import RetryPolicy
 from dawn_dist.errors import DawnError
 
 T = TypeVar("T")
@@ -37,10 +37,10 @@ def redact(url: str) -> str:
 
 
 class Files:
-    """On a remote store, an operation that fails is tried again for as long as `Patience` allows."""
+    """On a remote store, an operation that fails is tried again for as long as `RetryPolicy` allows."""
 
-    def __init__(self, url: str, *, patient: bool = False) -> None:
-        """`patient` is for a store that is known to exist, so that even the first operation is tried again."""
+    def __init__(self, url: str, *, retry_at_once: bool = False) -> None:
+        """`retry_at_once` is for a store that is known to exist, so that even the first operation is tried again."""
         # Many modules import this one for its error alone.
         import fsspec
 
@@ -56,7 +56,7 @@ class Files:
         self._threads = ThreadPoolExecutor(_THREADS)
         self._own_folders: set[str] = set()
         self._counting = threading.Lock()
-        self._patience = Patience(reached=patient)
+        self._retry_policy = RetryPolicy(reached=retry_at_once)
         on_s3 = url.startswith(("s3://", "s3a://"))
         try:
             fs, root = fsspec.url_to_fs(url, use_listings_cache=False, **(s3.options() if on_s3 else {}))
@@ -69,18 +69,18 @@ class Files:
         """Opens the same files from any working folder. It may hold credentials: print `shown` instead."""
         self._backend: Backend
         if on_s3:
-            self._backend = s3.S3(fs, lambda: self._patience.spent)
+            self._backend = s3.S3(fs, lambda: self._retry_policy.spent)
         else:
             self._backend = Folder() if self.local else Fsspec(fs, self.protocols)
 
     @property
     def is_down(self) -> bool:
         """Whether it has been failing for so long that nothing is tried twice any more."""
-        return self._patience.spent
+        return self._retry_policy.spent
 
     def give_up(self) -> None:
         """Ends all retries, now and later. An operation is still tried once, and on S3 gets a few seconds."""
-        self._patience.give_up()
+        self._retry_policy.give_up()
 
     def read(self, name: str, span: range | None = None) -> bytes | None:
         return self._do("read", partial(_if_there, self._backend.read, self._path(name), span))
@@ -178,7 +178,7 @@ class Files:
         with self._counting:
             self.requests += 1
         try:
-            return self._patience.run(attempt, writes=verb == "write", retry=retry and not self.local, check=check)
+            return self._retry_policy.run(attempt, writes=verb == "write", retry=retry and not self.local, check=check)
         except DawnError:
             raise
         # Each file system raises its own client library's exceptions, which have no common base.

@@ -87,7 +87,7 @@ def check(store: Store, *, quick: bool = False, on_wait: Callable[[], None] | No
             stack.enter_context(store.leases.held(on_wait))
         except StoreError as error:
             unwritable = str(error)
-        survey = _Survey(store, quick)
+        survey = _Scan(store, quick)
         if unwritable is None:
             try:
                 store.ownership.check()
@@ -97,7 +97,7 @@ def check(store: Store, *, quick: bool = False, on_wait: Callable[[], None] | No
         return survey.report(unwritable)
 
 
-class _Survey:
+class _Scan:
     def __init__(self, store: Store, quick: bool) -> None:
         self._store, self._quick, files = store, quick, store.files
         # Read in the opposite order to that of writing, so that a live run's work in progress is never missing.

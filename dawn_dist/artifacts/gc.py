@@ -89,8 +89,8 @@ class _Plan(NamedTuple):
 
 def collect(store: Store, keep: Keep) -> Collected:
     """Raises `BusyError` beside a live run, and `OwnershipError` if some runs may be out of sight."""
-    with store.leases.alone() as sole:
-        plan = _plan(store, keep, sole.now, sole.stale)
+    with store.leases.alone() as exclusive:
+        plan = _plan(store, keep, exclusive.now, exclusive.stale)
         for name in plan.flags():
             store.files.write(name, b"")
         for step in plan.steps():

@@ -10,7 +10,7 @@ from dawn_dist.artifacts.backends import Listed
 from dawn_dist.artifacts.blobs import shards
 from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.index import Index
-from dawn_dist.artifacts.records import KernelPins, Products, Record, Status
+from dawn_dist.artifacts.records import JobOutputs, KernelPins, Record, Status
 from dawn_dist.artifacts.runs import (
     INCOMPLETE,
     REQUEST,
@@ -175,7 +175,7 @@ def _given(model: ModelRequest) -> Iterator[Root]:
         yield from (Root(pin, model.rerun.stage) for pin in (model.rerun.edits or {}).values())
 
 
-def _products(products: Products) -> Iterator[Root]:
+def _products(products: JobOutputs) -> Iterator[Root]:
     yield from (Root(pin, stage) for stage, pin in products.pins.items())
     if products.kernel_pins:
         yield Root(products.kernel_pins, KERNELS)

@@ -100,7 +100,7 @@ class Lease:
             self._files.delete(self.name, retry=False, fenced=False)
 
 
-class Sole:
+class ExclusiveLease:
     """The right of `gc` to delete."""
 
     def __init__(self, files: Files, lease: Lease, now: float, stale: list[Holder]) -> None:
@@ -147,7 +147,7 @@ class Leases:
                 yield lease
 
     @contextmanager
-    def alone(self) -> Iterator[Sole]:
+    def alone(self) -> Iterator[ExclusiveLease]:
         """Announces `gc`, and raises `BusyError` if anyone else is live."""
         lease = Lease(self._files, "gc")
         with lease.announced():
@@ -156,9 +156,9 @@ class Leases:
                 # If the store has just come back from a long outage, live writers look stale until their next refresh.
                 time.sleep(2 * REFRESH_SECONDS)
                 now, stale = self._only_stale(lease, unsure)
-            sole = Sole(self._files, lease, now, stale)
-            with self._files.fenced(sole.check):
-                yield sole
+            exclusive = ExclusiveLease(self._files, lease, now, stale)
+            with self._files.fenced(exclusive.check):
+                yield exclusive
 
     def holders(self) -> list[Holder]:
         """Live or not."""

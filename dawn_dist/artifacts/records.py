@@ -203,7 +203,7 @@ class Tuned(Struct, frozen=True):
     """Why nothing could be timed at all."""
 
 
-class Products(Struct, frozen=True, omit_defaults=True):
+class JobOutputs(Struct, frozen=True, omit_defaults=True):
     """What a job has in the store so far, with the figures that a listing needs so as not to read it."""
 
     pins: dict[str, Digest] = {}
@@ -230,7 +230,7 @@ class Products(Struct, frozen=True, omit_defaults=True):
 class Summary(Struct, frozen=True):
     """All that follows from one import for one target, so that an unchanged job is one lookup."""
 
-    products: Products
+    products: JobOutputs
     kernels: tuple[str, ...]
     records: tuple[Digest, ...]
     blobs: dict[Digest, int]

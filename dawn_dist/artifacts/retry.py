@@ -16,7 +16,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _JITTER = random.Random()
 
 
-class Patience:
+class RetryPolicy:
     """Shared by all operations on a store, so that a dead one is waited for once and not by each in turn."""
 
     def __init__(self, reached: bool) -> None:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.files import Files
 from dawn_dist.artifacts.processes import Process
-from dawn_dist.artifacts.records import Failure, Products, Status
+from dawn_dist.artifacts.records import Failure, JobOutputs, Status
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
@@ -39,7 +39,7 @@ class Rerun(Struct, frozen=True, omit_defaults=True):
 
     stage: str
     """The first that is not taken from `before`."""
-    before: Products
+    before: JobOutputs
     target: Target | None
     kernel: str | None = None
     """The only kernel to run again."""
@@ -79,7 +79,7 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True):
         return [*self.plugins, *(override.file for override in self.custom if override.file)]
 
 
-class Order(Struct, frozen=True, omit_defaults=True):
+class RunOptions(Struct, frozen=True, omit_defaults=True):
     """What the user asked for, from which `resume` reads the sources again."""
 
     sources: tuple[str, ...] = ()
@@ -103,7 +103,7 @@ class Order(Struct, frozen=True, omit_defaults=True):
 
 class RunRequest(Struct, frozen=True):
     id: str
-    order: Order
+    order: RunOptions
     models: tuple[ModelRequest, ...]
     parent: str | None
     user: str
@@ -136,7 +136,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """The stage that it is in, or the last that it reached."""
     resolved: Target | None = None
     hub_commit: str | None = None
-    products: Products = Products()
+    products: JobOutputs = JobOutputs()
     reason: str | None = None
     failure: Failure | None = None
     failed_stages: tuple[FailedStage, ...] = ()
@@ -177,7 +177,7 @@ class Snapshot(Struct, frozen=True):
     @staticmethod
     def first(request: RunRequest) -> "Snapshot":
         jobs = tuple(
-            Job(model.name, target, products=Products({"import": model.imported} if model.imported else {}))
+            Job(model.name, target, products=JobOutputs({"import": model.imported} if model.imported else {}))
             for model in request.models
             for target in model.targets
         )
@@ -215,7 +215,7 @@ class Runs:
     def __init__(self, files: Files) -> None:
         self._files = files
 
-    def start(self, order: Order, models: tuple[ModelRequest, ...], parent: str | None = None) -> RunRequest:
+    def start(self, order: RunOptions, models: tuple[ModelRequest, ...], parent: str | None = None) -> RunRequest:
         if order.name is not None and (not _NAME.fullmatch(order.name) or RUN_ID.fullmatch(order.name)):
             raise UsageError(f"{order.name!r} cannot name a run: use 1 to 100 characters, without '~', and no run's id")
         now = datetime.now(UTC)

@@ -25,7 +25,7 @@ _CONNECTIONS = 32
 
 
 def options() -> dict[str, Any]:
-    """botocore and s3fs each retry, one around the other, and nothing can interrupt them. `Patience` does it here."""
+    """botocore and s3fs each retry, one around the other, and nothing can interrupt them. So Dawn does it."""
     own = {"read_timeout": SILENCE_SECONDS, "max_pool_connections": _CONNECTIONS}
     users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     return {"config_kwargs": own | users | {"retries": {"total_max_attempts": 1}}}

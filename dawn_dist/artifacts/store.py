@@ -10,7 +10,7 @@ from dawn_dist.artifacts.files import Files, StoreError
 from dawn_dist.artifacts.index import Index
 from dawn_dist.artifacts.leases import Leases
 from dawn_dist.artifacts.ownership import Ownership
-from dawn_dist.artifacts.records import HubPin, KernelPins, Key, Products, Record, Summary
+from dawn_dist.artifacts.records import HubPin, JobOutputs, KernelPins, Key, Record, Summary
 from dawn_dist.artifacts.runs import Runs
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Digest
@@ -26,12 +26,12 @@ class _Marker(msgspec.Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, url: str, *, patient: bool = False, is_private: bool = False) -> None:
+    def __init__(self, url: str, *, retry_at_once: bool = False, is_private: bool = False) -> None:
         """Touches nothing. Use `open` or `create`, unless one of them has already accepted this store.
 
-        In that case it can be `patient`, and wait for a remote store that fails from the very first request.
+        In that case it can be `retry_at_once`, and wait for a remote store that fails from the very first request.
         """
-        self.files = Files(url, patient=patient)
+        self.files = Files(url, retry_at_once=retry_at_once)
         self.leases = Leases(self.files, is_private=is_private)
         self.ownership = Ownership(self.files)
         self.blobs = BlobStore(self.files)
@@ -74,7 +74,7 @@ class Store:
     def pinned(self, pin: Digest, kind: type[T]) -> T:
         return records.decode(self.blobs.get(pin), kind)
 
-    def kernel_pins(self, products: Products) -> KernelPins:
+    def kernel_pins(self, products: JobOutputs) -> KernelPins:
         """Empty for a job that has not got as far as its kernels."""
         return self.pinned(products.kernel_pins, KernelPins) if products.kernel_pins else KernelPins({})
 

@@ -135,8 +135,8 @@ def bench(
     from dawn_dist.inspect.bench import bench
 
     stored = find_job(store, model, target, run)
-    with running.venue(address, wait) as venue:
-        timed = bench(stored, seconds=seconds, threads=threads, cluster=venue.cluster())
+    with running.context(address, wait) as context:
+        timed = bench(stored, seconds=seconds, threads=threads, cluster=context.cluster())
     results.benchmark(stored, timed, json)
 
 

@@ -31,7 +31,7 @@ from dawn_dist.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from dawn_dist.scheduler.driver import Venue
+    from dawn_dist.scheduler.driver import RunContext
 
 Require = Annotated[str | None, Option(metavar="STATUS", help="Fail a job on anything less.")]
 
@@ -83,7 +83,7 @@ def compile_(
         time_limits=time_limit or (),
         memory_limits=memory_limit or (),
     )
-    with venue(address, wait) as where:
+    with context(address, wait) as where:
         run = driver.compile_zoo(store, order, where)
     raise typer.Exit(triaging.conclude(run, known, json))
 
@@ -107,7 +107,7 @@ def resume(
 
     known = triaging.read_known(expect)
     limits = run_options.make((), time_limits=time_limit or (), memory_limits=memory_limit or ())
-    with venue(address, wait) as where:
+    with context(address, wait) as where:
         child = driver.resume(store, one_run(run, named), limits, where)
     raise typer.Exit(triaging.conclude(child, known, json))
 
@@ -154,22 +154,22 @@ def rerun(
         (), to=to, require=require, name=name, time_limits=time_limit or (), memory_limits=memory_limit or ()
     )
     stored = find_job(store, model, target, run)
-    wish = reruns.Wish(start, order, stored.kernel(kernel) if kernel else None, ir, distinct_keys(settings))
-    with venue(address, wait) as where:
-        child = driver.rerun(stored.store, stored.run, stored.job, wish, where)
+    wanted = reruns.RerunRequest(start, order, stored.kernel(kernel) if kernel else None, ir, distinct_keys(settings))
+    with context(address, wait) as where:
+        child = driver.rerun(stored.store, stored.run, stored.job, wanted, where)
     raise typer.Exit(results.run(child, json))
 
 
 @contextmanager
-def venue(address: str | None, wait: str | None) -> Iterator["Venue"]:
+def context(address: str | None, wait: str | None) -> Iterator["RunContext"]:
     from dawn_dist import quantities
     from dawn_dist.cli import live
     from dawn_dist.errors import UsageError
-    from dawn_dist.scheduler.driver import Venue
+    from dawn_dist.scheduler.driver import RunContext
 
     try:
         seconds = quantities.parse_seconds(wait or "0")
     except UsageError as error:
         raise UsageError(f"--wait: {error}") from None
     with live.observer() as observer:
-        yield Venue(observer, address, seconds)
+        yield RunContext(observer, address, seconds)

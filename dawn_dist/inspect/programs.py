@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dawn_dist.artifacts.runs import Order
+from dawn_dist.artifacts.runs import RunOptions
 from dawn_dist.errors import UsageError
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.model import Reference
@@ -53,5 +53,5 @@ def check_not_renamed(stored: StoredJob) -> None:
             )
 
 
-def _sources(order: Order) -> set[Path]:
+def _sources(order: RunOptions) -> set[Path]:
     return {Path(order.folder, source) for source in order.sources}

@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from dawn_dist.artifacts.records import Failure, Products, Status, Tuned
+from dawn_dist.artifacts.records import Failure, JobOutputs, Status, Tuned
 from dawn_dist.artifacts.runs import Job, Run, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import DType
@@ -150,7 +150,7 @@ def result(job: Job, state: State) -> Result:
     )
 
 
-def _warnings(products: Products) -> tuple[str, ...]:
+def _warnings(products: JobOutputs) -> tuple[str, ...]:
     found = {
         "left in scalar loops": products.scalar_kernels,
         "spilling registers": products.spilling_kernels,

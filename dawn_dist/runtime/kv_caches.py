@@ -18,10 +18,10 @@ from dawn_dist.runtime.layout import Form
 from dawn_dist.runtime.tensors import Array
 
 _GROWTH = 2
-"""With it, the copies that outgrowing a room takes add up to less than twice the final size."""
+"""With it, the copies that outgrowing an allocation takes add up to less than twice the final size."""
 
 
-class Room(Protocol):
+class Allocation(Protocol):
     """Memory on some device, which lasts as long as this object."""
 
     @property
@@ -31,7 +31,7 @@ class Room(Protocol):
     def nbytes(self) -> int: ...
 
 
-R = TypeVar("R", bound=Room)
+R = TypeVar("R", bound=Allocation)
 
 
 @lru_cache(maxsize=16)
@@ -47,17 +47,17 @@ def arranged(flat: Array, shape: tuple[int, ...], axis: int) -> Array:
 
 
 class Cache(Generic[R]):
-    """What one array has of a room."""
+    """What one array has of an allocation."""
 
-    def __init__(self, room: R, form: Form, axis: int, *, read_only: bool) -> None:
-        self.room, self.form, self.axis, self.read_only = room, form, axis, read_only
+    def __init__(self, allocation: R, form: Form, axis: int, *, read_only: bool) -> None:
+        self.allocation, self.form, self.axis, self.read_only = allocation, form, axis, read_only
         self.strides = strides(form.shape, axis)
         # Popping from a list is atomic, and leaves no lock for a fork to inherit.
-        self._right = [room] if read_only else []
+        self._right = [allocation] if read_only else []
 
     def take_room(self, nbytes: int) -> R | None:
         with suppress(IndexError):
-            return self._right.pop() if nbytes <= self.room.nbytes else None
+            return self._right.pop() if nbytes <= self.allocation.nbytes else None
         return None
 
 
@@ -78,11 +78,11 @@ def extended(
         raise LoadError("the program's plan is not valid: a cache would shrink")
     if old is None and not was_empty:
         return Cache(allocate(form.nbytes), form, axis, read_only=False)
-    if (room := old.take_room(form.nbytes) if old else None) is None:
+    if (allocation := old.take_room(form.nbytes) if old else None) is None:
         try:
-            room = allocate(_GROWTH * form.nbytes)
+            allocation = allocate(_GROWTH * form.nbytes)
         except MemoryError:
-            room = allocate(form.nbytes)
+            allocation = allocate(form.nbytes)
         if old and old.form.nbytes:
-            copy(room.address, old.room.address, old.form.nbytes)
-    return Cache(room, form, axis, read_only=True)
+            copy(allocation.address, old.allocation.address, old.form.nbytes)
+    return Cache(allocation, form, axis, read_only=True)

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.leases import LapsedError, Lease
-from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Run, State
+from dawn_dist.artifacts.runs import Job, ModelRequest, Run, RunOptions, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.scheduler import custom, executors, run_options
 from dawn_dist.scheduler.cluster import placement
 from dawn_dist.scheduler.executors import Executor, InProcess, PrivateRay
-from dawn_dist.scheduler.graph import Graph
+from dawn_dist.scheduler.graph import TaskGraph
 from dawn_dist.scheduler.models import build_all
-from dawn_dist.scheduler.process.isolation import Surroundings
+from dawn_dist.scheduler.process.isolation import ProcessEnvironment
 from dawn_dist.scheduler.progress import Observer, Progress
 from dawn_dist.scheduler.rerun import reruns
 
@@ -29,7 +29,7 @@ _LEASE_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Venue:
+class RunContext:
     """Where a run takes place, and who is told of it."""
 
     observer: Observer = field(default_factory=Observer)
@@ -41,42 +41,42 @@ class Venue:
         return executors.on_cluster(self.address, self.wait, self.observer)
 
 
-def compile_zoo(store_url: str, order: Order, venue: Venue) -> Run:
+def compile_zoo(store_url: str, order: RunOptions, context: RunContext) -> Run:
     store = Store(store_url)
     check_shared(store)
     models = run_options.read(order, store.runs)
-    return _drive_at(Store.create(store_url), order, models, None, venue)
+    return _drive_at(Store.create(store_url), order, models, None, context)
 
 
-def resume(store_url: str, run: str | None, limits: Order, venue: Venue) -> Run:
+def resume(store_url: str, run: str | None, limits: RunOptions, context: RunContext) -> Run:
     """Of `limits`, only the limits count. They go before the run's own."""
     check_shared(Store(store_url))
     store = Store.open(store_url)
-    with _announced(store, venue.observer):
+    with _announced(store, context.observer):
         parent = store.runs.find(run)
         # A refresh that the parent finished need not be made twice.
         refreshed = all("import" in job.products.pins for job in parent.snapshot.jobs)
         order = replace(parent.request.order, refresh=parent.request.order.refresh and not refreshed)
-        models = run_options.read_again(parent, venue.observer, store.runs)
-        return _drive_at(store, run_options.with_limits_of(order, limits), models, parent.request.id, venue)
+        models = run_options.read_again(parent, context.observer, store.runs)
+        return _drive_at(store, run_options.with_limits_of(order, limits), models, parent.request.id, context)
 
 
-def rerun(store: Store, parent: Run, job: Job, wish: reruns.Wish, venue: Venue) -> Run:
+def rerun(store: Store, parent: Run, job: Job, wanted: reruns.RerunRequest, context: RunContext) -> Run:
     """One job needs no Ray, unless it is to run on a cluster."""
-    with _announced(store, venue.observer):
-        order, model = reruns.make(store, parent, job, wish)
-        executor, surroundings = venue.cluster() or InProcess(), Surroundings(order.folder)
-        return drive(store, order, (model,), executor, parent.request.id, venue.observer, surroundings)
+    with _announced(store, context.observer):
+        order, model = reruns.make(store, parent, job, wanted)
+        executor, process_environment = context.cluster() or InProcess(), ProcessEnvironment(order.folder)
+        return drive(store, order, (model,), executor, parent.request.id, context.observer, process_environment)
 
 
 def drive(
     store: Store,
-    order: Order,
+    order: RunOptions,
     models: tuple[ModelRequest, ...],
     executor: Executor,
     parent: str | None = None,
     observer: Observer | None = None,
-    surroundings: Surroundings | None = None,
+    process_environment: ProcessEnvironment | None = None,
 ) -> Run:
     """Closes `executor`. After Ctrl-C it records the run as interrupted, and raises `KeyboardInterrupt`."""
     watching = observer or Observer()
@@ -91,7 +91,7 @@ def drive(
             request = store.runs.start(order, models, parent)
             watching.started(request)
             progress = Progress(request, store.runs, watching, executor.notices)
-            graph = Graph(store, executor, progress, surroundings or Surroundings())
+            graph = TaskGraph(store, executor, progress, process_environment or ProcessEnvironment())
             with progress.recorded():
                 try:
                     await asyncio.to_thread(store.blobs.begin_run)
@@ -126,12 +126,14 @@ async def _while_leased(store: Store, work: Coroutine[None, None, None]) -> None
         await asyncio.gather(task, return_exceptions=True)
 
 
-def _drive_at(store: Store, order: Order, models: tuple[ModelRequest, ...], parent: str | None, venue: Venue) -> Run:
-    is_alone = len({model.name for model in models}) == 1 and not venue.address
-    executor = venue.cluster() or (InProcess() if is_alone else PrivateRay(venue.observer))
+def _drive_at(
+    store: Store, order: RunOptions, models: tuple[ModelRequest, ...], parent: str | None, context: RunContext
+) -> Run:
+    is_alone = len({model.name for model in models}) == 1 and not context.address
+    executor = context.cluster() or (InProcess() if is_alone else PrivateRay(context.observer))
     # Ray changes its workers' variables, so an import is given the user's. They never leave this machine.
-    surroundings = Surroundings(order.folder, None if executor.is_remote else dict(os.environ))
-    return drive(store, order, models, executor, parent, venue.observer, surroundings)
+    process_environment = ProcessEnvironment(order.folder, None if executor.is_remote else dict(os.environ))
+    return drive(store, order, models, executor, parent, context.observer, process_environment)
 
 
 def check_shared(store: Store) -> None:

@@ -16,7 +16,7 @@ from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.runtime import host
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.cluster import placement
-from dawn_dist.scheduler.cluster.node_probe import Machine, Terms
+from dawn_dist.scheduler.cluster.node_probe import Machine, NodeRequirements
 from dawn_dist.scheduler.cluster.placement import Needs, Node, Site
 from dawn_dist.scheduler.process import process_pool, worker
 from dawn_dist.scheduler.progress import Observer
@@ -25,7 +25,7 @@ from dawn_dist.stages.pipeline import PIPELINE
 from dawn_dist.targets import registry
 
 if TYPE_CHECKING:
-    from dawn_dist.scheduler.cluster.dispatcher import Fleet
+    from dawn_dist.scheduler.cluster.dispatcher import Dispatcher
 
 # Each child of `InProcess` holds a compiler of some hundred megabytes for as long as the program lives.
 _MOST_CHILDREN = 8
@@ -106,7 +106,7 @@ class PrivateRay(Executor):
     def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer, self._silence = observer, _silence()
-        self._fleet: Fleet | None = None
+        self._dispatcher: Dispatcher | None = None
         self._unusable: Exception | None = None
         self._files: Files
 
@@ -116,25 +116,25 @@ class PrivateRay(Executor):
     async def run(self, task: Task, needs: Needs) -> list[Trail]:
         if self._unusable:
             raise self._unusable
-        return await (self._fleet or self._start()).run(task, needs)
+        return await (self._dispatcher or self._start()).run(task, needs)
 
     def close(self) -> None:
         self._unusable = DawnError("the run is over")
-        if self._fleet:
-            self._fleet.close()
+        if self._dispatcher:
+            self._dispatcher.close()
 
-    def _start(self) -> "Fleet":
+    def _start(self) -> "Dispatcher":
         self._observer.note("starting Ray")
         from dawn_dist.scheduler.cluster import ray_client
-        from dawn_dist.scheduler.cluster.dispatcher import Fleet
+        from dawn_dist.scheduler.cluster.dispatcher import Dispatcher
 
         try:
             ray_client.start_private()
-            self._fleet = Fleet(None, self._silence, 0, lambda *_: None, self._files)
+            self._dispatcher = Dispatcher(None, self._silence, 0, lambda *_: None, self._files)
         except Exception as error:
             self._unusable = error
             raise
-        return self._fleet
+        return self._dispatcher
 
 
 class OnCluster(Executor):
@@ -144,24 +144,26 @@ class OnCluster(Executor):
         """`wait` is how long an autoscaler may take to add a node."""
         super().__init__()
         self._address, self._wait, self._observer, self._silence = address, wait, observer, _silence()
-        self._fleet: Fleet | None = None
+        self._dispatcher: Dispatcher | None = None
 
     async def open(self, files: Files, token: str, targets: Collection[str]) -> None:
-        terms = Terms.of(files.url, token, targets)
+        requirements = NodeRequirements.of(files.url, token, targets)
         from dawn_dist.scheduler.cluster import ray_client
-        from dawn_dist.scheduler.cluster.dispatcher import Fleet
+        from dawn_dist.scheduler.cluster.dispatcher import Dispatcher
 
         await ray_client.join(self._address)
         held: list[tuple[str, Node, str]] = []
         # If the cluster turns out to be unusable, the error is all that is said.
-        self._fleet = fleet = Fleet(terms, self._silence, self._wait, lambda *news: held.append(news), files)
-        await fleet.sites.muster()
-        fleet.roster.notify = self._notify
+        self._dispatcher = dispatcher = Dispatcher(
+            requirements, self._silence, self._wait, lambda *news: held.append(news), files
+        )
+        await dispatcher.sites.muster()
+        dispatcher.membership.notify = self._notify
         for news in held:
             self._notify(*news)
 
     def machines(self) -> Sequence[Machine]:
-        return list(self._opened.roster.machines.values())
+        return list(self._opened.membership.machines.values())
 
     async def site(self, target: Target) -> Site:
         return await self._opened.sites.of(target)
@@ -170,13 +172,13 @@ class OnCluster(Executor):
         return await self._opened.run(task, needs)
 
     def close(self) -> None:
-        if self._fleet:
-            self._fleet.close()
+        if self._dispatcher:
+            self._dispatcher.close()
 
     @property
-    def _opened(self) -> "Fleet":
-        assert self._fleet is not None
-        return self._fleet
+    def _opened(self) -> "Dispatcher":
+        assert self._dispatcher is not None
+        return self._dispatcher
 
     def _notify(self, event: str, node: Node, cause: str) -> None:
         self.notices.append(f"{event}: {node.name}: {cause}")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dawn_dist.artifacts import records
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Record, Status, Summary, Tuned
-from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, Order
+from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, RunOptions
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Kernel, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
@@ -21,9 +21,9 @@ from dawn_dist.scheduler import custom, diagnosis
 from dawn_dist.scheduler.cache import keys
 from dawn_dist.scheduler.cache.code import PACKAGE
 from dawn_dist.scheduler.cluster.placement import Site
-from dawn_dist.scheduler.graph import Graph, Manner
+from dawn_dist.scheduler.graph import TaskGraph, TaskPolicy
 from dawn_dist.scheduler.process import limits
-from dawn_dist.scheduler.rerun.parent_run import Earlier
+from dawn_dist.scheduler.rerun.parent_run import ParentRun
 from dawn_dist.scheduler.tasks import Chain, Done, Forced, Lost, Outcome, Unplaced
 from dawn_dist.scheduler.tuning import attempts, search
 from dawn_dist.scheduler.tuning.attempts import Attempt
@@ -39,26 +39,28 @@ class _FailedError(Exception):
 
 
 class UnplacedError(Exception):
-    """The nodes that were to verify a job are gone. A new walk chooses others."""
+    """The nodes that were to verify a job are gone. A new `JobRunner` chooses others."""
 
 
-def chain_for(graph: Graph, order: Order, model: ModelRequest, stages: tuple[Stage, ...], request: Request) -> Chain:
+def chain_for(
+    graph: TaskGraph, order: RunOptions, model: ModelRequest, stages: tuple[Stage, ...], request: Request
+) -> Chain:
     rerun, forced = model.rerun, None
     if rerun and rerun.edits is None:
         forced = Forced(rerun.stage, frozenset({graph.progress.run, *rerun.begun_in}))
     return Chain(stages, request, limits=limits.by_stage(order, model), forced=forced)
 
 
-class Walk:
-    """Raises `LostBlobError` if an input turns out to be gone. A new walk then finds its producer to be a miss."""
+class JobRunner:
+    """Raises `LostBlobError` if an input turns out to be gone. A new runner then finds its producer to be a miss."""
 
-    def __init__(self, graph: Graph, order: Order, model: ModelRequest, job: Job, imported: Done) -> None:
+    def __init__(self, graph: TaskGraph, order: RunOptions, model: ModelRequest, job: Job, imported: Done) -> None:
         assert job.resolved is not None
         self._graph, self._store, self._order, self._model, self._job = graph, graph.store, order, model, job
         self._target: Target = job.resolved
         self._custom = custom.Custom(model, job.target, job.resolved)
         self._imported = imported
-        self._earlier = Earlier(self._store, model.rerun) if model.rerun else None
+        self._parent = ParentRun(self._store, model.rerun) if model.rerun else None
         self._site: Site | None = None
         self._tunes = order.tune and not model.rerun
         self._is_repeatable = True
@@ -74,7 +76,7 @@ class Walk:
         stages, reason = await self._stages()
         try:
             # A summary stands for what the zoo and today's Dawn would make, which a rerun need not be.
-            await (self._walk(stages) if self._earlier else self._walk_or_recall(stages))
+            await (self._walk(stages) if self._parent else self._run_or_recall(stages))
             # The lookups of an import and of a summary have only just seen all their blobs.
             if "link" in self._job.products.pins and (self._done or not self._model.readable):
                 await asyncio.to_thread(self._check_program)
@@ -84,7 +86,7 @@ class Walk:
             if failure.op is not None:
                 failure = diagnosis.in_model(failure, await self._read(self._imported, "ops", OpTable))
             self._job = replace(self._job, status=Status.FAILED, stage=failure.stage, failure=failure)
-        job = await asyncio.to_thread(self._earlier.concluded, self._job) if self._earlier else self._job
+        job = await asyncio.to_thread(self._parent.concluded, self._job) if self._parent else self._job
         self._graph.progress.update(job)
 
     async def _stages(self) -> tuple[tuple[Stage, ...], str | None]:
@@ -94,11 +96,11 @@ class Walk:
             self._site = await self._graph.executor.site(self._target)
         if self._order.to != "verify" or (site := self._site) is None:
             return stages, f"stopped after {self._order.to}, as asked"
-        if site.hardware == SIMULATOR and self._earlier and await asyncio.to_thread(self._earlier.has_edited_assembly):
+        if site.hardware == SIMULATOR and self._parent and await asyncio.to_thread(self._parent.has_edited_assembly):
             return stages[:-1], "the simulator runs LLVM IR, so only a real device can check edited assembly"
         return stages if site.hardware else stages[:-1], site.reason
 
-    async def _walk_or_recall(self, stages: tuple[Stage, ...]) -> None:
+    async def _run_or_recall(self, stages: tuple[Stage, ...]) -> None:
         name = self._summary_key(stages)
         if summary := await asyncio.to_thread(self._summary, name):
             self._graph.progress.reused(summary.records)
@@ -124,7 +126,7 @@ class Walk:
         inputs = {name: digest for name, digest in self._artifacts.items() if name.partition("/")[0] in stage.reads}
         chain, site = await self._chain((stage,), self._request(stage, inputs)), self._site_for(stage)
         ((outcome,),) = await self._graph.run(
-            [dataclasses.replace(chain, hints=site.hints if site else {})], Manner(site)
+            [dataclasses.replace(chain, hints=site.hints if site else {})], TaskPolicy(site)
         )
         if isinstance(result := self._take(outcome), Failure):
             raise _FailedError(result)
@@ -156,7 +158,7 @@ class Walk:
 
     async def _run_kernels(self, stages: tuple[Stage, ...]) -> None:
         # A rerun may have changed the kernels, and it has no zoo file in which to put that right.
-        if not self._earlier and (missing := self._custom.missing_kernel(self._plan)):
+        if not self._parent and (missing := self._custom.missing_kernel(self._plan)):
             advice = "an id changes with the model and the target; `dawn kernels` lists them"
             raise _FailedError(
                 Failure(stages[0].name, f"the zoo file names the kernel {missing}, and there is none: {advice}")
@@ -183,7 +185,7 @@ class Walk:
             {kernel: tuple(attempt.pins for attempt in made[kernel]) for kernel in made if len(made[kernel]) > 1},
             tunings,
         )
-        pins = await asyncio.to_thread(self._earlier.attempts, pins) if self._earlier else pins
+        pins = await asyncio.to_thread(self._parent.attempts, pins) if self._parent else pins
         self._own_blobs[records.identity(pins)] = len(records.encode(pins))
         self._produce(kernel_pins=await asyncio.to_thread(self._store.pin, pins))
         if failures:
@@ -210,10 +212,10 @@ class Walk:
 
     async def _tuned_before(self, chains: dict[str, Chain]) -> dict[str, dict[str, Digest]]:
         """Gives a rerun's chains the tiles that had won, and returns the records that chose those."""
-        if not self._earlier:
+        if not self._parent:
             return {}
         free = {kernel for kernel, chain in chains.items() if not search.is_set_by_user(chain)}
-        pins, tuned = await asyncio.to_thread(self._earlier.tuning, free)
+        pins, tuned = await asyncio.to_thread(self._parent.tuning, free)
         winners = tuned.winners if tuned else {}
         chains |= {kernel: attempts.with_tile(chains[kernel], tile) for kernel, tile in winners.items() if tile}
         self._produce(tuned=tuned)
@@ -221,7 +223,7 @@ class Walk:
 
     async def _chain(self, stages: tuple[Stage, ...], request: Request, kernel: str | None = None) -> Chain:
         chain = chain_for(self._graph, self._order, self._model, stages, request)
-        kept = await asyncio.to_thread(self._earlier.kept, stages, kernel) if self._earlier else {}
+        kept = await asyncio.to_thread(self._parent.kept, stages, kernel) if self._parent else {}
         return dataclasses.replace(chain, kept=kept)
 
     async def _kernel_chain(self, stages: tuple[Stage, ...], kernel: Kernel) -> Chain:

@@ -1,4 +1,4 @@
-"""All the jobs of a run, model by model: one import, a walk for each target, and another try where a blob was lost."""
+"""All the jobs of a run, model by model: one import, a runner for each target, and a retry where a blob was lost."""
 
 import asyncio
 from collections import Counter
@@ -9,16 +9,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.records import Failure, Products, Record, Status
-from dawn_dist.artifacts.runs import Job, ModelRequest, Order
+from dawn_dist.artifacts.records import Failure, JobOutputs, Record, Status
+from dawn_dist.artifacts.runs import Job, ModelRequest, RunOptions
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler import custom, diagnosis
 from dawn_dist.scheduler.cache.imports import Import, Imported
 from dawn_dist.scheduler.cluster.source_sync import Shipper
-from dawn_dist.scheduler.graph import Graph
-from dawn_dist.scheduler.jobs import UnplacedError, Walk, chain_for
+from dawn_dist.scheduler.graph import TaskGraph
+from dawn_dist.scheduler.jobs import JobRunner, UnplacedError, chain_for
 from dawn_dist.scheduler.tasks import Done, Lost
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import STAGES
@@ -30,7 +30,9 @@ _LOSSES = 2
 _PLACINGS = 4
 
 
-async def build_all(graph: Graph, order: Order, models: Sequence[ModelRequest], targets: Mapping[str, Target]) -> None:
+async def build_all(
+    graph: TaskGraph, order: RunOptions, models: Sequence[ModelRequest], targets: Mapping[str, Target]
+) -> None:
     pending, shipper = iter(models), Shipper(graph.store.blobs)
 
     async def work() -> None:
@@ -42,7 +44,7 @@ async def build_all(graph: Graph, order: Order, models: Sequence[ModelRequest], 
 
 class _Build:
     def __init__(
-        self, graph: Graph, shipper: Shipper, order: Order, model: ModelRequest, targets: Mapping[str, Target]
+        self, graph: TaskGraph, shipper: Shipper, order: RunOptions, model: ModelRequest, targets: Mapping[str, Target]
     ) -> None:
         self._shipper = shipper
         self._graph, self._order, self._model, self._targets = graph, order, model, targets
@@ -101,7 +103,7 @@ class _Build:
         assert isinstance(outcome, Done)
         graph.progress.reused([outcome.pin])
         for job in self._unfinished():
-            products = Products({"import": outcome.pin})
+            products = JobOutputs({"import": outcome.pin})
             self._update(job, hub_commit=imported.hub_commit, import_cause=imported.cause, products=products)
         return outcome
 
@@ -109,7 +111,7 @@ class _Build:
         try:
             for _ in range(_PLACINGS):
                 with suppress(UnplacedError):
-                    await Walk(self._graph, self._order, self._model, job, imported).run()
+                    await JobRunner(self._graph, self._order, self._model, job, imported).run()
                     return None
             reached = self._graph.progress.jobs[job.model, job.target]
             self._fail(reached, Failure("verify", f"the nodes chosen for it were lost {_PLACINGS} times"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.records import ASSURANCE, Status
-from dawn_dist.artifacts.runs import ModelRequest, Order, Run, Runs
+from dawn_dist.artifacts.runs import ModelRequest, Run, RunOptions, Runs
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends.config import notation, user_files, zoo
 from dawn_dist.frontends.sources import Kind, Source
@@ -32,7 +32,7 @@ def make(
     name: str | None = None,
     time_limits: Sequence[str] = (),
     memory_limits: Sequence[str] = (),
-) -> Order:
+) -> RunOptions:
     if to not in STAGES:
         raise UsageError(unknown("stage", to, STAGES))
     if require is not None and require not in ASSURANCE:
@@ -43,17 +43,17 @@ def make(
     if tune and list(STAGES).index(to) < list(STAGES).index("codegen"):
         raise UsageError(f"--tune times machine code, so the run cannot stop after {to}")
     targets = [registry.check(target) for target in targets]
-    order = Order(tuple(sources), str(Path.cwd()), tuple(targets), tuple(only), to, required, refresh, name, dtype)
+    order = RunOptions(tuple(sources), str(Path.cwd()), tuple(targets), tuple(only), to, required, refresh, name, dtype)
     seconds, memory = zoo.parse_limits("time_limit", time_limits), zoo.parse_limits("memory_limit", memory_limits)
     return replace(order, time_limits=seconds, memory_limits=memory, trust=trust, tune=tune)
 
 
-def with_limits_of(order: Order, other: Order) -> Order:
+def with_limits_of(order: RunOptions, other: RunOptions) -> RunOptions:
     seconds, memory = order.time_limits | other.time_limits, order.memory_limits | other.memory_limits
     return replace(order, time_limits=seconds, memory_limits=memory)
 
 
-def read(order: Order, runs: Runs | None = None) -> tuple[ModelRequest, ...]:
+def read(order: RunOptions, runs: Runs | None = None) -> tuple[ModelRequest, ...]:
     """`runs` say which of a folder's files had a name first, where several could have it."""
     base, holder = Path(order.folder), partial(_holder, runs) if runs else None
     return tuple(

@@ -8,7 +8,7 @@ from dawn_dist.artifacts.records import Failure, Record
 from dawn_dist.plan.model import Digest
 from dawn_dist.scheduler.custom import Additions
 from dawn_dist.scheduler.process.child import Unshipped
-from dawn_dist.scheduler.process.isolation import Surroundings
+from dawn_dist.scheduler.process.isolation import ProcessEnvironment
 from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import Stage
@@ -55,7 +55,7 @@ class Task:
     run: str
     chains: tuple[Chain, ...]
     damaged: frozenset[Digest] = frozenset()
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    process_environment: ProcessEnvironment = field(default_factory=ProcessEnvironment)
     hardware: str | None = None
     """What a measurement is expected to run on."""
 
@@ -80,7 +80,7 @@ class Lost:
 
 
 @dataclass(frozen=True)
-class Setback:
+class TransientFailure:
     """The fault of the node or the store, and not of the stage, so another try may succeed."""
 
     cause: str
@@ -93,6 +93,6 @@ class Unplaced:
     """The nodes that were chosen for a measurement are gone. The driver chooses again."""
 
 
-Outcome = Done | Failure | Lost | Setback | Unplaced | Unshipped
+Outcome = Done | Failure | Lost | TransientFailure | Unplaced | Unshipped
 Trail = tuple[Outcome, ...]
 """One outcome for each stage of a chain, up to the first that is not `Done`."""

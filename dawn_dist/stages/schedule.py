@@ -8,7 +8,7 @@ from torch_mlir import ir
 from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.ir.linalg import nests, writer
-from dawn_dist.ir.linalg.signatures import read_border
+from dawn_dist.ir.linalg.signatures import read_signature
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.passes import scripts, steps
 from dawn_dist.ir.passes.steps import Step
@@ -50,7 +50,7 @@ def _split_panels(kernel: ir.Module) -> None:
     nest = nests.read_kernel(kernel)
     if not isinstance(nest, nests.Nest) or not nest.contraction:
         return
-    split, border = canonicalise.split(nest)[0], read_border(kernel)
+    split, border = canonicalise.split(nest)[0], read_signature(kernel)
     if split.loops != nest.loops:
         border = replace(border, writes=(whole_view(border.writes[0], split.address, split.loops),))
         modules.refill(kernel, modules.parse(writer.write_nest(split, border)))

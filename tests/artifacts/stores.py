@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from dawn_dist.api import compiling
-from dawn_dist.artifacts.runs import ModelRequest, Order
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import artifacts, jobs, kernels, programs
 from dawn_dist.scheduler import driver
@@ -24,14 +24,14 @@ def compile_net(url, model="net", *, seed=0, width=4, **order):
     store = Store.create(url)
     with store.leases.held():
         request = compiling._live(store, torch.nn.Linear(8, width), (X,), None, "cpu")
-        return driver.drive(store, Order(**order), (replace(request, name=model),), InProcess())
+        return driver.drive(store, RunOptions(**order), (replace(request, name=model),), InProcess())
 
 
 def compile_stored(url, run):
     """What `resume` does for a model whose source is gone."""
     (job,) = run.snapshot.jobs
     model = ModelRequest(job.model, {}, (job.target,), imported=job.products.pins["import"], readable=False)
-    return driver.drive(Store.open(url), Order(), (model,), InProcess(), parent=run.request.id)
+    return driver.drive(Store.open(url), RunOptions(), (model,), InProcess(), parent=run.request.id)
 
 
 def statuses(run):

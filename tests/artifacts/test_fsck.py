@@ -8,7 +8,7 @@ from dawn_dist.artifacts import blobs
 from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.fsck import check
 from dawn_dist.artifacts.records import HubPin, Record, Status
-from dawn_dist.artifacts.runs import ModelRequest, Order
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Weights
 from tests.artifacts.stores import (
@@ -207,7 +207,7 @@ def test_so_is_one_that_is_still_valid_json(store, run, name, old, new):
 def test_a_run_that_is_killed_as_it_starts_leaves_no_damage(store, tmp_path, monkeypatch):
     write, states = store.files.write, []
     monkeypatch.setattr(store.files, "write", lambda *file: write(*file) or states.append(contents(store)))
-    store.runs.start(Order(), (ModelRequest("net", {}, ("cpu",)),))
+    store.runs.start(RunOptions(), (ModelRequest("net", {}, ("cpu",)),))
     assert len(states) == 3
     for number, files in enumerate((*states, contents(store))):
         checked = fsck(copy(files, str(tmp_path / str(number))), quick=True)

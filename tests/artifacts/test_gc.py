@@ -15,7 +15,7 @@ from dawn_dist.artifacts.gc import UnknownNeedsError, collect, preview
 from dawn_dist.artifacts.leases import BusyError
 from dawn_dist.artifacts.records import HubPin, Key, Record, Status
 from dawn_dist.artifacts.retention import Keep
-from dawn_dist.artifacts.runs import ModelRequest, Order, Rerun, Snapshot
+from dawn_dist.artifacts.runs import ModelRequest, Rerun, RunOptions, Snapshot
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError
 from tests.artifacts.stores import (
@@ -181,7 +181,7 @@ def test_a_rerun_keeps_what_it_goes_on_from(store, runs, history):
     (job,) = runs[2].snapshot.jobs
     rerun = Rerun(stage="linalg", before=job.products, target=job.resolved, edits={"linalg": edit})
     model = ModelRequest("net", {}, ("cpu",), readable=False, rerun=rerun)
-    store.runs.start(Order(edited=True), (model,))
+    store.runs.start(RunOptions(edited=True), (model,))
     collect(store, Keep(last=1))
     earlier = mentioned(history[1], [f"runs/{runs[2].request.id}/snapshot.json"])
     assert {name for name in contents(store) if name.startswith("blobs/")} == earlier | set(

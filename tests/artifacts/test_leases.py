@@ -83,10 +83,10 @@ def test_a_writer_waits_when_gc_was_first(anywhere):
         with Store.open(anywhere).leases.held(waiting.set):
             events.append("writing")
 
-    with ThreadPoolExecutor(1) as thread, store.leases.alone() as sole:
+    with ThreadPoolExecutor(1) as thread, store.leases.alone() as exclusive:
         writer = thread.submit(write)
         assert waiting.wait(60)
-        sole.check()
+        exclusive.check()
         events.append("deleting")
     writer.result()
     assert events == ["deleting", "writing"]
@@ -177,12 +177,12 @@ def test_after_a_long_outage_a_writer_gets_time_to_show_that_it_lives(store, mon
 
 def test_gc_stops_when_a_silent_writer_comes_back(store, monkeypatch):
     name = foreign(store, "writer", seconds=2 * leases.TERM_SECONDS)
-    with store.leases.alone() as sole:
+    with store.leases.alone() as exclusive:
         monkeypatch.setattr(leases, "REFRESH_SECONDS", 0.001)
-        sole.check()
+        exclusive.check()
         store.files.write(name, b"")
         with pytest.raises(BusyError, match="live again"):
-            eventually(sole.check, seconds=10)
+            eventually(exclusive.check, seconds=10)
 
 
 def suspend(monkeypatch):

@@ -35,7 +35,7 @@ def remote(tmp_path):
 
 def test_a_restart_is_survived_and_the_runs_lease_with_it(seaweed, s3_url, monkeypatch):
     monkeypatch.setattr(retry, "SECONDS", 300)  # For a busy machine.
-    store, worker = Store.create(s3_url), Store(s3_url, patient=True)
+    store, worker = Store.create(s3_url), Store(s3_url, retry_at_once=True)
     blob, reads = store.blobs.put(b"before"), tries(worker.files, monkeypatch)
     with store.leases.held(), ThreadPoolExecutor(2) as threads:
         seaweed.kill()
@@ -60,7 +60,7 @@ def test_a_frozen_server_times_out(seaweed, s3_url, monkeypatch):
             with pytest.raises(StoreError, match="cannot write"):
                 Files(s3_url).write("file", bytes(30 << 20))
     monkeypatch.setattr(s3, "_HURRIED_SECONDS", 0)
-    files = Files(s3_url, patient=True)
+    files = Files(s3_url, retry_at_once=True)
     with seaweed.frozen(), ThreadPoolExecutor(1) as thread:
         pending = thread.submit(files.read, "file")
         files.give_up()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dawn_dist.artifacts import inventory
 from dawn_dist.artifacts.records import Status
-from dawn_dist.artifacts.runs import ModelRequest, Order, Run, Snapshot, State
+from dawn_dist.artifacts.runs import ModelRequest, Run, RunOptions, Snapshot, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.cli import main
 from dawn_dist.errors import UsageError
@@ -23,7 +23,7 @@ def runs(tmp_path):
 
 def start(runs, name=None):
     time.sleep(0.002)  # Ids count milliseconds.
-    return runs.start(Order(name=name), MODELS)
+    return runs.start(RunOptions(name=name), MODELS)
 
 
 def test_a_run_is_found_by_id_name_and_age(runs):
@@ -96,7 +96,9 @@ def test_a_heartbeat_that_lands_late_does_not_undo_a_runs_end(tmp_path):
 def test_status_takes_as_many_requests_for_two_thousand_jobs_as_for_two(tmp_path, monkeypatch, capfd):
     def status(jobs):
         store = Store.create(str(tmp_path / str(jobs)))
-        request = store.runs.start(Order(), tuple(ModelRequest(f"[bold]net{n}", {}, ("cpu",)) for n in range(jobs)))
+        request = store.runs.start(
+            RunOptions(), tuple(ModelRequest(f"[bold]net{n}", {}, ("cpu",)) for n in range(jobs))
+        )
         first = Snapshot.first(request)
         done = tuple(replace(job, status=Status.COMPILED, reason="as asked") for job in first.jobs)
         store.runs.save(request.id, replace(first, state=State.FINISHED, jobs=done))

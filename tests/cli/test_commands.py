@@ -14,7 +14,7 @@ import torch
 import typer.main
 
 import dawn_dist
-from dawn_dist.artifacts.runs import ModelRequest, Order
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.artifacts.store import Store
 from dawn_dist.cli import main
 from dawn_dist.cli.commands import app
@@ -277,7 +277,7 @@ def test_a_damaged_blob_is_status_1(dawn, folder, tmp_path):
 def test_names_stay_text_and_several_targets_need_a_choice(dawn, tmp_path):
     name = "[bold]net:smile:"
     Store.create(str(tmp_path)).runs.start(
-        Order(), (ModelRequest(name, {}, ("cpu", FOREIGN)), ModelRequest("\x1b[2J", {}, ("cpu",)))
+        RunOptions(), (ModelRequest(name, {}, ("cpu", FOREIGN)), ModelRequest("\x1b[2J", {}, ("cpu",)))
     )
     table = dawn(f"status --store {tmp_path}").stdout
     assert name in table

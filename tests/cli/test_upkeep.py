@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from dawn_dist.artifacts.records import Key, Products, Record, Status
-from dawn_dist.artifacts.runs import Counts, Job, ModelRequest, Order, Snapshot, State
+from dawn_dist.artifacts.records import JobOutputs, Key, Record, Status
+from dawn_dist.artifacts.runs import Counts, Job, ModelRequest, RunOptions, Snapshot, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.cli import main
 
@@ -14,8 +14,8 @@ from dawn_dist.cli import main
 def add_run(store, name, text):
     ir = store.blobs.put(text)
     pin = store.pin(Record(Key("import", {}, {}, None, "0" * 64, {}), {"ir": ir}, {ir: len(text)}, "host", 0.0, 0.0))
-    request = store.runs.start(Order(name=name), (ModelRequest("net", {}, ("cpu",)),))
-    job = Job("net", "cpu", Status.COMPILED, products=Products({"import": pin}))
+    request = store.runs.start(RunOptions(name=name), (ModelRequest("net", {}, ("cpu",)),))
+    job = Job("net", "cpu", Status.COMPILED, products=JobOutputs({"import": pin}))
     store.runs.save(request.id, Snapshot(State.FINISHED, 0.0, Counts(), (job,)))
     return request.id, f"blobs/{ir[:2]}/{ir}"
 

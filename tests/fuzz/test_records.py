@@ -11,7 +11,7 @@ from dawn_dist.artifacts import fsck, gc, records
 from dawn_dist.artifacts.files import StoreError
 from dawn_dist.artifacts.records import KernelPins, Record, Summary
 from dawn_dist.artifacts.retention import Keep
-from dawn_dist.artifacts.runs import Order, RunRequest, Snapshot
+from dawn_dist.artifacts.runs import RunOptions, RunRequest, Snapshot
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import DawnError, UsageError
 from dawn_dist.inspect import jobs
@@ -106,7 +106,7 @@ def test_an_entry_that_is_nested_without_end_is_a_miss_and_is_reported(tmp_path)
 def test_a_name_that_a_run_may_have_finds_it(tmp_path_factory, name):
     runs = Store.create(str(tmp_path_factory.mktemp("runs"))).runs
     try:
-        started = runs.start(Order(name=name), ())
+        started = runs.start(RunOptions(name=name), ())
     except UsageError:
         return
     assert runs.find(name).request == started

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from dawn_dist.artifacts.records import Failure, Status
-from dawn_dist.artifacts.runs import ModelRequest, Order, Snapshot, State
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions, Snapshot, State
 from dawn_dist.inspect.page.server import Server
 from dawn_dist.inspect.page.views import VIEWS
 from dawn_dist.scheduler import driver, run_options
@@ -151,7 +151,9 @@ def test_the_timeline_has_every_stage_that_failed(page, dawn, store, plant, tmp_
 
 def test_a_live_run_of_two_thousand_jobs_follows_its_snapshot_and_names_stay_text(page, store):
     names = [*(f"net{number}" for number in range(1999)), "<img src=x onerror=alert(1)>"]
-    request = store.runs.start(Order(name="<b>bold</b>"), tuple(ModelRequest(name, {}, ("cpu",)) for name in names))
+    request = store.runs.start(
+        RunOptions(name="<b>bold</b>"), tuple(ModelRequest(name, {}, ("cpu",)) for name in names)
+    )
     first = Snapshot.first(request)
     page.goto("#")
     expect(page.locator("main")).to_contain_text("2000 waiting")

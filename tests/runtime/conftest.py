@@ -18,7 +18,7 @@ def stand_in_libraries(tmp_path_factory):
 
 @pytest.fixture(params=["cuda:sm_80", "rocm:gfx90a"])
 def gpu(request, stand_in_libraries):
-    """A test that takes this runs in a child process, where it is a `StandIn` for each vendor in turn."""
+    """A test that takes this runs in a child process, where it is a `FakeDriver` for each vendor in turn."""
     return stand_in_libraries, request.param
 
 

@@ -18,7 +18,7 @@ from dawn_dist.plan.model import DType
 from dawn_dist.runtime import archive
 from dawn_dist.runtime.check import blas
 from dawn_dist.runtime.check.command import main
-from dawn_dist.runtime.check.matmuls import Product
+from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.gpu import vendors
 from tests.runtime.gpu_programs import linked_for
 from tests.runtime.programs import ADD, Builder, embed, embedder, embedder_inputs, floats
@@ -55,7 +55,7 @@ def test_a_program_is_compared_timed_and_raced_against_the_library(gpu, tmp_path
     assert report["error"] < 1e-6
     assert report["latency"]["calls"] >= 1
     (timed,) = report["products"]
-    assert Product(**timed["product"]) == Product(DType.F32, DType.F32, 1, 3, 4, 5, True, True)
+    assert Matmul(**timed["product"]) == Matmul(DType.F32, DType.F32, 1, 3, 4, 5, True, True)
     assert (timed["launches"], timed["note"]) == (2, None)
     assert (timed["microseconds"], timed["library_microseconds"]) == pytest.approx((10, 8))
     status, text = check(path)
@@ -73,7 +73,7 @@ def test_the_library_is_asked_for_the_same_product_in_every_layout(gpu):
         left, right = (floats(*shape).astype(dtype.long_name) for shape in ((2, 3, 5), (2, 5, 4)))
         device.upload(addresses[0], (left if along[0] else left.swapaxes(1, 2)).copy())
         device.upload(addresses[1], (right.swapaxes(1, 2) if along[1] else right).copy())
-        library.multiply(Product(dtype, stored, 2, 3, 4, 5, *along), *addresses)
+        library.multiply(Matmul(dtype, stored, 2, 3, 4, 5, *along), *addresses)
         device.download(result := np.empty((2, 3, 4), stored.long_name), addresses[2])
         device.synchronize()
         assert_allclose(result, left @ right, atol=1e-2)

@@ -3,7 +3,7 @@
 from unittest import mock
 
 from dawn_dist.stages import tune
-from dawn_dist.stages.tune.harness import Rig
+from dawn_dist.stages.tune.harness import Harness
 
 
 def _turns(_rig, kernels, *_):
@@ -12,5 +12,5 @@ def _turns(_rig, kernels, *_):
 
 
 def run(request, blobs):
-    with mock.patch.object(Rig, "turns", _turns):
+    with mock.patch.object(Harness, "turns", _turns):
         return tune.run(request, blobs)

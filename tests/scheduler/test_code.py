@@ -13,7 +13,7 @@ from dawn_dist.artifacts.store import Store
 from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.executors import InProcess
-from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.isolation import Child, ProcessEnvironment
 from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope
@@ -94,7 +94,7 @@ def libraries(files):
 def test_a_key_covers_every_file_and_library_that_its_stage_really_loads(recorded, name, kind):
     store, keys = recorded
     spy, source = replace(STAGES[name], module="tests.scheduler.spying"), code.current()
-    with closing(Child(Surroundings())) as child:
+    with closing(Child(ProcessEnvironment())) as child:
         for key in (key for key in keys if (key.stage, key.target and key.target.kind) == (name, kind)):
             request = Request(key.inputs, key.target, key.options | {"module": STAGES[name].module})
             files = json.loads(child.run(spy, request, store.blobs, Limits(), threading.Event())["files"])

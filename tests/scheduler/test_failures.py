@@ -8,7 +8,7 @@ import torch
 
 from dawn_dist.artifacts.leases import LapsedError
 from dawn_dist.artifacts.records import Record, Status
-from dawn_dist.artifacts.runs import Order, State
+from dawn_dist.artifacts.runs import RunOptions, State
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends.config import settings
 from dawn_dist.inspect import jobs as stored_jobs
@@ -16,7 +16,7 @@ from dawn_dist.scheduler import driver, graph, run_options
 from dawn_dist.scheduler.executors import Executor, InProcess
 from dawn_dist.scheduler.process import limits, worker
 from dawn_dist.scheduler.process.limits import Limits
-from dawn_dist.scheduler.tasks import Setback
+from dawn_dist.scheduler.tasks import TransientFailure
 from dawn_dist.stages.pipeline import STAGES
 from tests.artifacts.test_leases import suspend
 from tests.scheduler.test_graph import Waves, drive, mlp, model, statuses
@@ -117,7 +117,7 @@ class Unlucky(InProcess):
         is_lost = is_hit and len(self.sizes) <= self.times
         trails = await super().run(task, needs) if self.late or not is_lost else []
         self.executed.update(o.record.key.stage for trail in trails for o in trail if getattr(o, "executed", False))
-        return [(Setback("the node is gone"),) for _ in task.chains] if is_lost else trails
+        return [(TransientFailure("the node is gone"),) for _ in task.chains] if is_lost else trails
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def hasty(monkeypatch):
 @pytest.mark.parametrize("late", [False, True])
 def test_a_lost_batch_is_sent_again_kernel_by_kernel_and_nothing_is_done_twice(store, late):
     executor = Unlucky("schedule", 1, late=late)
-    snapshot = driver.drive(store, Order(), (model(store, mlp()),), executor).snapshot
+    snapshot = driver.drive(store, RunOptions(), (model(store, mlp()),), executor).snapshot
     kernels = snapshot.jobs[0].products.kernels
     assert (snapshot.jobs[0].status, snapshot.counts.retries) == (Status.VERIFIED, 1)
     assert executor.sizes == [kernels] + [1] * (0 if late else kernels)
@@ -139,13 +139,13 @@ def test_a_lost_batch_is_sent_again_kernel_by_kernel_and_nothing_is_done_twice(s
 @pytest.mark.usefixtures("hasty")
 def test_setbacks_are_tried_a_bounded_number_of_times_and_a_compiler_error_once(store, plant):
     executor = Unlucky("link", 99)
-    (job,) = driver.drive(store, Order(), (model(store, mlp()),), executor).snapshot.jobs
+    (job,) = driver.drive(store, RunOptions(), (model(store, mlp()),), executor).snapshot.jobs
     assert (job.failure.stage, job.failure.message) == ("link", "the node is gone; it was tried 4 times")
     assert len(executor.sizes) == 4
 
     plant(schedule="faulty_schedule")
     executor = Unlucky("schedule", 0)
-    snapshot = driver.drive(store, Order(), (model(store, Waves(torch.sin)),), executor).snapshot
+    snapshot = driver.drive(store, RunOptions(), (model(store, Waves(torch.sin)),), executor).snapshot
     assert (snapshot.jobs[0].failure.message, len(executor.sizes), snapshot.counts.retries) == ("planted fault", 1, 0)
 
 
@@ -160,7 +160,7 @@ def test_an_error_that_json_cannot_hold_is_stored_and_printed(store, dawn, tmp_p
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(graph.Graph, "_hit"), (InProcess, "_start_compilers"), (worker._Worker, "_step")],
+    [(graph.TaskGraph, "_hit"), (InProcess, "_start_compilers"), (worker._Worker, "_step")],
     ids=["lookup", "executor", "worker"],
 )
 def test_a_fault_around_a_stage_fails_only_the_jobs_that_wait_for_it(store, monkeypatch, owner, name):
@@ -189,7 +189,7 @@ def test_a_run_whose_lease_lapses_stops_and_leaves_no_verdict(store, monkeypatch
             return await super().run(task, needs)
 
     with pytest.raises(LapsedError):
-        driver.drive(store, Order(), (model(store, mlp()),), Suspended("", 0))
+        driver.drive(store, RunOptions(), (model(store, mlp()),), Suspended("", 0))
     run = store.runs.find(None)
     assert (run.snapshot.state, run.snapshot.jobs[0].status.is_final) == (State.LIVE, False)
     snapshot, executed = drive(store, model(store, mlp()), to="partition")

@@ -11,7 +11,7 @@ from rich.console import Console
 import dawn_dist
 from dawn_dist.api import compiling
 from dawn_dist.artifacts.records import Status
-from dawn_dist.artifacts.runs import Order
+from dawn_dist.artifacts.runs import RunOptions
 from dawn_dist.cli import terminal
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.inspect.kernels import kernels
@@ -166,7 +166,7 @@ def test_a_simulation_shares_its_node_is_cached_and_is_not_verified(store, dawn)
             return await super().run(task, needs)
 
     net = product(store, "cpu", CUDA, size=16)
-    driver.drive(store, Order(), (net,), Watching())
+    driver.drive(store, RunOptions(), (net,), Watching())
     assert alone == {"cpu": True, "cuda": False}
     assert stored_jobs.find(store, "net", CUDA).record("verify").key.hardware == host.SIMULATOR
     results = [(r["status"], r["simulation"], r["dtype"]) for r in dawn("status --json")["results"]]

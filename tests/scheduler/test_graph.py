@@ -16,7 +16,7 @@ import dawn_dist
 from dawn_dist.api import compiling
 from dawn_dist.artifacts.ownership import OWNER
 from dawn_dist.artifacts.records import Record, Status
-from dawn_dist.artifacts.runs import Order, State
+from dawn_dist.artifacts.runs import RunOptions, State
 from dawn_dist.artifacts.store import Store
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.plan.model import Weights
@@ -61,7 +61,7 @@ class Counting(InProcess):
 
 def drive(store, *models, **order):
     executor = Counting()
-    run = driver.drive(Store.open(store.files.url), Order(**order), models, executor)
+    run = driver.drive(Store.open(store.files.url), RunOptions(**order), models, executor)
     return run.snapshot, executor.executed
 
 

@@ -10,7 +10,7 @@ from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.store import Store
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.process import process_pool
-from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.isolation import Child, ProcessEnvironment
 from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import Scope, Stage
@@ -34,7 +34,7 @@ def act(child, what, *, blobs=None, inputs=None, limits=None, stop=None):
 
 @pytest.fixture
 def child():
-    with closing(Child(Surroundings())) as started:
+    with closing(Child(ProcessEnvironment())) as started:
         yield started
 
 
@@ -93,7 +93,7 @@ def test_a_child_has_the_users_surroundings_and_a_fixed_hash_seed(tmp_path):
     seen = []
     for seed in ("1", "2"):
         environment = {**os.environ, "VALUE": "theirs", "PYTHONHASHSEED": seed}
-        with closing(Child(Surroundings(str(tmp_path), environment))) as child:
+        with closing(Child(ProcessEnvironment(str(tmp_path), environment))) as child:
             seen.append(act(child, "describe"))
     assert (seen[0]["folder"], seen[0]["value"]) == (str(tmp_path), "theirs")
     assert seen[0]["hash"] == seen[1]["hash"]

@@ -12,7 +12,7 @@ from msgspec import structs
 import dawn_dist
 from dawn_dist.api import compiling
 from dawn_dist.artifacts.records import Status
-from dawn_dist.artifacts.runs import Order
+from dawn_dist.artifacts.runs import RunOptions
 from dawn_dist.inspect import jobs as stored_jobs
 from dawn_dist.inspect.kernels import kernels
 from dawn_dist.plan.overrides import Override
@@ -113,7 +113,7 @@ def test_other_hardware_or_a_lost_report_is_timed_again(store, dawn):
 
     net = model(store, layer())
     drive(store, net, to="link", tune=True)
-    run = driver.drive(store, Order(to="link", tune=True), (net,), Elsewhere())
+    run = driver.drive(store, RunOptions(to="link", tune=True), (net,), Elsewhere())
     assert run.snapshot.counts.executed == 1
     assert re.search(r"tune .* hardware: .* -> another CPU", " ".join(dawn("why net").split()))
 

@@ -28,7 +28,7 @@ def kernel(tensors, scale=None, causal=False, symbolic=()):
         shape = tuple(symbol(f"s{symbolic.index(size)}") if size in symbolic else size for size in tensor.shape)
         views.append(Memory(shape, ELEMENTS[tensor.dtype], number, indexing.row_major(shape)))
     with modules.context():
-        border = writer.Border(tuple(views[:-1]), (views[-1],), len(symbolic), (None,) * len(views))
+        border = writer.KernelSignature(tuple(views[:-1]), (views[-1],), len(symbolic), (None,) * len(views))
         return writer.write_attention(scale, causal, calls.Masking(), border)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dawn_dist.frontends.deps import installed, reads
 from dawn_dist.frontends.deps.installed import Owner
-from dawn_dist.frontends.deps.reads import Entry, Found
+from dawn_dist.frontends.deps.reads import Found, PathState
 from dawn_dist.frontends.deps.tracing.events import Access, Report
 
 _NO_INPUT = re.compile(
@@ -22,7 +22,7 @@ _NO_INPUT = re.compile(
 
 
 class Accesses:
-    def __init__(self, report: Report, also_read: Iterable[Entry]) -> None:
+    def __init__(self, report: Report, also_read: Iterable[PathState]) -> None:
         self.variables: set[str] = set()
         self.has_all_variables = False
         self.notes: list[str] = []
@@ -45,7 +45,7 @@ class Accesses:
             elif access is Access.UNKNOWN:
                 self.unknown = self.unknown or subject
             else:
-                self._add(access, Entry(_normal(subject), found, stamp), names)
+                self._add(access, PathState(_normal(subject), found, stamp), names)
 
     def add_module(self, path: str) -> None:
         """One that was loaded, perhaps before the trace began."""
@@ -75,7 +75,7 @@ class Accesses:
         made = {path.rpartition(os.sep)[2] for path in self._written if path.rpartition(os.sep)[0] == folder}
         return (names - made) | (reads.folder_names(folder) & made) if made else names
 
-    def entries(self, paths: Iterable[str]) -> tuple[Entry, ...]:
+    def entries(self, paths: Iterable[str]) -> tuple[PathState, ...]:
         # To resolve a library's file or a temporary one is to probe the folders above it, which others may lack.
         homes = (*installed.site_folders(), __file__, os.__file__, sys.executable, f"{tempfile.gettempdir()}/file")
         above = {str(folder) for home in homes for folder in Path(home).parents}
@@ -83,7 +83,7 @@ class Accesses:
         inputs = (path for path in sorted(paths) if path not in skipped and not _is_metadata(path))
         return tuple(filter(None, map(self._final, inputs)))
 
-    def ages(self, entries: Iterable[Entry]) -> tuple[tuple[str, ...], ...]:
+    def ages(self, entries: Iterable[PathState]) -> tuple[tuple[str, ...], ...]:
         """`Reads.ages`. The times of any other file count through its stamp."""
         members: dict[str, list[str]] = {folder: [] for folder in sorted(self._listings)}
         for entry in entries:
@@ -92,7 +92,7 @@ class Accesses:
                 members.get(os.path.realpath(folder), []).append(entry.path)
         return tuple(reads.by_age(paths) for paths in members.values() if len(paths) > 1)
 
-    def _add(self, access: Access, entry: Entry, names: frozenset[str]) -> None:
+    def _add(self, access: Access, entry: PathState, names: frozenset[str]) -> None:
         path = entry.path
         if access in (Access.WRITE, Access.REPLACE):
             self._written.add(path)
@@ -110,7 +110,7 @@ class Accesses:
             elif access is Access.READ and path not in self._written:
                 self._opened.add(path)
 
-    def _final(self, path: str) -> Entry | None:
+    def _final(self, path: str) -> PathState | None:
         first, is_opened = self._first[path], path in self._opened
         if path in self._written_unseen and first.found is Found.FOLDER and path not in self._listings:
             return None  # It makes sure of this folder, whether it is there or not.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dawn_dist.errors import StageError, UnshippedError
 from dawn_dist.frontends.deps import reads
-from dawn_dist.frontends.deps.reads import Entry, Found, Reads, Search
+from dawn_dist.frontends.deps.reads import Found, PathState, Reads, Search
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import Digest, OpTable
 
@@ -23,19 +23,19 @@ _NEWEST = 4
 
 @dataclass(frozen=True)
 class Listing:
-    folder: Entry
-    entries: tuple[Entry, ...]
+    folder: PathState
+    entries: tuple[PathState, ...]
     times: tuple[tuple[int, int], ...]
     """The mtime and the ctime of each entry."""
 
 
 @dataclass(frozen=True)
 class Shipment:
-    files: tuple[Entry, ...]
+    files: tuple[PathState, ...]
     """Each one's digest names its blob."""
     listings: tuple[Listing, ...]
     """Of the folders that hold them, at least."""
-    packages: tuple[Entry, ...] = ()
+    packages: tuple[PathState, ...] = ()
     """The `__init__.py` of each folder in those, which decides whether an import would take it."""
 
 
@@ -84,7 +84,7 @@ class Mirror:
         outside = ((self._outside(entry.path), entry) for entry in read.entries)
         lacked = [path for path, entry in outside if path and not self._is_faithful(path, entry)]
         searched = filter(None, (self._outside(search.folder) for search in read.searches))
-        lacked += (path for path in searched if not self._is_faithful(path, Entry(path, Found.FOLDER, digest="")))
+        lacked += (path for path in searched if not self._is_faithful(path, PathState(path, Found.FOLDER, digest="")))
         if lacked:
             raise UnshippedError(lacked)
 
@@ -124,7 +124,7 @@ class Mirror:
         normal = os.path.normpath(path)
         return normal.removeprefix(self._root) if normal.startswith(self._root + os.sep) else None
 
-    def _is_faithful(self, path: str, entry: Entry) -> bool:
+    def _is_faithful(self, path: str, entry: PathState) -> bool:
         if path in self._hollow:
             was_opened = entry.digest is not None or reads.look(entry.path) != entry
             return self._known[path].is_empty_file or not was_opened
@@ -135,10 +135,10 @@ class Mirror:
         nearest = next(str(p) for p in Path(path).parents if str(p) in self._known or str(p) in self._above)
         return nearest in self._listed or self._known.get(nearest, entry).found is Found.FILE
 
-    def _entry(self, entry: Entry) -> Entry:
+    def _entry(self, entry: PathState) -> PathState:
         if (path := self._outside(entry.path)) is None:
             return entry
-        there = self._known.get(path) or Entry(
+        there = self._known.get(path) or PathState(
             path, *((Found.FOLDER, path) if path in self._above else (Found.NOTHING,))
         )
         if there.found is Found.FOLDER and entry.digest is not None:

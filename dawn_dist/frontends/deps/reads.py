@@ -28,7 +28,7 @@ _OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
 
 
 @dataclass(frozen=True)
-class Entry:
+class PathState:
     """What was at a path."""
 
     path: str
@@ -57,7 +57,7 @@ class Entry:
 class Package:
     name: str
     version: str
-    manifest: Entry
+    manifest: PathState
     """The installer's list of files and hashes, whose digest is the distribution's fingerprint."""
     stamp: str | None = None
     edits: Digest | None = None
@@ -107,7 +107,7 @@ class Search:
 
 @dataclass(frozen=True)
 class Reads:
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[PathState, ...] = ()
     packages: tuple[Package, ...] = ()
     variables: tuple[Variable, ...] = ()
     module_folders: tuple[str, ...] = ()
@@ -174,14 +174,14 @@ def changed(reads: Reads, setups: Sequence[Setup] = ()) -> str | None:
     return in_setup or next(_file_differences(reads), None) or next(_search_differences(reads), None)
 
 
-def settled(path: str) -> Entry:
+def settled(path: str) -> PathState:
     """Looks at `path`, and returns once every later edit is sure to show."""
-    return Entry(path, *events.settled_snapshot(path))
+    return PathState(path, *events.settled_snapshot(path))
 
 
-def look(path: str) -> Entry:
+def look(path: str) -> PathState:
     """What is at `path` now, without a digest."""
-    return Entry(path, *events.snapshot(path))
+    return PathState(path, *events.snapshot(path))
 
 
 def times(path: str) -> tuple[int, int]:
@@ -288,7 +288,7 @@ def _search_differences(reads: Reads) -> Iterator[str]:
         yield "the folders of modules are searched in another order"
 
 
-def _difference(then: Entry, now: Entry) -> str | None:
+def _difference(then: PathState, now: PathState) -> str | None:
     if now.found is not then.found:
         return "was removed" if now.found is Found.NOTHING else "was created"
     if now.found is Found.FOLDER:

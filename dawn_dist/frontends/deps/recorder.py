@@ -14,7 +14,7 @@ from dawn_dist.frontends.deps import installed, lookups, reads
 from dawn_dist.frontends.deps.accesses import Accesses
 from dawn_dist.frontends.deps.installed import Distribution, Owner
 from dawn_dist.frontends.deps.lookups import Kind
-from dawn_dist.frontends.deps.reads import Entry, Found, Modules, Package, Reads, Search, Variable
+from dawn_dist.frontends.deps.reads import Found, Modules, Package, PathState, Reads, Search, Variable
 from dawn_dist.frontends.deps.tracing.events import Access, Event, Report
 from dawn_dist.frontends.deps.tracing.session import Session, UntraceableError, untraced
 
@@ -72,7 +72,7 @@ class Recorder:
             self._unrepeatable = _untraceable(error)
         return self._unrepeatable
 
-    def finish(self, hub_commit: str | None, also_read: Iterable[Entry] = ()) -> Reads:
+    def finish(self, hub_commit: str | None, also_read: Iterable[PathState] = ()) -> Reads:
         report = self._report()
         with untraced():
             accesses = Accesses(report, also_read)
@@ -108,7 +108,7 @@ class Recorder:
         except UntraceableError as error:
             return Report([Event(Access.UNKNOWN, _untraceable(error))], {})
 
-    def _files(self, accesses: Accesses) -> tuple[tuple[Package, ...], tuple[Entry, ...]]:
+    def _files(self, accesses: Accesses) -> tuple[tuple[Package, ...], tuple[PathState, ...]]:
         """A package stands for all its files, which are thousands, and lie elsewhere on another machine."""
         for path in _module_files():
             accesses.add_module(path)
@@ -155,7 +155,7 @@ def _untraceable(error: UntraceableError) -> str:
 
 
 def _version_only(distribution: Distribution) -> Package:
-    manifest = Entry(distribution.manifest, Found.FILE, distribution.manifest_stamp, distribution.fingerprint)
+    manifest = PathState(distribution.manifest, Found.FILE, distribution.manifest_stamp, distribution.fingerprint)
     return Package(distribution.name, distribution.version, manifest)
 
 

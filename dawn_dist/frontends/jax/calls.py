@@ -13,7 +13,7 @@ from dawn_dist.frontends.mlir.entry import as_name
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     """Arrays are inputs. Any other argument, such as a Python number, keeps its value."""
 
     function: Callable[..., Any]

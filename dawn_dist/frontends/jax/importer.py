@@ -15,7 +15,7 @@ from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.jax import calls, guards, polymorphism, tracing, xla
 from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.frontends.mlir.graph import Graph, example_of, import_graph, with_others
+from dawn_dist.frontends.mlir.graph import ImportedFunction, example_of, import_graph, with_others
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import Reference
@@ -34,7 +34,7 @@ def import_live(
     """The `dynamic` of a source goes before `dynamic_shapes`."""
     with jax.default_device(jax.devices("cpu")[0]):
         with blamed("reading the example inputs", "inputs", given=True):
-            call = calls.Call.of(function, example_inputs)
+            call = calls.FunctionCall.of(function, example_inputs)
             inputs = calls.on_host(call.arrays)
         with blamed("reading the dynamic shapes", "inputs", given=True):
             wanted = polymorphism.of_source(source, call) if source and source.dynamic else None
@@ -48,8 +48,8 @@ def import_live(
 
 
 def _graph(
-    call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic | None = None
-) -> tuple[Graph, list[tuple[Size, ...]]]:
+    call: calls.FunctionCall, inputs: Sequence[Array], polymorphic: Polymorphic | None = None
+) -> tuple[ImportedFunction, list[tuple[Size, ...]]]:
     """And the shapes of its outputs."""
     with blamed("tracing the function", "export"):
         text, weights, outputs = tracing.to_stablehlo(call, polymorphic.inputs if polymorphic else inputs)
@@ -65,8 +65,8 @@ def _graph(
 
 
 def _dynamic_graph(
-    call: calls.Call, inputs: Sequence[Array], polymorphic: Polymorphic
-) -> tuple[Graph, list[tuple[Size, ...]]]:
+    call: calls.FunctionCall, inputs: Sequence[Array], polymorphic: Polymorphic
+) -> tuple[ImportedFunction, list[tuple[Size, ...]]]:
     try:
         with guards.recorded(polymorphic) as assumed:
             graph, outputs = _graph(call, inputs, polymorphic)
@@ -78,7 +78,7 @@ def _dynamic_graph(
     return graph.sized(sizes, example_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
 
 
-def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Reference:
+def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put) -> Reference:
     # XLA compiles only static shapes.
     static = cache(lambda: _graph(call, inputs)[0] if graph.dimensions else graph)
 
@@ -97,7 +97,9 @@ def _reference(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put
     return graph.reference(given, own(given), f"jax {jax.__version__}", (own, exact), put)
 
 
-def _at_other_sizes(call: calls.Call, graph: Graph, inputs: Sequence[Array], put: Put) -> Iterator[Reference]:
+def _at_other_sizes(
+    call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put
+) -> Iterator[Reference]:
     for resized in resizing.other_inputs(graph.signature, inputs):
         # The values were made up, and may mean nothing at this size.
         with suppress(Exception):

@@ -11,7 +11,7 @@ from jax import export
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, unknown
-from dawn_dist.frontends.jax.calls import Call
+from dawn_dist.frontends.jax.calls import FunctionCall
 from dawn_dist.frontends.mlir import entry
 from dawn_dist.frontends.mlir.graph import linear
 from dawn_dist.frontends.sources import Source
@@ -36,14 +36,14 @@ class Polymorphic:
     constraints: tuple[Constraint, ...]
 
 
-def of_source(source: Source, call: Call) -> dict[str, dict[int, str]]:
+def of_source(source: Source, call: FunctionCall) -> dict[str, dict[int, str]]:
     """A zoo file's `dynamic`, by input."""
     if misfit := source.misfit({name: array.shape for name, array in zip(call.names, call.arrays, strict=True)}):
         raise StageError(misfit, step="inputs")
     return {name: {a.axis: a.symbol for a in source.dynamic if a.input == name} for name in call.names}
 
 
-def by_input(dynamic_shapes: Any, call: Call) -> dict[str, Any]:
+def by_input(dynamic_shapes: Any, call: FunctionCall) -> dict[str, Any]:
     """`dynamic_shapes` is nested as the arguments are: a tuple with an entry for each, or a dict by their names."""
     parameters = list(call.arguments)
     if isinstance(dynamic_shapes, Mapping):

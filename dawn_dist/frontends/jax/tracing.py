@@ -11,7 +11,7 @@ from dawn_dist.frontends.jax import calls
 from dawn_dist.runtime.tensors import Array
 
 
-def to_stablehlo(call: calls.Call, inputs: Sequence[Any]) -> tuple[str, list[Array], list[Any]]:
+def to_stablehlo(call: calls.FunctionCall, inputs: Sequence[Any]) -> tuple[str, list[Array], list[Any]]:
     """The text, the weights and the outputs' shapes. An input is an array, or a shape and a type."""
     traced = jax.make_jaxpr(call.__call__)(*inputs)
     traced = jax.make_jaxpr(partial(_replay, traced))(*inputs)

@@ -12,7 +12,7 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry, half_precision
-from dawn_dist.frontends.mlir.graph import Graph
+from dawn_dist.frontends.mlir.graph import ImportedFunction
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime.tensors import Array
@@ -20,7 +20,7 @@ from dawn_dist.runtime.tensors import Array
 NAME = f"the XLA of jax {jax.__version__}"
 
 
-def answer(graph: Graph, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
+def answer(graph: ImportedFunction, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
     """`wide` is for `halves.widen`. Raises `StageError` if XLA has no answer."""
     arguments = graph.arguments(inputs, wide=wide)
     if not wide:

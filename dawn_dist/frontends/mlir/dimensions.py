@@ -9,8 +9,8 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.mlir import shape_constraints, types
-from dawn_dist.frontends.mlir.graph import Graph, example_of, state_shapes
-from dawn_dist.frontends.mlir.shape_constraints import Demands, Equality
+from dawn_dist.frontends.mlir.graph import ImportedFunction, example_of, state_shapes
+from dawn_dist.frontends.mlir.shape_constraints import Equality, ShapeConstraints
 from dawn_dist.frontends.sources import DynamicAxis
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.passes import steps
@@ -33,8 +33,8 @@ class _LearntError(Exception):
 
 
 def settle(
-    graph: Graph, kinds: Mapping[str, types.TensorType], named: Sequence[DynamicAxis], given: Shapes
-) -> tuple[Graph, tuple[tuple[Size, ...], ...]]:
+    graph: ImportedFunction, kinds: Mapping[str, types.TensorType], named: Sequence[DynamicAxis], given: Shapes
+) -> tuple[ImportedFunction, tuple[tuple[Size, ...], ...]]:
     """The graph with its dimensions, and the shapes of its outputs. `given` has the shapes of the user's examples."""
     unknowns = _Unknowns(kinds, named)
     with modules.context():
@@ -84,7 +84,7 @@ class _Unknowns:
         self.names += [name] * (name not in self.names)
         return symbol(name)
 
-    def solved(self, module: ir.Module, graph: Graph) -> Demands:
+    def solved(self, module: ir.Module, graph: ImportedFunction) -> ShapeConstraints:
         while True:
             state_shapes(module, [*(spec.shape for spec, _ in graph.weights), *self.shapes.values()])
             with suppress(_LearntError):

@@ -42,7 +42,7 @@ _SUMS = re.compile(r"reduce|sum|mean|norm|var|softmax|pool|dot|mm$|matmul|linear
 
 
 @dataclass(frozen=True)
-class Graph:
+class ImportedFunction:
     ir: str
     ops: OpTable
     weights: tuple[tuple[TensorSpec, Array], ...]
@@ -68,7 +68,7 @@ class Graph:
         example: Mapping[str, int],
         constraints: Sequence[Constraint],
         given: Sequence[Sequence[int] | None],
-    ) -> "Graph":
+    ) -> "ImportedFunction":
         """With inputs of these shapes. `given` are those of the user's examples, which must fit."""
         specs = tuple(replace(spec, shape=tuple(shape)) for spec, shape in zip(self.inputs, inputs, strict=True))
         free = tuple(Dimension(name, size) for name, size in example.items())
@@ -196,7 +196,7 @@ def _bounded(dimension: Dimension, constraints: Sequence[Constraint]) -> Dimensi
 
 def import_graph(
     module: ir.Module, dialect: str, names: Sequence[str], weights: Sequence[Array] = (), file: str | None = None
-) -> Graph:
+) -> ImportedFunction:
     """The module is one function, which takes `weights` and then inputs of these `names`. If their shapes are
     dynamic, `Graph.sized` must follow.
     """
@@ -217,7 +217,7 @@ def import_graph(
     module.operation.attributes[_DIALECT] = ir.StringAttr.get(dialect)
     if dialect == "torch":
         modules.main_function(module).attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
-    return Graph(modules.text(module), ops, named, specs, outputs, half_precision.narrowest(module))
+    return ImportedFunction(modules.text(module), ops, named, specs, outputs, half_precision.narrowest(module))
 
 
 def _spec(name: str, value: ir.Value) -> TensorSpec:

@@ -15,7 +15,7 @@ from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends import examples, resizing
 from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.mlir import entry, files, types
-from dawn_dist.frontends.mlir.graph import Graph, import_graph, with_others
+from dawn_dist.frontends.mlir.graph import ImportedFunction, import_graph, with_others
 from dawn_dist.frontends.sources import UNFUSED, Input, Source
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
@@ -64,7 +64,7 @@ def import_source(source: Source, put: Put) -> Imported:
     return graph.imported(with_others(reference, others), sizes, put)
 
 
-def _reference(graph: Graph, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Reference | None:
+def _reference(graph: ImportedFunction, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Reference | None:
     def by(answer: Callable[..., list[Array]], name: str) -> Reference | None:
         runs = partial(answer, graph), partial(answer, graph, wide=True)
         return graph.reference(arrays, outputs, name, runs, put) if (outputs := answer(graph, arrays)) else None
@@ -77,7 +77,7 @@ def _reference(graph: Graph, arrays: Sequence[Array], uses_xla: bool, put: Put) 
     return by(_unfused().answer, OWN_LOWERING)
 
 
-def _at_other_sizes(graph: Graph, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Iterator[Reference]:
+def _at_other_sizes(graph: ImportedFunction, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Iterator[Reference]:
     for resized in resizing.other_inputs(graph.signature, arrays):
         # The values were made up, and may mean nothing at this size. Where a window is wider than its axis, upstream's
         # unsigned arithmetic gives the result a size that cannot be allocated.
@@ -120,12 +120,12 @@ def _pinned(
     }
 
 
-def _made_up(spec: TensorSpec, graph: Graph) -> Array:
+def _made_up(spec: TensorSpec, graph: ImportedFunction) -> Array:
     example = {dimension.name: dimension.example for dimension in graph.dimensions}
     return examples.generate(Input(spec.name, spec.dtype, tuple(shapes.evaluate(size, example) for size in spec.shape)))
 
 
-def _expected(graph: Graph, given: Mapping[str, Array]) -> list[Array]:
+def _expected(graph: ImportedFunction, given: Mapping[str, Array]) -> list[Array]:
     """Empty if the examples file has no outputs."""
     names = sorted(given.keys() - {spec.name for spec in graph.inputs})
     if names and names != sorted(graph.output_names):

@@ -31,19 +31,21 @@ class Equality:
 
 
 @dataclass(frozen=True)
-class Demands:
+class ShapeConstraints:
     constraints: tuple[Constraint, ...]
     results: tuple[tuple[Size, ...], ...]
     sizes: frozenset[Size]
     """Of every tensor along every axis."""
 
 
-def read(module: ir.Module, found: Callable[[Equality], None]) -> Demands:
+def read(module: ir.Module, found: Callable[[Equality], None]) -> ShapeConstraints:
     """Each equality is given to `found` first, which may raise an exception to end the reading."""
     graph = _Survey(module, found).read()
     results = tuple(result.shape for result in graph.results)
     sizes = frozenset(size for tensor in graph.tensors for size in tensor.shape)
-    return Demands(tuple({each.holds: each for each in graph.constraints[::-1]}.values())[::-1], results, sizes)
+    return ShapeConstraints(
+        tuple({each.holds: each for each in graph.constraints[::-1]}.values())[::-1], results, sizes
+    )
 
 
 class _Survey(Reader):

@@ -14,7 +14,7 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.mlir import entry, half_precision, types
 from dawn_dist.frontends.mlir.dimensions import settle
-from dawn_dist.frontends.mlir.graph import Graph
+from dawn_dist.frontends.mlir.graph import ImportedFunction
 from dawn_dist.ir.linalg.reader import read_graph
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.builder import create
@@ -37,7 +37,7 @@ _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, cty
 _ADVICE = "give its inputs and expected outputs in an examples file"
 
 
-def answer(graph: Graph, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
+def answer(graph: ImportedFunction, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
     """Empty if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
     arguments = graph.arguments(inputs, wide=wide)
     with modules.context():

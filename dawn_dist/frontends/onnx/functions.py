@@ -107,7 +107,7 @@ def _type(value: Value | None) -> TypeProto:
     return helper.make_tensor_type_proto(code_of(value.dtype), [n if isinstance(n, int) else None for n in value.shape])
 
 
-def objection(node: NodeProto, operands: Sequence[Value | None], opsets: Opsets) -> str | None:
+def rejection(node: NodeProto, operands: Sequence[Value | None], opsets: Opsets) -> str | None:
     """What ONNX itself finds wrong with a node, given the types of its operands."""
     schema = schema_of(node, opsets)
     if schema is None or files.subgraphs(node) or any(isinstance(operand, tuple) for operand in operands):

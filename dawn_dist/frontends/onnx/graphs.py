@@ -57,13 +57,13 @@ class Operation:
     version: int
     operands: list[Value | None]
     attributes: dict[str, Any]
-    bodies: dict[str, Graph] = field(default_factory=dict)
+    bodies: dict[str, OnnxGraph] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
     node: NodeProto | None = None
 
 
 @dataclass(eq=False)
-class Graph:
+class OnnxGraph:
     arguments: list[Value]
     operations: list[Operation] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)

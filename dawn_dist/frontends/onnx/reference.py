@@ -21,7 +21,7 @@ from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put
 from dawn_dist.frontends.onnx import departures, files
-from dawn_dist.frontends.onnx.graphs import Graph, Value
+from dawn_dist.frontends.onnx.graphs import OnnxGraph, Value
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType, Example, Reference, Signature
 from dawn_dist.runtime.tensors import Array
@@ -48,7 +48,7 @@ def runtime() -> Any:
 def make(
     model: ModelProto,
     path: Path,
-    graph: Graph,
+    graph: OnnxGraph,
     signature: Signature,
     inputs: Mapping[str, Array],
     given: Mapping[str, Array],
@@ -114,7 +114,7 @@ def _sort_top_k(model: ModelProto) -> bool:
     return bool(unsorted)
 
 
-def _long_sums(graph: Graph, signature: Signature) -> set[str]:
+def _long_sums(graph: OnnxGraph, signature: Signature) -> set[str]:
     """The kinds of op that have one at the example's sizes."""
 
     def shapes_of(values: Iterable[Value | None]) -> list[list[int]]:

@@ -17,7 +17,7 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.onnx import constants, containers, expressions, files, functions, graphs, origins, positions
 from dawn_dist.frontends.onnx.dimensions import InputShapes
-from dawn_dist.frontends.onnx.graphs import MOST_INLINE, Graph, Operation, Origin, Value
+from dawn_dist.frontends.onnx.graphs import MOST_INLINE, OnnxGraph, Operation, Origin, Value
 from dawn_dist.frontends.onnx.inputs import border_type
 from dawn_dist.ir.mlir import builder, calls
 from dawn_dist.lowerings.onnx import dialect, table
@@ -54,7 +54,7 @@ class _DataDependentError(StageError):
 
 @dataclass(frozen=True)
 class Translation:
-    graph: Graph
+    graph: OnnxGraph
     inputs: InputShapes
     constraints: tuple[Constraint, ...]
 
@@ -72,7 +72,7 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
     short = {name for name, s in inputs.example_shapes.items() if len(s) < 2 and math.prod(s) <= MOST_INLINE}
     inline, fixed, module = constants.literals(model.graph), set[str](), ir.Module.create()
     while True:
-        graph = Graph([Value(name, shape, types[name]) for name, shape in inputs.shapes.items()])
+        graph = OnnxGraph([Value(name, shape, types[name]) for name, shape in inputs.shapes.items()])
         values = {x.name: _fix(graph, x, given[x.name]) if x.name in fixed else x for x in graph.arguments}
         knowledge, is_met = sizes.Knowledge(calls.Declarations(module), inputs.dimensions), True
         try:
@@ -113,7 +113,7 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
         return Translation(graph, inputs, constraints)
 
 
-def _fix(graph: Graph, argument: Value, array: Array) -> Value:
+def _fix(graph: OnnxGraph, argument: Value, array: Array) -> Value:
     constant = graphs.constant(argument.name, array)
     origin = Origin(argument.name, f"the input {argument.name} decides a shape, and must be {array.tolist()}", "")
     graph.operations.append(Operation(origin, dialect.EXPECT, 0, [argument, constant], {}))
@@ -124,13 +124,13 @@ def _fix(graph: Graph, argument: Value, array: Array) -> Value:
 class _Scope:
     values: MutableMapping[str, Value | TensorProto | None]
     opsets: functions.Opsets
-    graph: Graph
+    graph: OnnxGraph
     """Where operations go."""
     call: Origin | None = None
     depth: int = 0
     is_body: bool = False
 
-    def inside(self, arguments: Mapping[str, Value], graph: Graph) -> "_Scope":
+    def inside(self, arguments: Mapping[str, Value], graph: OnnxGraph) -> "_Scope":
         return replace(
             self,
             values=ChainMap(dict(arguments), self.values),
@@ -182,10 +182,10 @@ class _Translator:
                 raise StageError(f"{subject}: {error}") from error
             except (TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError) as error:
                 # Rules take a node to be valid. If ONNX finds that it is, the fault is Dawn's.
-                if (objection := functions.objection(node, operands, scope.opsets)) is None:
+                if (rejection := functions.rejection(node, operands, scope.opsets)) is None:
                     error.add_note(f"while translating {subject}")
                     raise
-                raise StageError(f"{subject}: it is malformed: {objection}") from error
+                raise StageError(f"{subject}: it is malformed: {rejection}") from error
             self.knowledge.subject = outer
             scope.values.update({name: result for name, result in zip(node.output, results, strict=False) if name})
 
@@ -327,7 +327,9 @@ class _Translator:
     def body(self, owner: Operation, given: AttributeProto, outer: _Scope, taken: Sequence[Tensor]) -> list[Tensor]:
         """Translated once, however often the rule asks."""
         if given.name not in owner.bodies:
-            graph = Graph([Value(each.name, x.shape, x.dtype) for each, x in zip(given.g.input, taken, strict=True)])
+            graph = OnnxGraph(
+                [Value(each.name, x.shape, x.dtype) for each, x in zip(given.g.input, taken, strict=True)]
+            )
             arguments = {argument.name: argument for argument in graph.arguments}
             if owner.op == "Loop":
                 arguments[graph.arguments[1].name] = graphs.constant(graph.arguments[1].name, np.array(True))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.frontends.onnx.graphs import Graph, Operation, Value
+from dawn_dist.frontends.onnx.graphs import OnnxGraph, Operation, Value
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import DIMENSIONS, SHAPES, dimensions_attribute, layout_attributes, sizes_attribute
 from dawn_dist.ir.mlir.builder import create
@@ -16,7 +16,9 @@ from dawn_dist.lowerings.ops import sizes
 from dawn_dist.plan.model import Dimension
 
 
-def write(graph: Graph, weights: Sequence[Value], ids: Mapping[Operation, int], dimensions: Sequence[Dimension]) -> str:
+def write(
+    graph: OnnxGraph, weights: Sequence[Value], ids: Mapping[Operation, int], dimensions: Sequence[Dimension]
+) -> str:
     module, arguments = ir.Module.create(), [*weights, *graph.arguments]
     module.operation.attributes[dialects.ATTRIBUTE] = ir.StringAttr.get("onnx")
     kind = ir.TypeAttr.get(ir.FunctionType.get(_types(arguments), _types(graph.results)))
@@ -51,7 +53,7 @@ class _Writer:
         self.ids = ids
         self.values = values
 
-    def block(self, region: ir.Region, arguments: Sequence[Value], graph: Graph, terminator: str) -> None:
+    def block(self, region: ir.Region, arguments: Sequence[Value], graph: OnnxGraph, terminator: str) -> None:
         block = region.blocks.append(*_types(arguments))
         self.values.update(zip(arguments, block.arguments, strict=True))
         with ir.InsertionPoint(block):

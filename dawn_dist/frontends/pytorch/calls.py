@@ -34,7 +34,7 @@ class Effects:
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     module: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.pytorch import attention, values
-from dawn_dist.frontends.pytorch.calls import Call, tensors_in
+from dawn_dist.frontends.pytorch.calls import ModuleCall, tensors_in
 from dawn_dist.frontends.pytorch.sizes import branches
 from dawn_dist.frontends.sources import Source
 
@@ -44,7 +44,7 @@ class Exported:
         return tensors_in([nodes[name].meta["val"] for name in names if name in nodes])
 
 
-def export_source(call: Call, source: Source) -> Exported:
+def export_source(call: ModuleCall, source: Source) -> Exported:
     """The dimensions of `source.dynamic` have no bounds but those that the model itself sets."""
     shapes = {name: tuple(tensor.shape) for name, tensor in zip(call.names, call.tensors, strict=True)}
     if misfit := source.misfit(shapes):
@@ -58,7 +58,7 @@ def export_source(call: Call, source: Source) -> Exported:
             return _export_within_bounds(call, axes, error)
 
 
-def export_live(call: Call, dynamic_shapes: Any) -> Exported:
+def export_live(call: ModuleCall, dynamic_shapes: Any) -> Exported:
     with blamed("reading dynamic_shapes", "export", given=True):
         axes = _flatten(call, dynamic_shapes)
     with blamed("torch.export", "export"):
@@ -74,7 +74,7 @@ class _ConstrainedError(StageError):
         self.fixes = fixes
 
 
-def _export_within_bounds(call: Call, axes: Axes, refusal: _ConstrainedError) -> Exported:
+def _export_within_bounds(call: ModuleCall, axes: Axes, refusal: _ConstrainedError) -> Exported:
     """Tries again with the bounds that export suggests, as for a table of positions, or with those that it infers."""
     if refusal.fixes:
         suggestion = "\n".join(["Suggested fixes:", *refusal.fixes])
@@ -90,7 +90,7 @@ def _export_within_bounds(call: Call, axes: Axes, refusal: _ConstrainedError) ->
     return replace(exported, names=names)
 
 
-def export(call: Call, axes: Axes) -> Exported:
+def export(call: ModuleCall, axes: Axes) -> Exported:
     def trace() -> ExportedProgram:
         traced = call.with_tensors(map(_traceable, call.tensors, axes)).on_copies()
         collection = ShapesCollection()  # type: ignore[no-untyped-call]
@@ -162,7 +162,7 @@ def _explain(message: str) -> StageError:
     return _ConstrainedError(re.findall(r"^\s+- (.+)$", causes, re.MULTILINE) or [causes.strip()], fixes)
 
 
-def _flatten(call: Call, dynamic_shapes: Any) -> Axes:
+def _flatten(call: ModuleCall, dynamic_shapes: Any) -> Axes:
     """Takes any form of `dynamic_shapes` that `torch.export` does."""
     if isinstance(dynamic_shapes, ShapesCollection | export_shapes.AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(call.module, call.args, call.kwargs)  # type: ignore[no-untyped-call]

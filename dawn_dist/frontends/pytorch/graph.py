@@ -20,7 +20,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHo
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import precision, primitives, refusals, signatures
 from dawn_dist.frontends.pytorch.rewrites import control, custom_ops, widening
-from dawn_dist.frontends.pytorch.signatures import Border
+from dawn_dist.frontends.pytorch.signatures import SignatureTypes
 from dawn_dist.frontends.pytorch.sizes import data_dependent, guards, kv_caches, slices, symbols
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import (
@@ -55,7 +55,7 @@ class ImportedGraph:
 
 
 def import_graph(
-    program: ExportedProgram, names: Mapping[tuple[int, int], str] | None = None, border: Border | None = None
+    program: ExportedProgram, names: Mapping[tuple[int, int], str] | None = None, border: SignatureTypes | None = None
 ) -> ImportedGraph:
     """`program` has been decomposed. The signature has its tensor inputs and outputs, flattened.
 

@@ -16,12 +16,12 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.pytorch import precision, reference
-from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.frontends.pytorch.exporting import Exported, export_live, export_source
 from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
 from dawn_dist.frontends.pytorch.loading import Loaded
 from dawn_dist.frontends.pytorch.rewrites.decompositions import decompose
-from dawn_dist.frontends.pytorch.signatures import Border, effects_of
+from dawn_dist.frontends.pytorch.signatures import SignatureTypes, effects_of
 from dawn_dist.frontends.pytorch.sizes import paths
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Signature, StoredTensor, Weights
@@ -41,24 +41,24 @@ def import_live(model: object, example_inputs: object, dynamic_shapes: Any, put:
         if isinstance(model, ExportedProgram):
             return _import(_program_call(model, example_inputs, dynamic_shapes), Exported(model, {}), put)
         with blamed("reading the example inputs", "inputs", given=True):
-            call = Call.of(model, example_inputs)
+            call = ModuleCall.of(model, example_inputs)
         with _evaluating(model):
             return _import(call, export_live(call, dynamic_shapes), put)
 
 
-def _program_call(program: ExportedProgram, example_inputs: object, dynamic_shapes: Any) -> Call:
+def _program_call(program: ExportedProgram, example_inputs: object, dynamic_shapes: Any) -> ModuleCall:
     if dynamic_shapes is not None:
         raise StageError("an ExportedProgram has its shapes already; give dynamic_shapes to torch.export instead")
     if example_inputs is None and program.example_inputs is not None:
-        return Call.from_arguments(program.module(), *program.example_inputs)
+        return ModuleCall.from_arguments(program.module(), *program.example_inputs)
     with blamed("reading the example inputs", "inputs", given=True):
-        call = Call.of(program.module(), example_inputs)
+        call = ModuleCall.of(program.module(), example_inputs)
     # A program takes each argument only in the way, by position or by name, that it was exported with.
     arguments, positional = list(call.arguments.items()), program.call_spec.in_spec.child(0).num_children
-    return Call(call.module, tuple(value for _, value in arguments[:positional]), dict(arguments[positional:]))
+    return ModuleCall(call.module, tuple(value for _, value in arguments[:positional]), dict(arguments[positional:]))
 
 
-def _import(call: Call, exported: Exported, put: Put, original: Call | None = None) -> Imported:
+def _import(call: ModuleCall, exported: Exported, put: Put, original: ModuleCall | None = None) -> Imported:
     """`original` is the model before it was converted to half precision."""
     with blamed("decomposing the graph", "import-graph"):
         program = decompose(exported.program)
@@ -74,14 +74,14 @@ def _import(call: Call, exported: Exported, put: Put, original: Call | None = No
     return Imported(graph.ir, signature, graph.ops, weights, answered)
 
 
-def _border(original: Call) -> Border:
+def _border(original: ModuleCall) -> SignatureTypes:
     with blamed("forward()", "reference"):
         outputs = precision.as_it_is(original)
     inputs = (*original.tensors, *original.first_state)
-    return Border([tensor.dtype for tensor in inputs], [tensor.dtype for tensor in outputs])
+    return SignatureTypes([tensor.dtype for tensor in inputs], [tensor.dtype for tensor in outputs])
 
 
-def _as_called(signature: Signature, call: Call, exported: Exported) -> Signature:
+def _as_called(signature: Signature, call: ModuleCall, exported: Exported) -> Signature:
     """Gives back what export changed or left out: the inputs' names, the example's sizes and the model's branches."""
     ranks = [tensor.ndim for tensor in (*call.tensors, *call.first_state)]
     if ranks != [len(spec.shape) for spec in signature.inputs]:

@@ -11,14 +11,14 @@ from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends import building, examples
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.pytorch import precision, values
-from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import DType
 
 
 @dataclass(frozen=True)
-class Loaded(Call):
-    original: Call | None = None
+class Loaded(ModuleCall):
+    original: ModuleCall | None = None
     """The model as its source has it, if this one was converted to another type."""
 
 
@@ -49,7 +49,7 @@ def _load_checkpoint(source: Source) -> Loaded:
         # Their `forward` takes any keyword, and would ignore a misspelt one.
         given = examples.by_name(examples.read(source), _parameters(module))
         _check_names(module, [*given, *(spec.name for spec in source.inputs)])
-        call = Call.of(module, given or values.generate(source.inputs or checkpoint.infer_inputs(module), module))
+        call = ModuleCall.of(module, given or values.generate(source.inputs or checkpoint.infer_inputs(module), module))
         checkpoint.refuse_random_weights(module, missing, call.arguments)
         if source.dtype is None:
             return Loaded(module, call.args, call.kwargs)
@@ -58,7 +58,7 @@ def _load_checkpoint(source: Source) -> Loaded:
         return Loaded(converted, call.args, call.kwargs, original=call)
 
 
-def _call(source: Source, built: object) -> Call:
+def _call(source: Source, built: object) -> ModuleCall:
     given = examples.read(source)
     match built:
         case torch.nn.Module() as module if source.inputs or given:
@@ -66,7 +66,7 @@ def _call(source: Source, built: object) -> Call:
         case (torch.nn.Module() as module, example_inputs):
             if not (source.inputs or given):
                 with blamed("reading the example inputs", "inputs", given=True):
-                    return Call.of(module, example_inputs)
+                    return ModuleCall.of(module, example_inputs)
         case _:
             parts = built if isinstance(built, tuple | list) else [built]
             raise StageError(
@@ -77,7 +77,7 @@ def _call(source: Source, built: object) -> Call:
     given = examples.by_name(given, _parameters(module))
     if inspect.getfullargspec(module.forward).varkw is None:
         _check_names(module, [*given, *(spec.name for spec in source.inputs)])
-    return Call.of(module, given or values.generate(source.inputs, module))
+    return ModuleCall.of(module, given or values.generate(source.inputs, module))
 
 
 def _parameters(module: torch.nn.Module) -> list[str]:

@@ -11,11 +11,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dawn_dist.frontends.blame import blamed
-from dawn_dist.frontends.pytorch.calls import Call, tensors_in
+from dawn_dist.frontends.pytorch.calls import ModuleCall, tensors_in
 from dawn_dist.plan.model import DType
 
 aten = torch.ops.aten
-AnyCall = TypeVar("AnyCall", bound=Call)
+AnyCall = TypeVar("AnyCall", bound=ModuleCall)
 
 HALVES = (torch.float16, torch.bfloat16)
 _PRODUCTS = {op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution)}
@@ -26,7 +26,7 @@ def torch_type(dtype: DType) -> torch.dtype:
     return found
 
 
-def convert_module(call: Call, dtype: DType) -> Call:
+def convert_module(call: ModuleCall, dtype: DType) -> ModuleCall:
     """Converts the module in place, and returns a call that still answers with the weights that it had."""
     state = {
         name: tensor.detach()
@@ -62,13 +62,13 @@ def widened(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALVES else value
 
 
-def as_it_is(call: Call) -> tuple[torch.Tensor, ...]:
+def as_it_is(call: ModuleCall) -> tuple[torch.Tensor, ...]:
     """The outputs in the model's own types."""
     with _QuickProducts():  # type: ignore[no-untyped-call]
         return call.outputs()
 
 
-def in_float32(call: Call) -> tuple[torch.Tensor, ...]:
+def in_float32(call: ModuleCall) -> tuple[torch.Tensor, ...]:
     """The outputs with no half precision anywhere, the model's own casts included. The module is not changed."""
     wide = call.with_tensors(map(widened, call.tensors))
     with _Widening():

@@ -11,7 +11,7 @@ from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put
 from dawn_dist.frontends.pytorch import eager, precision, values
-from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import DType, Example, Reference, Signature
 from dawn_dist.plan.shapes import Size
@@ -19,8 +19,8 @@ from dawn_dist.runtime.tensors import Array
 
 
 def make(
-    call: Call,
-    original: Call,
+    call: ModuleCall,
+    original: ModuleCall,
     exported: ExportedProgram,
     decomposed: ExportedProgram,
     signature: Signature,
@@ -43,8 +43,8 @@ def make(
 class _Eager:
     """Takes and gives arrays as a program does. The state is always the module's first."""
 
-    call: Call
-    original: Call
+    call: ModuleCall
+    original: ModuleCall
     dtype: DType
     has_ties: bool
 
@@ -65,7 +65,7 @@ class _Eager:
                     outputs = call.outputs()
         return _arrays(outputs)
 
-    def _taking(self, inputs: Sequence[Array]) -> Call:
+    def _taking(self, inputs: Sequence[Array]) -> ModuleCall:
         pairs = zip(inputs, self.original.tensors, strict=False)
         return self.original.with_tensors(torch.from_numpy(array).to(like.device, like.dtype) for array, like in pairs)
 
@@ -103,7 +103,7 @@ def _answers(model: _Eager, signature: Signature) -> Iterator[tuple[list[Array],
         yield inputs, outputs
 
 
-def example_sizes(call: Call, signature: Signature) -> dict[str, int]:
+def example_sizes(call: ModuleCall, signature: Signature) -> dict[str, int]:
     """Each dimension's value in the example inputs, which export may have been given larger."""
     sizes: dict[str, int] = {}
     for tensor, spec in zip(call.tensors, signature.inputs, strict=False):

@@ -16,7 +16,7 @@ from dawn_dist.frontends.pytorch.rewrites.widening import converted
 
 
 @dataclass(frozen=True)
-class Border:
+class SignatureTypes:
     """The types of a model's inputs and outputs before it was converted to half precision."""
 
     inputs: Sequence[torch.dtype]
@@ -105,9 +105,11 @@ def _boxed(graph: Graph, value: Any) -> Node:
     return node
 
 
-def convert_at_border(graph: Graph, inputs: list[Node], results: list[Node], border: Border | None) -> list[Node]:
+def convert_at_border(
+    graph: Graph, inputs: list[Node], results: list[Node], border: SignatureTypes | None
+) -> list[Node]:
     """Returns the new results."""
-    border = border or Border(*([node.meta["val"].dtype for node in nodes] for nodes in (inputs, results)))
+    border = border or SignatureTypes(*([node.meta["val"].dtype for node in nodes] for nodes in (inputs, results)))
     if len(border.outputs) != len(results):
         raise StageError(f"the model returns {len(border.outputs)} tensors, but {len(results)} in half precision")
     output = graph.output_node()

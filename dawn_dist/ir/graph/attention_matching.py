@@ -24,7 +24,7 @@ _MOST_STEPS = 6
 
 
 class _MismatchError(Exception):
-    """It is something else."""
+    """The expression is not an attention."""
 
 
 @dataclass(frozen=True)

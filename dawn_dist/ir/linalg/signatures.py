@@ -3,12 +3,12 @@
 from torch_mlir import ir
 
 from dawn_dist.ir.graph.tensors import Memory
-from dawn_dist.ir.linalg.writer import Border
+from dawn_dist.ir.linalg.writer import KernelSignature
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import read_alignments, read_layouts
 
 
-def read_border(module: ir.Module) -> Border:
+def read_signature(module: ir.Module) -> KernelSignature:
     function = modules.main_function(module)
     signature = function.attributes["function_type"].value
     kinds = [kind for kind in (*signature.inputs, *signature.results) if isinstance(kind, ir.RankedTensorType)]
@@ -20,4 +20,4 @@ def read_border(module: ir.Module) -> Border:
         )
     )
     alignments = tuple(alignment or None for alignment in read_alignments(function, 0))
-    return Border(views[: len(reads)], views[len(reads) :], len(signature.inputs) - len(reads), alignments)
+    return KernelSignature(views[: len(reads)], views[len(reads) :], len(signature.inputs) - len(reads), alignments)

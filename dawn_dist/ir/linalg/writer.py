@@ -26,7 +26,7 @@ from dawn_dist.symbolic import indexing
 
 
 @dataclass(frozen=True)
-class Border:
+class KernelSignature:
     """What a kernel reads and writes, over its own dimensions."""
 
     reads: tuple[Memory, ...]
@@ -48,7 +48,7 @@ def tensor_type(shape: Sequence[Size], element: str) -> ir.Type:
 
 
 @contextmanager
-def _function(border: Border) -> Iterator[_Function]:
+def _function(border: KernelSignature) -> Iterator[_Function]:
     module = ir.Module.create(ir.Location.unknown())
     dimensions = [ir.IndexType.get()] * border.dimensions
     reads, writes = ([tensor_type(m.shape, m.element) for m in side] for side in (border.reads, border.writes))
@@ -70,8 +70,8 @@ def _function(border: Border) -> Iterator[_Function]:
     module.operation.verify()
 
 
-def write_nest(nest: Nest, border: Border) -> str:
-    """The position of a node is its place in `scalars.walk`."""
+def write_nest(nest: Nest, border: KernelSignature) -> str:
+    """The position of a node is its place in `expressions.walk`."""
     with _function(border) as function:
         create("func.return", [_NestWriter(nest, function).tensor(nest.value, nest.loops)])
     return modules.text(function.module)
@@ -81,7 +81,7 @@ def write_attention(
     scale: float | None,
     causal: bool,
     masking: calls.Masking,
-    border: Border,
+    border: KernelSignature,
     fused: Sequence[Nest] = (),
     has_blocks: bool = False,
 ) -> str:
@@ -115,7 +115,7 @@ def opaque_origins(operation: ir.Operation) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([modules.lines(operation.location), *filter(None, inner)]))
 
 
-def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | Number], border: Border) -> str:
+def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | Number], border: KernelSignature) -> str:
     """A copy of one op of the model. The tensors among `captures` are the kernel's reads, in order."""
     with _function(border) as function:
         arguments, values = iter(function.arguments), {}

@@ -10,7 +10,7 @@ from dawn_dist.ir.graph.expressions import Apply, Number, Reduce, Scalar, Score
 from dawn_dist.ir.graph.tensors import COLUMN, ROW
 from dawn_dist.ir.linalg import nests, writer
 from dawn_dist.ir.linalg.nests import AttentionNest, Nest
-from dawn_dist.ir.linalg.signatures import read_border
+from dawn_dist.ir.linalg.signatures import read_signature
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.calls import BLOCK, Block, Masking, Undefined
 from dawn_dist.plan.shapes import Size, symbol
@@ -25,7 +25,7 @@ def expand(module: ir.Module) -> None:
         return
     if not isinstance(nest := nests.read_kernel(module), AttentionNest):
         return
-    plain = modules.parse(writer.write_nest(as_nest(nest), read_border(module)))
+    plain = modules.parse(writer.write_nest(as_nest(nest), read_signature(module)))
     # All of it stands for the call.
     modules.relocate(modules.main_function(plain), modules.position_location(1))
     modules.refill(module, plain)

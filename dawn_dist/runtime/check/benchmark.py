@@ -12,7 +12,7 @@ from dawn_dist.plan.launches import Launch
 from dawn_dist.plan.model import Digest, DType
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime.check import blas, matmuls, seeded
-from dawn_dist.runtime.check.matmuls import Product
+from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu.hardware import Hardware
 from dawn_dist.runtime.gpu.launches import Launches
@@ -30,7 +30,7 @@ class Timed:
     kernel: str
     launches: int
     """In one call of the program."""
-    product: Product | None
+    product: Matmul | None
     microseconds: float
     library_microseconds: float | None
     note: str | None
@@ -84,7 +84,7 @@ class _Track:
             addresses = dict(zip(wanted, found, strict=True))
             return self._time(partial(launches.issue, self._hardware, {launch.kernel: function}, addresses))
 
-    def time_library(self, library: blas.Blas | str, product: Product) -> float | str:
+    def time_library(self, library: blas.Blas | str, product: Matmul) -> float | str:
         if isinstance(library, str):
             return library
         areas = (product.rows * product.depth, product.depth * product.columns, product.rows * product.columns)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from dawn_dist.plan.model import DType
-from dawn_dist.runtime.check.matmuls import Product
+from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.errors import DriverError
 from dawn_dist.runtime.gpu import hip_library, vendors
 from dawn_dist.runtime.gpu.hardware import Hardware
@@ -53,7 +53,7 @@ class Blas(ABC):
     @abstractmethod
     def _gemm(self, dtype: DType, *arguments: object, result: _Matrix, batch: int) -> None: ...
 
-    def multiply(self, product: Product, left: int, right: int, result: int) -> None:
+    def multiply(self, product: Matmul, left: int, right: int, result: int) -> None:
         """Of dense matrices. A row-major product is the column-major one with its factors exchanged."""
         rows, columns, depth, kind = product.rows, product.columns, product.depth, self._types[product.dtype]
         first = _Matrix(

@@ -11,7 +11,7 @@ from dawn_dist.runtime.validation import Sizes
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """`batch` times a matrix of `rows` by `depth` with one of `depth` by `columns`."""
 
     dtype: DType
@@ -35,7 +35,7 @@ def contractions(plan: Plan) -> list[Launch]:
     return [launch for launch in plan.call if kinds.get(launch.kernel) is KernelClass.CONTRACTION]
 
 
-def recognise(launch: Launch, sizes: Sizes) -> Product | None:
+def recognise(launch: Launch, sizes: Sizes) -> Matmul | None:
     """A convolution is the product of its patches with its filters. None if the kernel pads it.
 
     A view has an axis for each loop that moves it: first those of the result, in its order, then those of the sum.
@@ -67,7 +67,7 @@ class _Axes(NamedTuple):
         return _Axes(view.dtype, tuple(n for n, _ in axes), tuple(stride for _, stride in axes))
 
 
-def _product(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Product | None:
+def _product(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Matmul | None:
     result = written.shape
     lefts, rights, depths = left.shape[:-summed], right.shape[:-summed], left.shape[-summed:]
     if left.dtype is not right.dtype or not left.dtype.is_float or depths != right.shape[-summed:]:
@@ -78,7 +78,7 @@ def _product(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Product 
     rows, columns = math.prod(lefts) // batch, math.prod(rights) // batch
     along = (1 in factor.strides[-summed:] for factor in (left, right))
     stored = DType.F32 if left.dtype.is_half and written.dtype is DType.F32 else left.dtype
-    return Product(left.dtype, stored, batch, rows, columns, math.prod(depths), *along) if columns > 1 else None
+    return Matmul(left.dtype, stored, batch, rows, columns, math.prod(depths), *along) if columns > 1 else None
 
 
 def _make_up(result: tuple[int, ...], lefts: tuple[int, ...], rights: tuple[int, ...]) -> bool:

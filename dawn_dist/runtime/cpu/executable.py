@@ -201,7 +201,7 @@ class CpuExecutable:
                 if old := cache_of(given, append.axis):
                     kept[append.input] = append.launch
                 new = kv_caches.extended(old, form, append.axis, recycler.lend, memmove, was_empty=not given.size)
-                outputs[slot], workspace.bases[buffer] = array_of(new), new.room.address
+                outputs[slot], workspace.bases[buffer] = array_of(new), new.allocation.address
         return kept
 
     def close(self) -> None:

@@ -114,7 +114,7 @@ class _Base:
 
 def array_of(cache: Cache[Loan]) -> Array:
     shape, dtype, _ = cache.form
-    data, strides = (cache.room.address, cache.read_only), tuple(step * dtype.itemsize for step in cache.strides)
+    data, strides = (cache.allocation.address, cache.read_only), tuple(step * dtype.itemsize for step in cache.strides)
     return np.asarray(_Base(cache, data=data, shape=shape, typestr=dtype.str, strides=strides))
 
 

@@ -49,7 +49,7 @@ class DeviceArray:
         self.shape, self.dtype = form.shape, form.dtype
         self._resources, self._hardware = resources, hardware
         self._cache = memory if isinstance(memory, Cache) else None
-        self._loan = memory.room if isinstance(memory, Cache) else memory
+        self._loan = memory.allocation if isinstance(memory, Cache) else memory
         self._block = self._loan.block
 
     def numpy(self) -> Array:
@@ -119,7 +119,7 @@ class Lender:
     def extend(self, old: Cache[Loan] | None, form: Form, axis: int, *, was_empty: bool) -> tuple[DeviceArray, int]:
         """An array for launches to write into, and its address."""
         new = kv_caches.extended(old, form, axis, self._lend, self._resources.driver.copy, was_empty=was_empty)
-        return DeviceArray(self._resources, self._hardware, new, form), new.room.address
+        return DeviceArray(self._resources, self._hardware, new, form), new.allocation.address
 
     def _lend(self, nbytes: int) -> Loan:
         # A small result that the caller keeps must not pin a much larger block.

@@ -138,18 +138,21 @@ class GpuExecutable:
     def _extend(self, call: _Layout, inputs: Sequence[Input]) -> Sequence[object]:
         """A call whose caches stay where they are. It has no graph, since the next has other sizes."""
         with self._calling() as driver:
-            grown, rooms, kept = {}, {}, []
+            grown, allocations, kept = {}, {}, []
             for slot, append in self._appends.items():
                 given = inputs[append.input]
                 if old := arrays.cache_of(given, append.axis):
                     kept.append(append)
-                grown[slot], rooms[self._outputs[slot]] = self._lenders[slot].extend(
+                grown[slot], allocations[self._outputs[slot]] = self._lenders[slot].extend(
                     old, call.outputs[slot], append.axis, was_empty=0 in given.shape
                 )
             slots = {append.input for append in kept}
-            unused = {*rooms, *(buffer for slot, buffer in self._inputs if slot in slots)}
+            unused = {*allocations, *(buffer for slot, buffer in self._inputs if slot in slots)}
             self._copy_in(inputs, {buffer: size for buffer, size in call.nbytes.items() if buffer not in unused})
-            launches, addresses = call.launches.without({a.launch for a in kept}), self._workspace.addresses | rooms
+            launches, addresses = (
+                call.launches.without({a.launch for a in kept}),
+                self._workspace.addresses | allocations,
+            )
             self._workspace.clear_statuses = 0
             launches.clear(driver, addresses)
             launches.issue(driver, self._functions, addresses)

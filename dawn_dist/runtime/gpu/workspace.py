@@ -18,22 +18,24 @@ class Workspace:
         self.clear_statuses = 0
         """Bytes of status words that are known to be 0, as they are after every call that had no fault."""
         self._resources = resources
-        self._room: dict[int, int] = {}
+        self._allocation: dict[int, int] = {}
         self._graphs: OrderedDict[Hashable, object] = OrderedDict()
 
     def fit(self, nbytes: Mapping[int, int]) -> None:
-        short = {buffer: size for buffer, size in nbytes.items() if size > self._room.get(buffer, -1)}
+        short = {buffer: size for buffer, size in nbytes.items() if size > self._allocation.get(buffer, -1)}
         if not short:
             return
         try:
             # With room to spare, or a sequence that grows by one token a call would never keep a graph.
-            self._replace({buffer: max(size, self._room.get(buffer, 0) * 3 // 2) for buffer, size in short.items()})
+            self._replace(
+                {buffer: max(size, self._allocation.get(buffer, 0) * 3 // 2) for buffer, size in short.items()}
+            )
         except OutOfMemoryError:
-            self._drop(list(self._room))
+            self._drop(list(self._allocation))
             try:
                 self._replace(nbytes)
             except OutOfMemoryError:
-                self._drop(list(self._room))
+                self._drop(list(self._allocation))
                 raise
 
     def graph(self, key: Hashable, nodes: Callable[[], Sequence[Node]]) -> object:
@@ -45,10 +47,10 @@ class Workspace:
         return self._graphs[key]
 
     def _replace(self, nbytes: Mapping[int, int]) -> None:
-        self._drop([buffer for buffer in nbytes if buffer in self._room])
+        self._drop([buffer for buffer in nbytes if buffer in self._allocation])
         for buffer, size in nbytes.items():
             self.addresses[buffer] = self._resources.allocate(size)
-            self._room[buffer] = size
+            self._allocation[buffer] = size
 
     def _drop(self, buffers: list[int]) -> None:
         # A call that was interrupted may have left work behind.
@@ -57,5 +59,5 @@ class Workspace:
         while self._graphs:
             self._resources.discard(self._graphs.popitem()[1])
         for buffer in buffers:
-            del self._room[buffer]
+            del self._allocation[buffer]
             self._resources.free(self.addresses.pop(buffer))

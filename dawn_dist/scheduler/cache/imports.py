@@ -12,8 +12,8 @@ from dawn_dist.artifacts.runs import ModelRequest
 from dawn_dist.frontends.deps import reads
 from dawn_dist.frontends.sources import SUFFIXES, Kind, Source
 from dawn_dist.scheduler.cluster.placement import Needs
-from dawn_dist.scheduler.cluster.source_sync import Parcel, Shipper, unseen, weight_files
-from dawn_dist.scheduler.graph import Graph, Manner
+from dawn_dist.scheduler.cluster.source_sync import Shipper, SourceBundle, unseen, weight_files
+from dawn_dist.scheduler.graph import TaskGraph, TaskPolicy
 from dawn_dist.scheduler.process.child import Unshipped
 from dawn_dist.scheduler.tasks import Chain, Done, Outcome
 
@@ -33,14 +33,14 @@ class Imported:
 
 
 class Import:
-    def __init__(self, graph: Graph, shipper: Shipper, model: ModelRequest, *, refresh: bool) -> None:
+    def __init__(self, graph: TaskGraph, shipper: Shipper, model: ModelRequest, *, refresh: bool) -> None:
         self._graph, self._shipper, self._model, self._refresh = graph, shipper, model, refresh
         self._source = Source.from_options(model.options)
         self._pin: HubPin | None = None
         self._stale: Record | None = None
         self._cause: str | None = None
         self._since = time.time()
-        self._parcel = Parcel(shipper, self._source)
+        self._bundle = SourceBundle(shipper, self._source)
 
     async def run(self, chain: Chain) -> Imported:
         store, source = self._graph.store, self._source
@@ -62,10 +62,10 @@ class Import:
 
     async def _import(self, chain: Chain) -> Outcome:
         for _ in range(_ROUNDS):
-            ((outcome,),) = await self._graph.run([chain], Manner(accept=self._is_fresh, prepare=self._prepare))
+            ((outcome,),) = await self._graph.run([chain], TaskPolicy(accept=self._is_fresh, prepare=self._prepare))
             if not isinstance(outcome, Unshipped):
                 return outcome
-            if refusal := self._parcel.want(outcome.paths):
+            if refusal := self._bundle.want(outcome.paths):
                 return Failure("import", refusal)
             self._shipper.is_needed = True
         advice = "put its files on a file system that the workers mount"
@@ -98,7 +98,7 @@ class Import:
             change = self._change(read)
         if change:
             self._stale, self._cause = record, change
-            self._parcel.expect(read.shipped)
+            self._bundle.expect(read.shipped)
             if not self._refresh:
                 self._graph.progress.observer.note("importing again", model=self._model.name, cause=change)
         return not change
@@ -109,7 +109,7 @@ class Import:
 
     def _prepare(self, chain: Chain) -> tuple[Chain, Needs]:
         if self._graph.executor.is_remote and (self._source.kind is not Kind.HUB or self._source.examples):
-            chain = replace(chain, hints={**chain.hints, **self._parcel.hints()})
+            chain = replace(chain, hints={**chain.hints, **self._bundle.hints()})
         memory = max(_FRAMEWORK_BYTES + _COPIES * self._size(), self._stale.memory if self._stale else 0)
         limit = chain.limits["import"].memory if "import" in chain.limits else None
         return chain, Needs(memory=min(memory, limit or memory))

@@ -7,34 +7,34 @@ from dataclasses import replace
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import Target
 from dawn_dist.scheduler.cluster import placement, ray_client
-from dawn_dist.scheduler.cluster.membership import Roster
+from dawn_dist.scheduler.cluster.membership import Membership
 from dawn_dist.scheduler.cluster.placement import Needs, Site
 
 _GLANCE_SECONDS = 0.2
 
 
-class Sites:
-    def __init__(self, roster: Roster, wait: float, grace: float) -> None:
+class Autoscaler:
+    def __init__(self, membership: Membership, wait: float, grace: float) -> None:
         """`wait` is how long an autoscaler may take to add a node, and `grace` how long a lost one to come back."""
-        self._roster, self._wait, self._grace = roster, wait, grace
+        self._membership, self._wait, self._grace = membership, wait, grace
         self._found: dict[Target, asyncio.Task[Site]] = {}
         self._gains: dict[Target, int] = {}
-        """The roster's, when each was last chosen."""
+        """The membership's version, when each was last chosen."""
 
     async def muster(self) -> None:
         """Waits for every node's answer, and raises if the cluster cannot be used."""
-        roster = self._roster
+        membership = self._membership
 
         async def has_worker() -> bool:
-            return roster.can_compile
+            return membership.can_compile
 
-        await roster.settled()
+        await membership.settled()
         await self._summon(Needs(), has_worker, self._wait)
-        objections = sorted(roster.objections.items(), key=lambda item: not item[1].is_fatal)
-        if objections and (objections[0][1].is_fatal or not roster.can_compile):
-            name, objection = objections[0]
-            raise UsageError(f"node {roster.nodes[name].name} cannot be used: {objection.text}")
-        if not roster.can_compile:
+        rejections = sorted(membership.rejections.items(), key=lambda item: not item[1].is_fatal)
+        if rejections and (rejections[0][1].is_fatal or not membership.can_compile):
+            name, rejection = rejections[0]
+            raise UsageError(f"node {membership.nodes[name].name} cannot be used: {rejection.text}")
+        if not membership.can_compile:
             advice = f", and none came in {self._wait:g} s" if self._wait else "; if it autoscales, add --wait 10m"
             raise UsageError(f"the Ray cluster has no node with a CPU for tasks{advice}")
 
@@ -43,9 +43,9 @@ class Sites:
         found = self._found.get(target)
         if found is None:
             self._found[target] = asyncio.create_task(self._find(target, self._wait))
-        elif found.done() and self._roster.lacks(found.result().needs):
+        elif found.done() and self._membership.lacks(found.result().needs):
             self._found[target] = asyncio.create_task(self._find(target, max(self._wait, self._grace)))
-        elif found.done() and found.result().reason and self._gains[target] != self._roster.gains:
+        elif found.done() and found.result().reason and self._gains[target] != self._membership.gains:
             self._found[target] = asyncio.create_task(self._find(target, 0))
         return await asyncio.shield(self._found[target])
 
@@ -56,25 +56,25 @@ class Sites:
     async def _find(self, target: Target, wait: float) -> Site:
         async def has_come() -> bool:
             # If a node has the label and no working device, an autoscaler sees no need for another.
-            is_claimed = any(placement.claims_to_run(node, target) for node in self._roster.usable)
+            is_claimed = any(placement.claims_to_run(node, target) for node in self._membership.usable)
             return is_claimed or (await self._choose(target)).reason is None
 
         came = await self._summon(placement.summons(target), has_come, wait)
-        self._gains[target] = self._roster.gains
+        self._gains[target] = self._membership.gains
         site = await self._choose(target)
         return site if came or not site.reason else replace(site, reason=f"{site.reason}; none came in {wait:g} s")
 
     async def _choose(self, target: Target) -> Site:
-        roster = self._roster
+        membership = self._membership
         if target.kind == "cpu":
-            return placement.among_cpus(target, [(node, roster.machines[node.id]) for node in roster.usable])
-        return placement.among_gpus(target, await roster.devices(target))
+            return placement.among_cpus(target, [(node, membership.machines[node.id]) for node in membership.usable])
+        return placement.among_gpus(target, await membership.devices(target))
 
     async def _summon(self, needs: Needs, has_come: Callable[[], Awaitable[bool]], wait: float) -> bool:
         """A task that no node can run is what tells an autoscaler to add one. False if the wait ran out."""
         if not wait or await has_come():
             return True
-        call = ray_client.Call(needs, self._roster.objections.keys(), int)
+        call = ray_client.RemoteCall(needs, self._membership.rejections.keys(), int)
         try:
             async with asyncio.timeout(wait):
                 while not await has_come():

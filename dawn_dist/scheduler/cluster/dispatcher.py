@@ -8,16 +8,16 @@ from functools import partial
 
 from dawn_dist.artifacts.files import Files
 from dawn_dist.scheduler.cluster import ray_client
-from dawn_dist.scheduler.cluster.autoscaling import Sites
-from dawn_dist.scheduler.cluster.membership import Notify, Roster
-from dawn_dist.scheduler.cluster.node_probe import Objection, Terms
+from dawn_dist.scheduler.cluster.autoscaling import Autoscaler
+from dawn_dist.scheduler.cluster.membership import Membership, Notify
+from dawn_dist.scheduler.cluster.node_probe import NodeRequirements, Rejection
 from dawn_dist.scheduler.cluster.placement import Needs
 from dawn_dist.scheduler.cluster.slots import Slots
 from dawn_dist.scheduler.process import worker
-from dawn_dist.scheduler.tasks import Outcome, Setback, Task, Trail, Unplaced
+from dawn_dist.scheduler.tasks import Outcome, Task, Trail, TransientFailure, Unplaced
 
 _TICK_SECONDS = 1.0
-_SURVEY_SILENCES = 4
+_PROBE_SILENCES = 4
 """A node's first answer takes a new process and a copy of Dawn, so it may be this many times as slow as a beat."""
 
 _Lane = tuple[frozenset[str], int]
@@ -30,25 +30,27 @@ class _Flight:
     """Its time is counted in the watch's ticks, so a driver that was suspended does not blame the nodes."""
 
     losses: int
-    """The roster's, when it was sent."""
-    patience: float
+    """The membership's version, when it was sent."""
+    timeout: float
     """For it to start."""
-    ending: asyncio.Future[list[Trail] | Objection | Setback | None] = field(default_factory=asyncio.Future)
+    ending: asyncio.Future[list[Trail] | Rejection | TransientFailure | None] = field(default_factory=asyncio.Future)
     """None if it never started."""
     node: str | None = None
     quiet: float = 0
 
-    def end(self, ending: list[Trail] | Objection | Setback | None) -> None:
+    def end(self, ending: list[Trail] | Rejection | TransientFailure | None) -> None:
         if not self.ending.done():
             self.ending.set_result(ending)
 
 
-class Fleet:
-    def __init__(self, terms: Terms | None, silence: float, wait: float, notify: Notify, files: Files) -> None:
-        """Takes over a connection to Ray. A private one needs no `terms`."""
-        self._terms, self._silence, self._wait, self._files = terms, silence, wait, files
-        self.roster = Roster(terms, _SURVEY_SILENCES * silence, notify)
-        self.sites = Sites(self.roster, wait, silence)
+class Dispatcher:
+    def __init__(
+        self, requirements: NodeRequirements | None, silence: float, wait: float, notify: Notify, files: Files
+    ) -> None:
+        """Takes over a connection to Ray. A private one needs no `requirements`."""
+        self._requirements, self._silence, self._wait, self._files = requirements, silence, wait, files
+        self.membership = Membership(requirements, _PROBE_SILENCES * silence, notify)
+        self.sites = Autoscaler(self.membership, wait, silence)
         self._flights: set[_Flight] = set()
         self._objectors: set[str | None] = set()
         self._lanes: dict[_Lane, Slots] = {}
@@ -58,37 +60,37 @@ class Fleet:
 
     async def run(self, task: Task, needs: Needs) -> list[Trail]:
         async with self._slot(needs):
-            patience = 2 * self._silence
+            timeout = 2 * self._silence
             while True:
-                if self.roster.lacks(needs):
+                if self.membership.lacks(needs):
                     return [(Unplaced(),) for _ in task.chains]
                 if self._is_deserted():
-                    return [(Setback("the cluster has no usable node left"),) for _ in task.chains]
+                    return [(TransientFailure("the cluster has no usable node left"),) for _ in task.chains]
                 if self._files.is_down:  # Or else each task in turn would wait its own minute for it.
-                    return [(Setback(f"the store {self._files.shown} does not answer"),) for _ in task.chains]
-                ending = await self._fly(task, needs, patience)
-                if isinstance(ending, Setback):
+                    return [(TransientFailure(f"the store {self._files.shown} does not answer"),) for _ in task.chains]
+                ending = await self._fly(task, needs, timeout)
+                if isinstance(ending, TransientFailure):
                     return [(ending,) for _ in task.chains]
                 if ending is not None:
                     return ending
                 # Each new try goes to the back of Ray's queue, where a task for a busy node must get its turn.
-                patience *= 2
+                timeout *= 2
 
     def close(self) -> None:
         self._watching.cancel()
         self.sites.close()
-        self.roster.close()
+        self.membership.close()
         ray_client.disconnect()
 
-    async def _fly(self, task: Task, needs: Needs, patience: float) -> list[Trail] | Setback | None:
-        roster = self.roster
+    async def _fly(self, task: Task, needs: Needs, timeout: float) -> list[Trail] | TransientFailure | None:
+        membership = self.membership
         # Ray would wait for ever for a node with more memory than any has.
-        most = max((node.memory for node in roster.usable if node.cpus), default=0)
+        most = max((node.memory for node in membership.usable if node.cpus), default=0)
         needs = replace(needs, memory=min(needs.memory, most))
-        flight = _Flight(roster.losses, patience)
-        able = {node.id for node in roster.usable if (node.id in needs.nodes if needs.nodes else node.cpus)}
-        avoided = roster.objections.keys() | (needs.shunned if able - needs.shunned else set())
-        call = ray_client.Call(needs, avoided, _serve, task, self._terms)
+        flight = _Flight(membership.losses, timeout)
+        able = {node.id for node in membership.usable if (node.id in needs.nodes if needs.nodes else node.cpus)}
+        avoided = membership.rejections.keys() | (needs.shunned if able - needs.shunned else set())
+        call = ray_client.RemoteCall(needs, avoided, _serve, task, self._requirements)
         reading = asyncio.create_task(self._read(call, flight))
         self._flights.add(flight)
         try:
@@ -96,14 +98,16 @@ class Fleet:
         finally:
             self._flights.discard(flight)
             reading.cancel()
-        if isinstance(ending, Objection):
-            await roster.refresh()
-            is_new = flight.node in roster.nodes and flight.node not in self._objectors
+        if isinstance(ending, Rejection):
+            await membership.refresh()
+            is_new = flight.node in membership.nodes and flight.node not in self._objectors
             self._objectors.add(flight.node)
-            roster.set_aside(flight.node or "", ending)
-            # A node's first objection costs the task nothing. One that keeps passing its survey must not loop.
+            membership.set_aside(flight.node or "", ending)
+            # A node's first rejection costs the task nothing. One that keeps passing its probe must not loop.
             return (
-                None if is_new else Setback(f"its worker{self._where(flight)} was refused: {ending.text}", flight.node)
+                None
+                if is_new
+                else TransientFailure(f"its worker{self._where(flight)} was refused: {ending.text}", flight.node)
             )
         if not isinstance(ending, list):
             call.cancel()
@@ -112,10 +116,12 @@ class Fleet:
 
     def _placed(self, outcome: Outcome, flight: _Flight) -> Outcome:
         return (
-            Setback(f"{outcome.cause}{self._where(flight)}", flight.node) if isinstance(outcome, Setback) else outcome
+            TransientFailure(f"{outcome.cause}{self._where(flight)}", flight.node)
+            if isinstance(outcome, TransientFailure)
+            else outcome
         )
 
-    async def _read(self, call: ray_client.Call, flight: _Flight) -> None:
+    async def _read(self, call: ray_client.RemoteCall, flight: _Flight) -> None:
         try:
             async for message in call:
                 if isinstance(message, ray_client.Beat):
@@ -124,14 +130,14 @@ class Fleet:
                     flight.end(message)
         except ray_client.CallLostError as error:
             # Ray lists a dead node as alive for some seconds more, and the run may be over by then.
-            if not flight.ending.done() and (node := self.roster.nodes.get(flight.node or "")):
-                self.roster.notify("task lost", node, str(error))
-            flight.end(Setback(f"Ray lost the task{self._where(flight)} ({error})"))
+            if not flight.ending.done() and (node := self.membership.nodes.get(flight.node or "")):
+                self.membership.notify("task lost", node, str(error))
+            flight.end(TransientFailure(f"Ray lost the task{self._where(flight)} ({error})"))
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._deserted = 0 if self.roster.can_compile else self._deserted + _TICK_SECONDS
+            self._deserted = 0 if self.membership.can_compile else self._deserted + _TICK_SECONDS
             for lane in self._lanes.values():
                 lane.admit()
             for flight in self._flights:
@@ -141,12 +147,12 @@ class Fleet:
     def _judge(self, flight: _Flight) -> None:
         if flight.node is None:
             # It may be queued on a node that has since frozen, where Ray would leave it.
-            if flight.losses != self.roster.losses or flight.quiet > flight.patience or self._is_deserted():
+            if flight.losses != self.membership.losses or flight.quiet > flight.timeout or self._is_deserted():
                 flight.end(None)
         elif flight.quiet > self._silence:
             silence = f"gave no sign of life for {self._silence:g} s"
-            flight.end(Setback(f"its worker{self._where(flight)} {silence}"))
-            self.roster.set_aside(flight.node, Objection(f"it {silence}"))
+            flight.end(TransientFailure(f"its worker{self._where(flight)} {silence}"))
+            self.membership.set_aside(flight.node, Rejection(f"it {silence}"))
 
     @asynccontextmanager
     async def _slot(self, needs: Needs) -> AsyncIterator[None]:
@@ -160,19 +166,19 @@ class Fleet:
 
     def _room(self, nodes: frozenset[str], gpus: int) -> int:
         """One task running and one queued for each CPU or device keeps them all busy."""
-        chosen = (node for node in self.roster.usable if not nodes or node.id in nodes)
+        chosen = (node for node in self.membership.usable if not nodes or node.id in nodes)
         return 2 * max(1, sum(node.gpus if gpus else node.cpus for node in chosen))
 
     def _is_deserted(self) -> bool:
         return self._deserted > max(self._wait, self._silence)
 
     def _where(self, flight: _Flight) -> str:
-        node = self.roster.nodes.get(flight.node or "")
-        return f" on {node.name}" if node and self._terms else ""
+        node = self.membership.nodes.get(flight.node or "")
+        return f" on {node.name}" if node and self._requirements else ""
 
 
-def _serve(task: Task, terms: Terms | None) -> list[Trail] | Objection:
-    """On a worker. A node that has only just joined can be given a task before its survey."""
-    if terms is None:
+def _serve(task: Task, requirements: NodeRequirements | None) -> list[Trail] | Rejection:
+    """On a worker. A node that has only just joined can be given a task before it is probed."""
+    if requirements is None:
         return worker.execute(task)
-    return terms.objection() or worker.execute(task, node=ray_client.name_here())
+    return requirements.rejection() or worker.execute(task, node=ray_client.name_here())

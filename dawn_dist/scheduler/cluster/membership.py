@@ -7,7 +7,7 @@ from typing import Any
 
 from dawn_dist.plan.binaries import Target
 from dawn_dist.scheduler.cluster import node_probe, ray_client
-from dawn_dist.scheduler.cluster.node_probe import Device, Machine, Objection, Terms
+from dawn_dist.scheduler.cluster.node_probe import Device, Machine, NodeRequirements, Rejection
 from dawn_dist.scheduler.cluster.placement import Needs, Node
 
 # A node that was refused for a passing cause, such as a store that was restarting, is asked again after this long.
@@ -19,19 +19,19 @@ Notify = Callable[[str, Node, str], None]
 """Is given an event, its node and its cause."""
 
 
-class Roster:
-    def __init__(self, terms: Terms | None, patience: float, notify: Notify) -> None:
-        """Without `terms`, the nodes are this machine, and none is asked anything. `patience` is for an answer."""
-        self._terms, self._patience, self.notify = terms, patience, notify
+class Membership:
+    def __init__(self, requirements: NodeRequirements | None, timeout: float, notify: Notify) -> None:
+        """Without `requirements`, the nodes are this machine, and none is probed. `timeout` is for an answer."""
+        self._requirements, self._timeout, self.notify = requirements, timeout, notify
         self.nodes: dict[str, Node] = {}
         self.machines: dict[str, Machine] = {}
         """Of the nodes that are in use."""
-        self.objections: dict[str, Objection] = {}
+        self.rejections: dict[str, Rejection] = {}
         self.losses = 0
         """Goes up whenever a node can no longer be counted on."""
         self.gains = 0
-        self._surveys: dict[str, asyncio.Task[None]] = {}
-        self._probes: dict[tuple[str, Target], asyncio.Task[Device]] = {}
+        self._node_probes: dict[str, asyncio.Task[None]] = {}
+        self._device_probes: dict[tuple[str, Target], asyncio.Task[Device]] = {}
         self._update(ray_client.nodes())
         self._counting = asyncio.create_task(self._count())
 
@@ -50,43 +50,43 @@ class Roster:
     async def settled(self) -> None:
         """Returns when every node has been admitted or set aside."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 while self._unheard():
                     await asyncio.sleep(_GLANCE_SECONDS)
         for name in self._unheard():
-            self.set_aside(name, Objection("it does not answer"))
+            self.set_aside(name, Rejection("it does not answer"))
 
     async def refresh(self) -> None:
         """A head that does not answer is as good as no nodes."""
         alive: Sequence[Node] = ()
         with suppress(TimeoutError, ray_client.CallLostError):
-            alive = await asyncio.wait_for(ray_client.nodes_soon(), self._patience)
+            alive = await asyncio.wait_for(ray_client.nodes_soon(), self._timeout)
         self._update(alive)
 
-    def set_aside(self, name: str, objection: Objection) -> None:
-        """Until it passes a new survey."""
-        if name in self.nodes and name not in self.objections:
+    def set_aside(self, name: str, rejection: Rejection) -> None:
+        """Until it passes a new probe."""
+        if name in self.nodes and name not in self.rejections:
             self._withdraw(name)
-            self._object(name, objection)
-            self._start_survey(name)
+            self._object(name, rejection)
+            self._start_node_probe(name)
 
     async def devices(self, target: Target) -> list[tuple[Node, Device]]:
         """What each node with a GPU has for `target`. No probe reserves the device, so a busy node answers too."""
         nodes = [node for node in self.usable if node.gpus]
         for node in nodes:
-            if (node.id, target) not in self._probes:
-                self._probes[node.id, target] = asyncio.create_task(self._probe(node, target))
-        probes = [self._probes[node.id, target] for node in nodes]
+            if (node.id, target) not in self._device_probes:
+                self._device_probes[node.id, target] = asyncio.create_task(self._probe_device(node, target))
+        probes = [self._device_probes[node.id, target] for node in nodes]
         if probes:
-            await asyncio.wait(probes, timeout=self._patience)
+            await asyncio.wait(probes, timeout=self._timeout)
         for node, probe in zip(nodes, probes, strict=True):
             if not probe.done():
-                self.set_aside(node.id, Objection("it does not answer"))
+                self.set_aside(node.id, Rejection("it does not answer"))
         answered = ((node, probe) for node, probe in zip(nodes, probes, strict=True) if node.id in self.machines)
         return [(node, probe.result()) for node, probe in answered if probe.done() and not probe.cancelled()]
 
     def close(self) -> None:
-        for pending in (self._counting, *self._surveys.values(), *self._probes.values()):
+        for pending in (self._counting, *self._node_probes.values(), *self._device_probes.values()):
             pending.cancel()
 
     async def _count(self) -> None:
@@ -98,50 +98,50 @@ class Roster:
         before, self.nodes = self.nodes, {node.id: node for node in alive}
         for name in before.keys() - self.nodes.keys():
             self._withdraw(name)
-            self.objections.pop(name, None)
+            self.rejections.pop(name, None)
             self.notify("node left", before[name], "Ray no longer lists it as alive")
         for name in self.nodes.keys() - before.keys():
-            self._start_survey(name)
+            self._start_node_probe(name)
 
     def _unheard(self) -> list[str]:
-        return [name for name in self.nodes if name not in self.machines and name not in self.objections]
+        return [name for name in self.nodes if name not in self.machines and name not in self.rejections]
 
     def _withdraw(self, name: str) -> None:
         self.losses += 1
         self.machines.pop(name, None)
-        if name in self._surveys:
-            self._surveys.pop(name).cancel()
-        for key in [key for key in self._probes if key[0] == name]:
-            self._probes.pop(key).cancel()
+        if name in self._node_probes:
+            self._node_probes.pop(name).cancel()
+        for key in [key for key in self._device_probes if key[0] == name]:
+            self._device_probes.pop(key).cancel()
 
-    def _object(self, name: str, objection: Objection) -> None:
-        if name not in self.objections:
+    def _object(self, name: str, rejection: Rejection) -> None:
+        if name not in self.rejections:
             self.losses += 1
-            self.notify("node refused", self.nodes[name], objection.text)
-        self.objections[name] = objection
+            self.notify("node refused", self.nodes[name], rejection.text)
+        self.rejections[name] = rejection
 
-    def _start_survey(self, name: str) -> None:
-        if self._terms is None:
-            self.objections.pop(name, None)
+    def _start_node_probe(self, name: str) -> None:
+        if self._requirements is None:
+            self.rejections.pop(name, None)
             self.machines[name] = Machine.here()
         else:
-            self._surveys[name] = asyncio.create_task(self._survey(name, self._terms))
+            self._node_probes[name] = asyncio.create_task(self._probe_node(name, self._requirements))
 
-    async def _survey(self, name: str, terms: Terms) -> None:
+    async def _probe_node(self, name: str, requirements: NodeRequirements) -> None:
         while True:
             try:
-                found = await _ask(name, node_probe.examine, terms)
+                found = await _ask(name, node_probe.examine, requirements)
             except ray_client.CallLostError as error:
-                found = Objection(f"it did not finish its survey ({error})")
+                found = Rejection(f"it did not finish its survey ({error})")
             if isinstance(found, Machine):
-                self.objections.pop(name, None)
+                self.rejections.pop(name, None)
                 self.machines[name] = found
                 self.gains += 1
                 return
             self._object(name, found)
             await asyncio.sleep(_PARDON_SECONDS)
 
-    async def _probe(self, node: Node, target: Target) -> Device:
+    async def _probe_device(self, node: Node, target: Target) -> Device:
         try:
             device: Device = await _ask(node.id, node_probe.probe, target)
         except ray_client.CallLostError as error:
@@ -150,7 +150,7 @@ class Roster:
 
 
 async def _ask(node: str, function: Callable[..., Any], *arguments: object) -> Any:
-    call = ray_client.Call(Needs(cpus=0, nodes=frozenset({node})), (), function, *arguments)
+    call = ray_client.RemoteCall(Needs(cpus=0, nodes=frozenset({node})), (), function, *arguments)
     try:
         return [message async for message in call][-1]
     except asyncio.CancelledError:

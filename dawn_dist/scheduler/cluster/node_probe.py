@@ -14,7 +14,7 @@ from dawn_dist.frontends.deps.reads import Setup
 from dawn_dist.plan.binaries import Target
 from dawn_dist.runtime import host
 from dawn_dist.scheduler.cache import code, keys
-from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.isolation import Child, ProcessEnvironment
 from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.pipeline import PIPELINE, Scope, Stage
@@ -29,14 +29,14 @@ _LOOKS, _PAUSE = 4, 0.5
 
 
 @dataclass(frozen=True)
-class Objection:
+class Rejection:
     text: str
     is_fatal: bool = False
     """The run is set up wrongly, rather than the node."""
 
 
 @dataclass(frozen=True)
-class Terms:
+class NodeRequirements:
     """What a node must meet to take a run's tasks."""
 
     store: str = field(repr=False)
@@ -45,27 +45,27 @@ class Terms:
     versions: Mapping[str, str]
 
     @staticmethod
-    def of(store: str, token: str, targets: Iterable[str]) -> "Terms":
+    def of(store: str, token: str, targets: Iterable[str]) -> "NodeRequirements":
         tools = {tool for stage in PIPELINE for tool in stage.tools}
         tools.update(tool for name in targets for tool in registry.tools(registry.kind(name)))
         tools.update(keys.added_target(name) for name in targets if name not in registry.NAMES)
         versions = _versions(sorted(tools))
         # A driver can do without these. Their builds for different devices import alike.
         versions |= {name: v for name, v in _versions(_FRAMEWORKS).items() if v != keys.NOT_INSTALLED}
-        return Terms(store, token, versions)
+        return NodeRequirements(store, token, versions)
 
-    def objection(self) -> Objection | None:
+    def rejection(self) -> Rejection | None:
         """To the machine that this is called on."""
         if self.token in _met:
             return None
         here = _versions(set(self.versions) - {"python", _SOURCE})
         if other := [f"{name} is {here[name]}, not {v}" for name, v in self.versions.items() if here[name] != v]:
-            return Objection(f"its tools are not the driver's ({'; '.join(other)})")
-        if not (objection := self._store_objection()):
+            return Rejection(f"its tools are not the driver's ({'; '.join(other)})")
+        if not (rejection := self._store_rejection()):
             _met.add(self.token)
-        return objection
+        return rejection
 
-    def _store_objection(self) -> Objection | None:
+    def _store_rejection(self) -> Rejection | None:
         try:
             files = Store(self.store).files
             for _ in range(_LOOKS):
@@ -73,11 +73,11 @@ class Terms:
                     return None
                 time.sleep(_PAUSE)
         except StoreError as error:
-            return Objection(f"it {error}")
+            return Rejection(f"it {error}")
         if not files.local:
-            return Objection(f"it sees another store at {files.shown}; check its endpoint and credentials")
+            return Rejection(f"it sees another store at {files.shown}; check its endpoint and credentials")
         advice = "use an object store such as s3://bucket/dawn, or a folder that every node mounts"
-        return Objection(f"it cannot see the store {files.shown}, a folder of the driver's machine; {advice}", True)
+        return Rejection(f"it cannot see the store {files.shown}, a folder of the driver's machine; {advice}", True)
 
 
 _met: set[str] = set()
@@ -105,13 +105,13 @@ class Device:
     refusal: str | None = None
 
 
-def examine(terms: Terms) -> Machine | Objection:
-    return terms.objection() or Machine.here(Setup.for_another_machine())
+def examine(requirements: NodeRequirements) -> Machine | Rejection:
+    return requirements.rejection() or Machine.here(Setup.for_another_machine())
 
 
 def probe(target: Target) -> Device:
     """A broken driver can hang or crash whoever loads it, so a child asks."""
-    with closing(Child(Surroundings())) as child:
+    with closing(Child(ProcessEnvironment())) as child:
         found = child.run(_PROBE, Request({}, target), Store("memory://").blobs, _PROBE_LIMITS, threading.Event())
     if isinstance(found, Failure):
         return Device(refusal=f"looking for the device failed: {found.message}")

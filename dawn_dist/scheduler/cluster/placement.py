@@ -25,7 +25,7 @@ _ACCELERATORS = {
 
 @dataclass(frozen=True)
 class Node:
-    """As Ray lists it. Its labels are claims: only a survey says what it can run."""
+    """As Ray lists it. Its labels are claims: only a probe says what it can run."""
 
     id: str
     name: str
@@ -43,7 +43,7 @@ class Needs:
     nodes: frozenset[str] = frozenset()
     """The ids of those that it may run on. Empty for any."""
     shunned: frozenset[str] = frozenset()
-    """Those on which it has already met a setback. It goes there again only if there is no other."""
+    """Those on which it has already had a transient failure. It goes there again only if there is no other."""
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 

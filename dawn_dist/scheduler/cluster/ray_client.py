@@ -81,7 +81,7 @@ def _beating(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
 _remote = ray.remote(max_retries=0)(_beating)
 
 
-class Call:
+class RemoteCall:
     """Yields a `Beat` when it starts and every second, and at last its result."""
 
     def __init__(

@@ -17,7 +17,7 @@ from pathlib import Path
 from dawn_dist.artifacts.blobs import BlobStore
 from dawn_dist.frontends.deps import installed, mirror, reads
 from dawn_dist.frontends.deps.mirror import Listing, Shipment
-from dawn_dist.frontends.deps.reads import Entry, Found, Reads
+from dawn_dist.frontends.deps.reads import Found, PathState, Reads
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan import codec
 from dawn_dist.scheduler.cluster.projects import Project
@@ -35,11 +35,11 @@ class Shipper:
         self.blobs = blobs
         self.is_needed = False
         """Whether any worker has turned out not to see this machine's files."""
-        self._sent: dict[Entry, Entry] = {}
+        self._sent: dict[PathState, PathState] = {}
         # A file is held in memory whole, so they go one at a time.
         self._lock = threading.Lock()
 
-    def send(self, path: str) -> Entry | None:
+    def send(self, path: str) -> PathState | None:
         """None for a file that cannot be read."""
         with self._lock:
             entry = reads.settled(path)
@@ -52,7 +52,7 @@ class Shipper:
             return self._sent[entry]
 
 
-class Parcel:
+class SourceBundle:
     def __init__(self, shipper: Shipper, source: Source) -> None:
         self._shipper, self._source = shipper, source
         self._wanted: set[Path] = set()

@@ -54,7 +54,7 @@ _BOOT = (
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessEnvironment:
     """Where the user's code expects to run. What is left out is the worker's own."""
 
     folder: str | None = None
@@ -85,7 +85,7 @@ class _StoppedError(Exception):
 
 
 class Child:
-    def __init__(self, surroundings: Surroundings, expected: Sequence[str] = ()) -> None:
+    def __init__(self, process_environment: ProcessEnvironment, expected: Sequence[str] = ()) -> None:
         """It starts to load the `expected` modules at once."""
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(_LOADING_SECONDS)
@@ -96,7 +96,7 @@ class Child:
         self._shared = os.fdopen(os.memfd_create("blobs"), "r+b", buffering=0)
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
         held, self._lifeline = os.pipe()
-        folder, environment = surroundings.folder, surroundings.environment or os.environ
+        folder, environment = process_environment.folder, process_environment.environment or os.environ
         self._secrets = [v for k, v in environment.items() if SECRET.search(k) and len(v) >= _SHORTEST_SECRET]
         descriptors = (far_end.fileno(), held, self._step.fileno(), self._shared.fileno())
         with far_end, os.fdopen(held):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from dawn_dist.artifacts.runs import ModelRequest, Order
+from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.runtime import host
 from dawn_dist.stages.pipeline import STAGES
 
@@ -25,7 +25,7 @@ class Limits:
         return self.memory or _machine_memory() * 4 // 5
 
 
-def by_stage(order: Order, model: ModelRequest) -> dict[str, Limits]:
+def by_stage(order: RunOptions, model: ModelRequest) -> dict[str, Limits]:
     seconds, memory = model.time_limits | order.time_limits, model.memory_limits | order.memory_limits
     return {
         stage: Limits(seconds.get(stage, Limits.seconds), memory.get(stage))

@@ -14,7 +14,7 @@ def give(arguments: Sequence[str]) -> None:
         return
     from dawn_dist.scheduler.cache import code
     from dawn_dist.scheduler.process import process_pool
-    from dawn_dist.scheduler.process.isolation import Surroundings
+    from dawn_dist.scheduler.process.isolation import ProcessEnvironment
 
     with suppress(OSError):
-        process_pool.start_importer("onnx", code.current(), Surroundings(os.getcwd(), dict(os.environ)), _MODULES)  # noqa: PTH109
+        process_pool.start_importer("onnx", code.current(), ProcessEnvironment(os.getcwd(), dict(os.environ)), _MODULES)  # noqa: PTH109

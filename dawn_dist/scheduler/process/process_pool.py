@@ -11,65 +11,71 @@ from dawn_dist.frontends.deps import installed, reads
 from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.scheduler.cache import keys
 from dawn_dist.scheduler.cache.code import Code
-from dawn_dist.scheduler.process.isolation import Child, Surroundings
+from dawn_dist.scheduler.process.isolation import Child, ProcessEnvironment
 from dawn_dist.stages.contract import Request
 
 COMPILING = "compile"
 
 
-class _Spare(NamedTuple):
+class _Idle(NamedTuple):
     purpose: str
     state: object
     child: Child
 
 
-_idle: list[_Spare] = []
+_idle: list[_Idle] = []
 _lock = threading.Lock()
 
 
 @contextmanager
-def lent(purpose: str, state: object, surroundings: Surroundings | None = None) -> Iterator[Child]:
+def lent(purpose: str, state: object, process_environment: ProcessEnvironment | None = None) -> Iterator[Child]:
     """`state` stands for all that a child takes in as it starts. One that started in another state is ended."""
     child = None
     with _lock:
         # The last to have worked goes first, since the others may still be loading.
-        for spare in [spare for spare in reversed(_idle) if spare.purpose == purpose]:
-            if spare.state != state or not spare.child.alive:
-                _idle.remove(spare)
-                spare.child.close()
+        for idle in [idle for idle in reversed(_idle) if idle.purpose == purpose]:
+            if idle.state != state or not idle.child.alive:
+                _idle.remove(idle)
+                idle.child.close()
             elif child is None:
-                _idle.remove(spare)
-                child = spare.child
-    child = child or Child(surroundings or Surroundings())
+                _idle.remove(idle)
+                child = idle.child
+    child = child or Child(process_environment or ProcessEnvironment())
     try:
         yield child
     finally:
         if child.usage.is_unkeyed:
             child.close()
         with _lock:
-            _idle.append(_Spare(purpose, state, child))
+            _idle.append(_Idle(purpose, state, child))
 
 
 def start_compilers(count: int, source: Code, modules: Sequence[str]) -> None:
     """Has that many children load these modules while another stage runs. Those that are idle count."""
     with _lock:
-        ready = sum(spare.purpose == COMPILING and spare.state is source for spare in _idle)
+        ready = sum(idle.purpose == COMPILING and idle.state is source for idle in _idle)
         for _ in range(count - ready):
-            _idle.insert(0, _Spare(COMPILING, source, Child(Surroundings(), modules)))
+            _idle.insert(0, _Idle(COMPILING, source, Child(ProcessEnvironment(), modules)))
 
 
-def start_importer(framework: str, source: Code, surroundings: Surroundings, modules: Sequence[str]) -> None:
+def start_importer(
+    framework: str, source: Code, process_environment: ProcessEnvironment, modules: Sequence[str]
+) -> None:
     """For `for_import` to find."""
     with _lock:
-        _idle.append(_Spare(f"import {framework}", _import_state(source, surroundings), Child(surroundings, modules)))
+        _idle.append(
+            _Idle(
+                f"import {framework}", _import_state(source, process_environment), Child(process_environment, modules)
+            )
+        )
 
 
-def for_import(framework: str, source: Code, surroundings: Surroundings) -> AbstractContextManager[Child]:
-    return lent(f"import {framework}", _import_state(source, surroundings), surroundings)
+def for_import(framework: str, source: Code, process_environment: ProcessEnvironment) -> AbstractContextManager[Child]:
+    return lent(f"import {framework}", _import_state(source, process_environment), process_environment)
 
 
-def _import_state(source: Code, surroundings: Surroundings) -> object:
-    return source, installed.stamp(), surroundings, dict(os.environ), reads.look(".").stamp
+def _import_state(source: Code, process_environment: ProcessEnvironment) -> object:
+    return source, installed.stamp(), process_environment, dict(os.environ), reads.look(".").stamp
 
 
 def for_request(purpose: str, source: Code, request: Request) -> AbstractContextManager[Child]:
@@ -82,8 +88,8 @@ def for_request(purpose: str, source: Code, request: Request) -> AbstractContext
 @atexit.register
 def _close_idle() -> None:
     # They all start to die at once, and are then waited for.
-    for spare in _idle:
-        spare.child.abandon()
+    for idle in _idle:
+        idle.child.abandon()
     while _idle:
         _idle.pop().child.close()
 

@@ -26,9 +26,9 @@ from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.scheduler.cache.code import Code
 from dawn_dist.scheduler.process import process_pool
 from dawn_dist.scheduler.process.child import Unshipped
-from dawn_dist.scheduler.process.isolation import Child, Surroundings, Usage
+from dawn_dist.scheduler.process.isolation import Child, ProcessEnvironment, Usage
 from dawn_dist.scheduler.process.limits import Limits
-from dawn_dist.scheduler.tasks import Chain, Done, Lost, Outcome, Setback, Task, Trail
+from dawn_dist.scheduler.tasks import Chain, Done, Lost, Outcome, Task, Trail, TransientFailure
 from dawn_dist.stages.contract import Parts
 
 
@@ -57,7 +57,7 @@ def execute(task: Task, stop: threading.Event | None = None, node: str | None = 
     try:
         worker = _Worker(task, stop or threading.Event(), node)
     except StoreError as error:
-        return [(Setback(str(error)),) for _ in task.chains]
+        return [(TransientFailure(str(error)),) for _ in task.chains]
     return [tuple(worker.follow(chain)) for chain in task.chains]
 
 
@@ -65,7 +65,7 @@ class _Worker:
     def __init__(self, task: Task, stop: threading.Event, node: str | None) -> None:
         self._task, self._stop, self._node = task, stop, node
         self._source = code.current()
-        self._store = Store(task.store, patient=True)
+        self._store = Store(task.store, retry_at_once=True)
         self._store.blobs.distrust(task.damaged)
 
     def follow(self, first: Chain) -> Iterator[Outcome]:
@@ -77,7 +77,7 @@ class _Worker:
             except LostBlobError as error:
                 outcome = Lost(error.digest)
             except (StoreError, OSError) as error:
-                outcome = Setback(str(error))
+                outcome = TransientFailure(str(error))
             except Exception as error:
                 outcome = diagnosis.of_error(chain.stages[0].name, error)
             if isinstance(outcome, Failure):
@@ -138,10 +138,10 @@ class _Worker:
         task, target = self._task, chain.request.target
         if chain.stages[0].name == "import":
             return process_pool.for_import(
-                Source.from_options(chain.request.options).framework, source, task.surroundings
+                Source.from_options(chain.request.options).framework, source, task.process_environment
             )
         if task.hardware not in (None, host.SIMULATOR) and target and target.kind != "cpu":
             # It must see only the device that Ray has given this task, and let go of it afterwards.
-            return closing(Child(Surroundings()))
+            return closing(Child(ProcessEnvironment()))
         # Compiled code gets a child of its own, so that a stray write in a kernel cannot reach a compiler's memory.
         return process_pool.for_request(task.hardware or process_pool.COMPILING, source, chain.request)

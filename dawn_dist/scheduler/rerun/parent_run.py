@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.blobs import LostBlobError
-from dawn_dist.artifacts.records import KernelPins, Products, Record, Tuned
+from dawn_dist.artifacts.records import JobOutputs, KernelPins, Record, Tuned
 from dawn_dist.artifacts.runs import Job, Rerun
 from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
@@ -25,7 +25,7 @@ def kept_pin(rerun: Rerun, kernels: KernelPins, stage: Stage, kernel: str | None
     return _pin(rerun.before, kernels, stage.name, kernel) if is_before or is_aside else None
 
 
-class Earlier:
+class ParentRun:
     """Its methods read the store."""
 
     def __init__(self, store: Store, rerun: Rerun) -> None:
@@ -111,5 +111,5 @@ class Earlier:
         return self._store.kernel_pins(self._rerun.before)
 
 
-def _pin(products: Products, kernels: KernelPins, stage: str, kernel: str | None) -> Digest | None:
+def _pin(products: JobOutputs, kernels: KernelPins, stage: str, kernel: str | None) -> Digest | None:
     return kernels.kernels.get(kernel, {}).get(stage) if kernel else products.pins.get(stage)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dawn_dist.artifacts.records import KernelPins, Record
-from dawn_dist.artifacts.runs import Job, ModelRequest, Order, Rerun, Run
+from dawn_dist.artifacts.runs import Job, ModelRequest, Rerun, Run, RunOptions
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError, unknown
 from dawn_dist.frontends.config import custom, settings
@@ -23,9 +23,9 @@ _OWN_KEYS = ("tolerance", "plugin")
 
 
 @dataclass(frozen=True)
-class Wish:
+class RerunRequest:
     stage: str
-    order: Order
+    order: RunOptions
     """Its last stage, name and limits."""
     kernel: str | None = None
     """A whole id."""
@@ -33,41 +33,41 @@ class Wish:
     settings: Sequence[str] = ()
 
 
-def make(store: Store, parent: Run, job: Job, wish: Wish) -> tuple[Order, ModelRequest]:
-    start = _start(parent, job, wish)
-    model = _with_settings(store, job, replace(parent.model_of(job), targets=(job.target,)), wish)
+def make(store: Store, parent: Run, job: Job, wanted: RerunRequest) -> tuple[RunOptions, ModelRequest]:
+    start = _start(parent, job, wanted)
+    model = _with_settings(store, job, replace(parent.model_of(job), targets=(job.target,)), wanted)
     kernels = store.kernel_pins(job.products)
-    rerun = Rerun(start.name, job.products, job.resolved, wish.kernel)
-    if wish.ir:
+    rerun = Rerun(start.name, job.products, job.resolved, wanted.kernel)
+    if wanted.ir:
         originals = _originals(store, job, kernels, start)
-        rerun = replace(rerun, edits=edits.make(store, start, wish.ir, originals, wish.kernel))
+        rerun = replace(rerun, edits=edits.make(store, start, wanted.ir, originals, wanted.kernel))
     imported = parent_run.kept_pin(rerun, kernels, PIPELINE[0], None)
     if imported is None and not run_options.is_reachable(model):
         raise UsageError(f"the source of {job.model} cannot be reached; every stage after import reruns without it")
     before = parent.request.order
-    edited = bool(wish.ir) or (before.edited and _keeps_an_edit(store, rerun, kernels))
-    order = replace(run_options.with_limits_of(before, wish.order), sources=(), targets=(), only=(), refresh=False)
-    order = replace(order, to=wish.order.to, name=wish.order.name, require=wish.order.require, edited=edited)
+    edited = bool(wanted.ir) or (before.edited and _keeps_an_edit(store, rerun, kernels))
+    order = replace(run_options.with_limits_of(before, wanted.order), sources=(), targets=(), only=(), refresh=False)
+    order = replace(order, to=wanted.order.to, name=wanted.order.name, require=wanted.order.require, edited=edited)
     carries = job.status.is_success and (edited or not before.edited)
     rerun = replace(rerun, carries=carries, hub_commit=job.hub_commit)
     return order, replace(model, readable=imported is None, imported=imported, rerun=rerun)
 
 
-def _start(parent: Run, job: Job, wish: Wish) -> Stage:
-    if wish.stage not in STAGES:
-        raise UsageError(f"--from: {unknown('stage', wish.stage, STAGES)}")
-    start = STAGES[wish.stage]
-    if PIPELINE.index(STAGES[wish.order.to]) < PIPELINE.index(start):
-        raise UsageError(f"--to {wish.order.to} comes before --from {start.name}")
-    if wish.kernel and start.scope is not Scope.KERNEL and not (wish.ir and start.name == "partition"):
+def _start(parent: Run, job: Job, wanted: RerunRequest) -> Stage:
+    if wanted.stage not in STAGES:
+        raise UsageError(f"--from: {unknown('stage', wanted.stage, STAGES)}")
+    start = STAGES[wanted.stage]
+    if PIPELINE.index(STAGES[wanted.order.to]) < PIPELINE.index(start):
+        raise UsageError(f"--to {wanted.order.to} comes before --from {start.name}")
+    if wanted.kernel and start.scope is not Scope.KERNEL and not (wanted.ir and start.name == "partition"):
         raise UsageError(f"{start.name} runs for the whole model; leave out --kernel, or start from schedule")
-    if "import" not in job.products.pins and (wish.ir or start is not PIPELINE[0]):
+    if "import" not in job.products.pins and (wanted.ir or start is not PIPELINE[0]):
         raise UsageError(f"{job.model} was not imported in run {parent.request.id}, so there is nothing to go on from")
     return start
 
 
-def _with_settings(store: Store, job: Job, model: ModelRequest, wish: Wish) -> ModelRequest:
-    for setting in wish.settings:
+def _with_settings(store: Store, job: Job, model: ModelRequest, wanted: RerunRequest) -> ModelRequest:
+    for setting in wanted.settings:
         key, equals, text = setting.partition("=")
         with at(f"--set {key}" if key in _OWN_KEYS or not equals else "--set"):
             if not equals:
@@ -80,18 +80,18 @@ def _with_settings(store: Store, job: Job, model: ModelRequest, wish: Wish) -> M
             elif difflib.get_close_matches(key, _OWN_KEYS):
                 raise UsageError(unknown("key", key, _OWN_KEYS))
             else:
-                model = replace(model, custom=(*model.custom, _override(store, job, wish, key, text)))
+                model = replace(model, custom=(*model.custom, _override(store, job, wanted, key, text)))
     return model
 
 
-def _override(store: Store, job: Job, wish: Wish, key: str, text: str) -> Override:
-    made = custom.override(key, text, Path.cwd(), job.target, wish.kernel)
-    if PIPELINE.index(STAGES[made.stage]) < PIPELINE.index(STAGES[wish.stage]) + bool(wish.ir):
+def _override(store: Store, job: Job, wanted: RerunRequest, key: str, text: str) -> Override:
+    made = custom.override(key, text, Path.cwd(), job.target, wanted.kernel)
+    if PIPELINE.index(STAGES[made.stage]) < PIPELINE.index(STAGES[wanted.stage]) + bool(wanted.ir):
         raise UsageError(f"{key} is for {made.stage}, which this rerun does not execute")
-    if key == TILE and wish.kernel:
-        kind = _plan(store, job).kernel(wish.kernel).kind
+    if key == TILE and wanted.kernel:
+        kind = _plan(store, job).kernel(wanted.kernel).kind
         if kind not in (KernelClass.CONTRACTION, KernelClass.ATTENTION):
-            raise UsageError(f"kernel {wish.kernel} has no tile: it is neither a contraction nor an attention")
+            raise UsageError(f"kernel {wanted.kernel} has no tile: it is neither a contraction nor an attention")
     return made
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from dawn_dist.plan.binaries import KernelReport
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import TILE
-from dawn_dist.scheduler.graph import Graph
+from dawn_dist.scheduler.graph import TaskGraph
 from dawn_dist.scheduler.tasks import Chain, Done, Trail
 
 
@@ -22,7 +22,7 @@ class Attempt:
         return {outcome.record.key.stage: outcome.pin for outcome in self.trail if isinstance(outcome, Done)}
 
 
-async def make(graph: Graph, chains: Mapping[str, Chain]) -> dict[str, list[Attempt]]:
+async def make(graph: TaskGraph, chains: Mapping[str, Chain]) -> dict[str, list[Attempt]]:
     """Each kernel's attempts, in order. A tile that the user chose stays, as does a schedule kept from before."""
     attempts: dict[str, list[Attempt]] = {kernel: [] for kernel in chains}
     tried: set[tuple[str, str]] = set()
@@ -40,7 +40,7 @@ async def make(graph: Graph, chains: Mapping[str, Chain]) -> dict[str, list[Atte
     return attempts
 
 
-async def once(graph: Graph, chains: Sequence[Chain]) -> list[Attempt]:
+async def once(graph: TaskGraph, chains: Sequence[Chain]) -> list[Attempt]:
     trails = await graph.run(chains)
     return list(map(Attempt, trails, await asyncio.gather(*(_report(graph, trail) for trail in trails))))
 
@@ -54,7 +54,7 @@ def best(attempts: Sequence[Attempt]) -> Attempt:
     return min(attempts, key=lambda attempt: (attempt.report is None, attempt.report.spills if attempt.report else 0))
 
 
-async def _report(graph: Graph, trail: Trail) -> KernelReport | None:
+async def _report(graph: TaskGraph, trail: Trail) -> KernelReport | None:
     last = trail[-1]
     if not isinstance(last, Done) or last.record.key.stage != "codegen":
         return None

@@ -13,7 +13,7 @@ from dawn_dist.plan.overrides import SCRIPT, TILE
 from dawn_dist.plan.tuning import CANDIDATE, DROPPED, Candidates, Tuning, checking
 from dawn_dist.runtime import host
 from dawn_dist.scheduler.cluster.placement import Site
-from dawn_dist.scheduler.graph import Graph, Manner
+from dawn_dist.scheduler.graph import TaskGraph, TaskPolicy
 from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.scheduler.tasks import Chain, Done, Outcome
 from dawn_dist.scheduler.tuning import attempts
@@ -86,7 +86,7 @@ def summary(searches: Mapping[str, Search]) -> Tuned:
 
 
 class Tuner:
-    def __init__(self, graph: Graph, site: Site, take: Callable[[Outcome], Done | Failure]) -> None:
+    def __init__(self, graph: TaskGraph, site: Site, take: Callable[[Outcome], Done | Failure]) -> None:
         """`take` is shown every outcome, and raises for one that is neither a record nor a failure."""
         self._graph, self._site, self._take = graph, site, take
 
@@ -142,7 +142,7 @@ class Tuner:
     async def _run(self, stage: Stage, request: Request, like: Chain) -> Done | Failure:
         site = self._site if stage is TUNE else None
         chain = Chain((stage,), request, site.hints if site else {}, {stage.name: like.limits.get("verify", _LIMITS)})
-        ((outcome,),) = await self._graph.run([chain], Manner(site))
+        ((outcome,),) = await self._graph.run([chain], TaskPolicy(site))
         return self._take(outcome)
 
 

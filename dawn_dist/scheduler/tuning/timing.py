@@ -14,7 +14,7 @@ from dawn_dist.plan.model import Digest
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.scheduler.executors import Executor
 from dawn_dist.scheduler.process.limits import Limits
-from dawn_dist.scheduler.tasks import Chain, Done, Lost, Setback, Task
+from dawn_dist.scheduler.tasks import Chain, Done, Lost, Task, TransientFailure
 from dawn_dist.stages.bench import Timing
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import BENCH
@@ -44,7 +44,9 @@ def on_node(
                 raise LostBlobError(digest)
             case Failure():
                 raise ProgramError(outcome.describe())
-        raise ProgramError(outcome.cause if isinstance(outcome, Setback) else "the node that could run it was lost")
+        raise ProgramError(
+            outcome.cause if isinstance(outcome, TransientFailure) else "the node that could run it was lost"
+        )
 
     with store.leases.held() as lease:
         return asyncio.run(main(lease.name))

@@ -136,13 +136,15 @@ class _Binder:
             node = self._bind_load(node, extents)
         return node.map(lambda operand: operand, self.rename)
 
-    def border(self, writes: Sequence[Memory]) -> writer.Border:
+    def border(self, writes: Sequence[Memory]) -> writer.KernelSignature:
         written = tuple(self._parameter(view, len(self._reads) + number) for number, view in enumerate(writes))
         views = (*(view for view, _ in self._reads), *writes)
         starts = (shapes.terms(view.offset * elements.itemsize(view.element)).values() for view in views)
         alignments = (math.gcd(self._alignment, *factors) for factors in starts)
         lesser = tuple(alignment if alignment < self._alignment else None for alignment in alignments)
-        return writer.Border(tuple(parameter for _, parameter in self._reads), written, len(self._dimensions), lesser)
+        return writer.KernelSignature(
+            tuple(parameter for _, parameter in self._reads), written, len(self._dimensions), lesser
+        )
 
     def launch(self, kernel: Kernel, writes: Sequence[Memory], origins: Sequence[tuple[int, ...]]) -> Launch:
         def argument(view: Memory) -> Argument:

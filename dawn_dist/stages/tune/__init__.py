@@ -12,7 +12,7 @@ from dawn_dist.plan.tuning import CANDIDATE, DROPPED, Trial, Tuning, checking
 from dawn_dist.runtime import host
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.tune import selection
-from dawn_dist.stages.tune.harness import Rig
+from dawn_dist.stages.tune.harness import Harness
 from dawn_dist.stages.verify import host_kernels
 
 
@@ -20,7 +20,9 @@ def run(request: Request, blobs: Blobs) -> Parts:
     inputs, options, target = request.inputs, request.options, request.resolved_target
     dims, weights = (tuple(map(int, options[name].split())) for name in ("dims", "weights"))
     threads = int(options["threads"]) if "threads" in options else None
-    rig = Rig(host_kernels.read(blobs.get(inputs["partition.kernel"]).decode()), dims, target, blobs.get, threads)
+    harness = Harness(
+        host_kernels.read(blobs.get(inputs["partition.kernel"]).decode()), dims, target, blobs.get, threads
+    )
 
     def compiled(prefix: str, suffix: str = "") -> LinkedKernel:
         report = codec.decode(blobs.get(inputs[f"{prefix}report{suffix}"]), KernelReport)
@@ -32,12 +34,12 @@ def run(request: Request, blobs: Blobs) -> Parts:
     sound = {}
     activity.begin("run the default")
     # It stays loaded, since a GPU's context would otherwise be made again for each candidate.
-    with rig.alone(default) as program:
-        expected = rig.answers(program)
+    with harness.alone(default) as program:
+        expected = harness.answers(program)
         for tile in tiles:
             activity.begin(checking(tile))
-            with rig.alone(candidate := compiled(CANDIDATE, f"/{tile}")) as other:
-                difference = rig.difference(rig.answers(other), expected)
+            with harness.alone(candidate := compiled(CANDIDATE, f"/{tile}")) as other:
+                difference = harness.difference(harness.answers(other), expected)
             if difference:
                 dropped[tile] = f"it differs from the default: {difference}"
             else:
@@ -45,7 +47,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         activity.begin("time")
         kernels = sound | dict.fromkeys((selection.DEFAULT, selection.TWIN), default)
         found = selection.hold(
-            list(sound), lambda names: rig.turns({n: kernels[n] for n in names}, weights, int(options["footprint"]))
+            list(sound), lambda names: harness.turns({n: kernels[n] for n in names}, weights, int(options["footprint"]))
         )
     trials = (*found.trials, *(Trial(tile, dropped=cause) for tile, cause in sorted(dropped.items())))
     hardware = host.describe_for(target, threads)

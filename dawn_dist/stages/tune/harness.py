@@ -25,7 +25,7 @@ _FEWEST_TURNS = 3
 """In a call, so that no kernel always follows the same other."""
 
 
-class Rig:
+class Harness:
     def __init__(
         self,
         kernel: HostKernel,

@@ -13,7 +13,7 @@ from dawn_dist.ir.graph.tensors import Memory
 from dawn_dist.ir.linalg import nests, writer
 from dawn_dist.ir.linalg.nests import AttentionNest, Nest
 from dawn_dist.ir.linalg.reader import dimension_name
-from dawn_dist.ir.linalg.signatures import read_border
+from dawn_dist.ir.linalg.signatures import read_signature
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.passes import attention, steps
 from dawn_dist.plan import shapes
@@ -36,7 +36,7 @@ class HostKernel:
         self.text = text
         with modules.context():
             module = modules.parse(text)
-            self.border = read_border(module)
+            self.border = read_signature(module)
             nest = nests.read_kernel(module)
         self.nest = attention.as_nest(nest) if isinstance(nest, AttentionNest) else nest
         self.views = self.border.reads + self.border.writes
@@ -67,7 +67,7 @@ class HostKernel:
         part = Nest(
             loops, expressions.Rewriter(loops).rewrite(self.nest.value, binding), indexing.dot(index, written.strides)
         )
-        border = writer.Border(self.border.reads, (written,), self.border.dimensions, self.border.alignments)
+        border = writer.KernelSignature(self.border.reads, (written,), self.border.dimensions, self.border.alignments)
         with modules.context():
             return writer.write_nest(part, border)
 

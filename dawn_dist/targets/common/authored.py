@@ -13,7 +13,7 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts, sizes
-from dawn_dist.targets.common.kernel_builder import Frame, Framing
+from dawn_dist.targets.common.kernel_builder import KernelBuilder, KernelFactory
 
 _FORALL = "scf.forall"
 _WORK_OF_A_STEP = 1 << 20
@@ -29,26 +29,26 @@ LOWERING = steps.function_passes(
 )
 
 
-def distribute(module: ir.Module, framing: Framing[Frame]) -> None:
+def distribute(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
     """If all the kernel's work is in one `scf.forall`, or a perfect nest of them, threads share its iterations."""
-    frame = framing.reopen(module)
+    kernel = factory.reopen(module)
     nest: list[tuple[ir.Operation, list[Size]]] = []
-    block = frame.function.regions[0].blocks[0]
+    block = kernel.function.regions[0].blocks[0]
     with suppress(IndescribableError):
-        while len(working := _working(block, frame)) == 1 and working[0].name == _FORALL:
-            nest.append((working[0], _counts(working[0], frame)))
+        while len(working := _working(block, kernel)) == 1 and working[0].name == _FORALL:
+            nest.append((working[0], _counts(working[0], kernel)))
             block = working[0].regions[0].blocks[0]
     if nest:
-        _flatten(nest, frame)
+        _flatten(nest, kernel)
     is_vectorized = bool(modules.find(module, lambda name: name.startswith("vector.")))
     if nest or is_vectorized:
         kind = "vector" if is_vectorized else "scalar"
-        frame.describe(f"{kind} loops as written" + ("" if nest else ", on one thread"), vectorized=is_vectorized)
+        kernel.describe(f"{kind} loops as written" + ("" if nest else ", on one thread"), vectorized=is_vectorized)
 
 
-def _working(block: ir.Block, frame: Frame) -> list[ir.Operation]:
+def _working(block: ir.Block, kernel: KernelBuilder) -> list[ir.Operation]:
     ops = (op.operation for op in list(block.operations)[:-1])
-    return [op for op in ops if not op.name.startswith(_PURE) and not frame.is_about_status(op)]
+    return [op for op in ops if not op.name.startswith(_PURE) and not kernel.is_about_status(op)]
 
 
 def _bounds(forall: ir.Operation) -> Iterator[list[int | ir.Value]]:
@@ -58,17 +58,17 @@ def _bounds(forall: ir.Operation) -> Iterator[list[int | ir.Value]]:
         yield [next(dynamic) if ir.ShapedType.is_dynamic_size(size) else size for size in forall.attributes[name]]
 
 
-def _counts(forall: ir.Operation, frame: Frame) -> list[Size]:
-    known = [[size if isinstance(size, int) else sizes.of(frame, size) for size in some] for some in _bounds(forall)]
+def _counts(forall: ir.Operation, kernel: KernelBuilder) -> list[Size]:
+    known = [[size if isinstance(size, int) else sizes.of(kernel, size) for size in some] for some in _bounds(forall)]
     return [ceildiv(stop - start, step) for start, stop, step in zip(*known, strict=True)]
 
 
-def _flatten(nest: list[tuple[ir.Operation, list[Size]]], frame: Frame) -> None:
+def _flatten(nest: list[tuple[ir.Operation, list[Size]]], kernel: KernelBuilder) -> None:
     counts = [count for _, own in nest for count in own]
     total, outermost = shapes.product(counts), nest[0][0]
     span_work = _WORK_OF_A_STEP * indexing.estimate(total)
-    with ir.InsertionPoint(outermost), outermost.location, builder.loop(*frame.share_out(total, span_work)) as number:
-        places = iter(builder.unravel(number, [frame.size(count) for count in counts]))
+    with ir.InsertionPoint(outermost), outermost.location, builder.loop(*kernel.share_out(total, span_work)) as number:
+        places = iter(builder.unravel(number, [kernel.size(count) for count in counts]))
         modules.move_here([outermost])
     for forall, _ in nest:
         block, (starts, _stops, strides) = forall.regions[0].blocks[0], _bounds(forall)
@@ -79,4 +79,4 @@ def _flatten(nest: list[tuple[ir.Operation, list[Size]]], frame: Frame) -> None:
         for op in list(block.operations)[:-1]:
             op.move_before(forall)
         forall.erase()
-    frame.state(facts.SERIAL, frame.stated(facts.SERIAL) == "true" and indexing.estimate(total) < facts.FEW_THREADS)
+    kernel.state(facts.SERIAL, kernel.stated(facts.SERIAL) == "true" and indexing.estimate(total) < facts.FEW_THREADS)

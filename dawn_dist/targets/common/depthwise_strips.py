@@ -22,17 +22,17 @@ _MOST_TAPS = 9
 
 
 @dataclass(frozen=True)
-class Strips:
+class DepthwiseStrips:
     nest: Nest
     convolution: Depthwise
     along: str
     """The loop that a strip lies along."""
 
     @staticmethod
-    def of(nest: Nest, convolution: Depthwise, lane: str) -> "Strips":
+    def of(nest: Nest, convolution: Depthwise, lane: str) -> "DepthwiseStrips":
         """Along the innermost loop that the window slides along, unless the vectors have that."""
         others = [loop for loop in nest.loops if loop != lane]
-        return Strips(nest, convolution, max(reversed(others), key=convolution.slides.__contains__))
+        return DepthwiseStrips(nest, convolution, max(reversed(others), key=convolution.slides.__contains__))
 
     @property
     def taps(self) -> dict[str, int]:

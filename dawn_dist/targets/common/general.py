@@ -21,28 +21,28 @@ from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import authored, carried, facts, sizes
-from dawn_dist.targets.common.kernel_builder import Frame, Framing
+from dawn_dist.targets.common.kernel_builder import KernelBuilder, KernelFactory
 
 _REAL_WORK = 1024
 """Elements that take one thread of a GPU far longer than a launch does."""
 _SLICE = ("offsets", "sizes", "strides")
 
 
-def steps(framing: Framing[Frame]) -> tuple[Step, ...]:
+def steps(factory: KernelFactory[KernelBuilder]) -> tuple[Step, ...]:
     return (
         Step("expand-attention", attention.expand),
-        Step("tile", partial(_tile, framing=framing)),
+        Step("tile", partial(_tile, factory=factory)),
         *function_passes("convert-elementwise-to-linalg", "canonicalize", "tm-tensor-bufferize"),
         Step("mark-unaliased", _mark_unaliased),
         *module_passes("eliminate-empty-tensors", "one-shot-bufferize{allow-return-allocs-from-loops}", "canonicalize"),
         Step("settle-carried-tensors", carried.settle),
         *module_passes("canonicalize", "cse", "canonicalize"),
-        Step("distribute", partial(authored.distribute, framing=framing)),
+        Step("distribute", partial(authored.distribute, factory=factory)),
         Step("copy-with-loops", _copy_with_loops),
-        Step("allocate-from-scratch", partial(_allocate_from_scratch, framing=framing)),
+        Step("allocate-from-scratch", partial(_allocate_from_scratch, factory=factory)),
         *function_passes("tm-tensor-to-loops", "convert-linalg-to-loops"),
         *authored.LOWERING,
-        Step("report-faults", partial(_report_faults, framing=framing)),
+        Step("report-faults", partial(_report_faults, factory=factory)),
     )
 
 
@@ -60,8 +60,8 @@ class _ParallelAxis:
         return self.operands[len(self.operands) - len(self.op.results) :]
 
 
-def _tile(module: ir.Module, framing: Framing[Frame]) -> None:
-    """Moves the kernel into a frame. If it is one op with a parallel loop, each tile takes some slices along that."""
+def _tile(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
+    """Moves the kernel into a builder's function. If it is one op with a parallel loop, each tile takes some slices along that."""
     old = modules.main_function(module)
     block = old.regions[0].blocks[0]
     *body, end = (op.operation for op in block.operations)
@@ -76,11 +76,11 @@ def _tile(module: ir.Module, framing: Framing[Frame]) -> None:
     extent = writes[0][0][axis.results[0] or 0] if axis else 1
     fewest = shapes.evaluate(extent, dict.fromkeys(shapes.symbols(extent), 1))
     is_serial = fewest < facts.FEW_THREADS and work >= _REAL_WORK * indexing.estimate(extent)
-    with framing.replacing(module, byte_bools=False) as frame:
-        views = [_view(frame, flat, *layout) for flat, layout in zip(frame.buffers, reads + writes, strict=True)]
+    with factory.replacing(module, byte_bools=False) as kernel:
+        views = [_view(kernel, flat, *layout) for flat, layout in zip(kernel.buffers, reads + writes, strict=True)]
         for argument, view in zip(block.arguments, views[: len(reads)], strict=False):
             argument.replace_all_uses_with(create("bufferization.to_tensor", [view], [argument.type]).result)
-        for argument, value in zip(block.arguments[len(reads) :], frame.dimensions.values(), strict=True):
+        for argument, value in zip(block.arguments[len(reads) :], kernel.dimensions.values(), strict=True):
             argument.replace_all_uses_with(value.raw)
         outputs = views[len(reads) :]
         if axis is None:
@@ -88,13 +88,13 @@ def _tile(module: ir.Module, framing: Framing[Frame]) -> None:
             _write(end.operands, outputs, in_place=any(op.name.startswith("scf.") for op in body))
         else:
             modules.move_here(body[:-1])
-            with builder.loop(*frame.share_out(extent, work)) as position:
+            with builder.loop(*kernel.share_out(extent, work)) as position:
                 _take_slice(axis, position)
                 _write(
                     axis.op.results, [_slice(out, a, position) for out, a in zip(outputs, axis.results, strict=True)]
                 )
-        frame.describe("scalar loops" + (" on one thread" if extent == 1 else ""), vectorized=False)
-        frame.state(facts.SERIAL, is_serial)
+        kernel.describe("scalar loops" + (" on one thread" if extent == 1 else ""), vectorized=False)
+        kernel.state(facts.SERIAL, is_serial)
 
 
 def _parallel_axis(op: ir.Operation, results: Sequence[Sequence[Size]]) -> _ParallelAxis | None:
@@ -153,13 +153,13 @@ def _slice(whole: ir.Value, axis: int | None, position: Value) -> ir.Value:
     ).result
 
 
-def _view(frame: Frame, flat: ir.Value, shape: Sequence[Size], strides: Sequence[Size]) -> ir.Value:
+def _view(kernel: KernelBuilder, flat: ir.Value, shape: Sequence[Size], strides: Sequence[Size]) -> ir.Value:
     if flat.type.memory_space is not None:
         # Upstream allocates in the default address space, and will not copy from one to another.
         generic = ir.MemRefType.get(flat.type.shape, flat.type.element_type)
         flat = create("memref.memory_space_cast", [flat], [generic]).result
     static = [builder.static_sizes(some) for some in (shape, strides)]
-    dynamic = [builder.dynamic_sizes(some, frame.dimensions) for some in (shape, strides)]
+    dynamic = [builder.dynamic_sizes(some, kernel.dimensions) for some in (shape, strides)]
     kind = ir.MemRefType.get(static[0], flat.type.element_type, ir.StridedLayoutAttr.get(0, static[1]))
     counts = segments(1, 0, *map(len, dynamic))
     operands = [flat, *dynamic[0], *dynamic[1]]
@@ -194,12 +194,12 @@ def _copy_with_loops(module: ir.Module) -> None:
         op.erase()
 
 
-def _allocate_from_scratch(module: ir.Module, framing: Framing[Frame]) -> None:
-    frame = framing.reopen(module)
+def _allocate_from_scratch(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
+    kernel = factory.reopen(module)
     for op in modules.find(module, "memref.alloc".__eq__):
         kind = op.result.type
         try:
-            dynamic = [sizes.of(frame, size) for size in op.operands]
+            dynamic = [sizes.of(kernel, size) for size in op.operands]
         except IndescribableError:
             raise StageError(
                 "a temporary's size does not follow from input shapes", op=modules.line(op.location)
@@ -207,31 +207,31 @@ def _allocate_from_scratch(module: ir.Module, framing: Framing[Frame]) -> None:
         count = shapes.product([*dynamic, *(size for size in kind.shape if not ir.ShapedType.is_dynamic_size(size))])
         with ir.InsertionPoint(op), op.location:
             nbytes = count * elements.itemsize(str(kind.element_type))
-            modules.replace(op, frame.carve(kind, nbytes, list(op.operands)))
+            modules.replace(op, kernel.carve(kind, nbytes, list(op.operands)))
 
 
-def _report_faults(module: ir.Module, framing: Framing[Frame]) -> None:
+def _report_faults(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
     """What would abort, trap or stray becomes the kernel's status."""
-    frame = framing.reopen(module)
+    kernel = factory.reopen(module)
     risky = {CHECK, "memref.load", "memref.store", "memref.subview", *evaluation.DIVISIONS}
     for op in modules.find(module, risky.__contains__):
         with ir.InsertionPoint(op), op.location:
             if op.name == CHECK:
                 is_about_an_index = "index" in op.attributes["msg"].value.lower()
-                frame.check(
+                kernel.check(
                     Value.of(op.operands[0]), Fault.INDEX_OUT_OF_RANGE if is_about_an_index else Fault.FAILED_CHECK
                 )
                 op.erase()
             elif op.name in evaluation.DIVISIONS:
                 dividend, divisor = map(Value.of, op.operands)
-                modules.replace(op, evaluation.divide(op.name, dividend, divisor, frame.check).raw)
+                modules.replace(op, evaluation.divide(op.name, dividend, divisor, kernel.check).raw)
             elif op.name == "memref.subview":
-                _check_slice(frame, op)
+                _check_slice(kernel, op)
             else:
-                _check_access(frame, op)
+                _check_access(kernel, op)
 
 
-def _check_slice(frame: Frame, op: ir.Operation) -> None:
+def _check_slice(kernel: KernelBuilder, op: ir.Operation) -> None:
     """Where a computed slice falls outside, its offset, size or step becomes 0."""
     numbers = iter(range(1, len(op.operands)))
     places = [
@@ -247,17 +247,17 @@ def _check_slice(frame: Frame, op: ir.Operation) -> None:
         )
         extent = builder.extent(op.operands[0], axis)
         inside = size.equals(0) | (offset.within(extent) & (offset + (size - 1) * step).within(extent))
-        frame.check(inside, Fault.INDEX_OUT_OF_RANGE)
+        kernel.check(inside, Fault.INDEX_OUT_OF_RANGE)
         for number in filter(None, dynamic):
             op.operands[number] = builder.select(inside, Value.of(op.operands[number]), 0).raw
 
 
-def _check_access(frame: Frame, op: ir.Operation) -> None:
+def _check_access(kernel: KernelBuilder, op: ir.Operation) -> None:
     """LLVM removes the checks that a loop's own bounds decide."""
     memory, *index = op.operands[op.name == "memref.store" :]
     inside = builder.every(*(Value.of(at).within(builder.extent(memory, axis)) for axis, at in enumerate(index)))
     if inside is not None:
-        frame.check(inside, Fault.INDEX_OUT_OF_RANGE)
+        kernel.check(inside, Fault.INDEX_OUT_OF_RANGE)
         zeros = [builder.constant(0, str(result.type)) for result in op.results]
         results = builder.choose(inside, lambda: [Value.of(result) for result in op.clone().results], zeros)
         modules.replace(op, *(result.raw for result in results))

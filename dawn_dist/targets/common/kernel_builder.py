@@ -21,7 +21,7 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts
 
 
-class Frame(ABC):
+class KernelBuilder(ABC):
     """A view of such a function. All that it knows is in the IR, so each step can make its own."""
 
     shuffles_pairs = False
@@ -89,12 +89,12 @@ class Frame(ABC):
             self._status.store(builder.select(earlier.equals(0), code, earlier))
 
 
-F = TypeVar("F", bound=Frame, covariant=True)
+F = TypeVar("F", bound=KernelBuilder, covariant=True)
 
 
 @dataclass(frozen=True)
-class Framing(Generic[F]):
-    """How one target makes its frames."""
+class KernelFactory(Generic[F]):
+    """How one target makes its kernel builders."""
 
     open: Callable[[ir.Operation | ir.OpView], F]
     space: int | None = None
@@ -107,14 +107,14 @@ class Framing(Generic[F]):
 
     def step(self, name: str, emit: Callable[[F], None]) -> Step:
         def apply(module: ir.Module) -> None:
-            with self.replacing(module) as frame:
-                emit(frame)
+            with self.replacing(module) as kernel:
+                emit(kernel)
 
         return Step(name, apply)
 
     @contextmanager
     def replacing(self, module: ir.Module, *, byte_bools: bool = True) -> Iterator[F]:
-        """A frame for the kernel in `module`, to be filled in the block. All that the module held is then erased."""
+        """A builder for the kernel in `module`, to be used in the block. All that the module held is then erased."""
         old, others = modules.main_function(module), list(module.body)
         signature = old.attributes["function_type"].value
         reads = [str(kind.element_type) for kind in signature.inputs if isinstance(kind, ir.ShapedType)]
@@ -128,15 +128,15 @@ class Framing(Generic[F]):
         # Loops and stores belong to the op that makes the result.
         with modules.position_location(modules.line(_returned(old.regions[0].blocks[0]).location) or 1):
             function, end = _empty_function(module, arguments)
-            frame = self.open(function)
-            frame.state(facts.TILES, 1)
-            frame.state(facts.SCRATCH, 0)
+            kernel = self.open(function)
+            kernel.state(facts.TILES, 1)
+            kernel.state(facts.SCRATCH, 0)
             if self.alignment:
-                frame.state(facts.ALIGNMENTS, " ".join(map(str, read_alignments(old, self.alignment))))
-            pointers = [Pointer(raw, element) for raw, element in zip(frame.buffers, reads + writes, strict=True)]
-            frame.reads, frame.writes = pointers[: len(reads)], pointers[len(reads) :]
+                kernel.state(facts.ALIGNMENTS, " ".join(map(str, read_alignments(old, self.alignment))))
+            pointers = [Pointer(raw, element) for raw, element in zip(kernel.buffers, reads + writes, strict=True)]
+            kernel.reads, kernel.writes = pointers[: len(reads)], pointers[len(reads) :]
             with ir.InsertionPoint(end):
-                yield frame
+                yield kernel
         for op in others:
             op.erase()
         module.operation.verify()

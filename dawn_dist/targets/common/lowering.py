@@ -65,18 +65,18 @@ def to_llvm_ir(kernel: ir.Module, target: Target) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A frame's function in the LLVM dialect, while it still has the frame's arguments."""
+class EntryFunction:
+    """A kernel's function in the LLVM dialect, before its arguments follow the ABI."""
 
     function: ir.OpView
     block: ir.Block
     old: Sequence[ir.Value]
 
     @staticmethod
-    def of(module: ir.Module) -> "Entry":
+    def of(module: ir.Module) -> "EntryFunction":
         function = ir.SymbolTable(module.operation)[ENTRY]
         block = function.regions[0].blocks[0]
-        return Entry(function, block, list(block.arguments))
+        return EntryFunction(function, block, list(block.arguments))
 
     @property
     def buffers(self) -> int:

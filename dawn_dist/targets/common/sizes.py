@@ -1,4 +1,4 @@
-"""The shape expression that an `index` in a frame stands for."""
+"""The shape expression that an `index` in a scheduled kernel stands for."""
 
 from collections.abc import Callable
 
@@ -10,15 +10,15 @@ from dawn_dist.ir.linalg.bodies import IndescribableError, Scope
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
-from dawn_dist.targets.common.kernel_builder import Frame
+from dawn_dist.targets.common.kernel_builder import KernelBuilder
 
 _FIRST_SIZE = {"memref.alloc": 0, "memref.reinterpret_cast": 1, "memref.expand_shape": 1, "memref.view": 2}
 """The operand at which each of these ops starts to list its result's dynamic sizes."""
 
 
-def of(frame: Frame, value: ir.Value) -> Size:
+def of(kernel: KernelBuilder, value: ir.Value) -> Size:
     """Raises `IndescribableError` unless it follows from the kernel's dimensions."""
-    known = {dimension.raw: Number("index", symbol(name)) for name, dimension in frame.dimensions.items()}
+    known = {dimension.raw: Number("index", symbol(name)) for name, dimension in kernel.dimensions.items()}
     scope = Scope(dict(known), {}, lambda tensor: tensor, Folder({}, {}))
     return _size(value, scope)
 

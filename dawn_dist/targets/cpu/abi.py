@@ -3,11 +3,11 @@
 from torch_mlir import ir
 
 from dawn_dist.ir.mlir.builder import create
-from dawn_dist.targets.common.lowering import Entry
+from dawn_dist.targets.common.lowering import EntryFunction
 
 
 def bind_arguments(module: ir.Module) -> None:
-    entry = Entry.of(module)
+    entry = EntryFunction.of(module)
     with ir.InsertionPoint.at_block_begin(entry.block), entry.function.location:
         buffers, dims, tile = map(entry.add, ("!llvm.ptr", "!llvm.ptr", "i64"))
         pointers = [_element(buffers, number, buffers.type) for number in range(entry.buffers)]

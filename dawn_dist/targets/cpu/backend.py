@@ -13,7 +13,7 @@ from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.binaries import Target
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import general, lowering
-from dawn_dist.targets.common.kernel_builder import Framing
+from dawn_dist.targets.common.kernel_builder import KernelFactory
 from dawn_dist.targets.cpu import (
     abi,
     attention,
@@ -29,7 +29,7 @@ from dawn_dist.targets.cpu import (
     winograd,
     winograd_tiles,
 )
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,21 @@ class CpuBackend:
         return codegen.assemble(assembly, llvm_ir, self.chip.target)
 
     def _tiling(self, nest: nests.Nest | nests.AttentionNest | None, tile: str | None) -> Sequence[Step]:
-        framing = Framing(partial(CpuFrame, chip=self.chip))
+        factory = KernelFactory(partial(CpuKernelBuilder, chip=self.chip))
         if nest is None:
-            return general.steps(framing)
+            return general.steps(factory)
         if isinstance(nest, nests.AttentionNest):
             if tile:
                 raise StageError("on a CPU, only a contraction's tile can be set")
-            return [framing.step("tile-attention", partial(attention.emit, nest=nest))]
+            return [factory.step("tile-attention", partial(attention.emit, nest=nest))]
         if blocking := blocks.plan(nest, self.chip, tile):
             if not tile and (cut := winograd_tiles.plan(nest, blocking, self.chip)):
                 emit = partial(winograd.emit, nest=nest, blocking=blocking, squares=cut)
-                return [framing.step("tile-contraction", emit)]
-            return [framing.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
+                return [factory.step("tile-contraction", emit)]
+            return [factory.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:
-            return [framing.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]
-        return [framing.step("tile-loops", partial(loops.emit, nest=nest))]
+            return [factory.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]
+        return [factory.step("tile-loops", partial(loops.emit, nest=nest))]
 
 
 def create(target: Target) -> CpuBackend:

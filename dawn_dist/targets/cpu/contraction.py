@@ -25,7 +25,7 @@ from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
 from dawn_dist.targets.cpu.operands import Operands
 
@@ -33,13 +33,13 @@ _SHARED_CACHE_BYTES = 4 << 20
 """What a product can count on in the last-level cache."""
 
 
-def emit(frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
-    _Emitter(frame, nest, blocking).emit()
+def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
+    _Emitter(kernel, nest, blocking).emit()
     tile = blocking.tile
     lower = f" and {replace(tile, rows=tile.rows - 1)}" if blocking.lower else ""
     about = "" if isinstance(blocking.blocks, int) else "up to "
     abreast = f", {blocking.abreast} abreast" if blocking.abreast > 1 else ""
-    frame.describe(f"{tile}{lower} register tiles, {about}{blocking.block} to a block{abreast}")
+    kernel.describe(f"{tile}{lower} register tiles, {about}{blocking.block} to a block{abreast}")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class _Ahead:
 
 
 class _Emitter:
-    def __init__(self, frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
-        self.frame, self.nest, self.blocking = frame, nest, blocking
+    def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
+        self.kernel, self.nest, self.blocking = kernel, nest, blocking
         self.tile, self.product = blocking.tile, blocking.product
         self.height = shapes.product(blocking.rows.values())
         self.width = nest.loops[blocking.column]
@@ -66,14 +66,14 @@ class _Emitter:
         self.is_chunked = not indexing.at_most(self.length, blocking.chunk, {})
         self.columns = blocking.abreast * self.tile.columns
         self.area = self.tile.rows * self.columns
-        self.sums = frame.allocate(self.tile.element, (1 + (blocking.block if self.is_chunked else 1)) * self.area)
+        self.sums = kernel.allocate(self.tile.element, (1 + (blocking.block if self.is_chunked else 1)) * self.area)
         """One row of register tiles that is ready for the epilogue, and after it those whose sums go on."""
-        self.operands = Operands(frame, nest, blocking)
+        self.operands = Operands(kernel, nest, blocking)
 
     def emit(self) -> None:
-        blocking, tile, size = self.blocking, self.tile, self.frame.size
+        blocking, tile, size = self.blocking, self.tile, self.kernel.size
         strips = ceildiv(self.width, self.columns)
-        *batch, number = self.frame.split([*blocking.batch.values(), blocking.blocks * strips])
+        *batch, number = self.kernel.split([*blocking.batch.values(), blocking.blocks * strips])
         blocks = size(blocking.blocks)
         block, strip, next_strip = self._place(number, blocks, size(strips))
         scope = self.operands.scope(batch)
@@ -104,7 +104,7 @@ class _Emitter:
         """
         by_rows = number // strips, number % strips, (number + 1) % strips
         by_columns = number % blocks, number // blocks, (number + 1) // blocks
-        size, depth = self.frame.size, shapes.product(self.product.sum.loops.values())
+        size, depth = self.kernel.size, shapes.product(self.product.sum.loops.values())
         left_bytes = self.height * depth * elements.itemsize(self.product.left.element)
         rows_first = (size(self.height) > size(self.width)) | (size(left_bytes) > _SHARED_CACHE_BYTES)
         return [builder.select(rows_first, *pair) for pair in zip(by_rows, by_columns, strict=True)]
@@ -114,7 +114,7 @@ class _Emitter:
         abreast = self.blocking.abreast
         if abreast == 1:
             return nullcontext(builder.constant(0))
-        groups = self.frame.size(ceildiv(self.width, self.tile.columns))
+        groups = self.kernel.size(ceildiv(self.width, self.tile.columns))
         return builder.loop(0, builder.minimum(groups - strip * abreast, abreast))
 
     def _first_row(self, row_tile: Value) -> Value:
@@ -155,7 +155,7 @@ class _Emitter:
         """Adds one chunk to the register tile that starts at `row`. Its total waits at `saved` past `corner`, and is
         left at `corner` when it is complete.
         """
-        blocking, size, number = self.blocking, self.frame.size, ahead.number
+        blocking, size, number = self.blocking, self.kernel.size, ahead.number
         run = self.nest.extents[blocking.run]
         rows = [row + offset for offset in range(tile.rows)]
         if self.height % tile.rows != 0 and not self.blocking.lower:

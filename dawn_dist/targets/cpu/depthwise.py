@@ -9,9 +9,9 @@ from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic.indexing import estimate
-from dawn_dist.targets.common.depthwise_strips import Strips
+from dawn_dist.targets.common.depthwise_strips import DepthwiseStrips
 from dawn_dist.targets.cpu import loops, microkernel
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 _TILE_TERMS = 1 << 16
 """A few microseconds of multiply-adds."""
@@ -19,11 +19,11 @@ _SPARE_REGISTERS = 2
 """For an element of the image, and its mask. A product that is not fused needs another."""
 
 
-def emit(frame: CpuFrame, nest: Nest, convolution: Depthwise) -> None:
-    lane = min(reversed(nest.loops), key=lambda loop: loops.cost(nest, loop, frame.lanes))
-    width = min(frame.vector_width(nest.loops[lane]), frame.chip.lanes(convolution.sum.element))
-    strips = Strips.of(nest, convolution, lane)
-    room = frame.chip.registers - _SPARE_REGISTERS - (not frame.chip.fused_multiply_add) - sum(strips.taps.values())
+def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
+    lane = min(reversed(nest.loops), key=lambda loop: loops.cost(nest, loop, kernel.lanes))
+    width = min(kernel.vector_width(nest.loops[lane]), kernel.chip.lanes(convolution.sum.element))
+    strips = DepthwiseStrips.of(nest, convolution, lane)
+    room = kernel.chip.registers - _SPARE_REGISTERS - (not kernel.chip.fused_multiply_add) - sum(strips.taps.values())
     length = _length(nest.loops[strips.along], min(room, microkernel.IN_FLIGHT))
 
     # The outer loops number the tiles, and so do blocks of the first loop that takes several steps at once.
@@ -34,15 +34,15 @@ def emit(frame: CpuFrame, nest: Nest, convolution: Depthwise) -> None:
     count = ceildiv(estimate(nest.loops[blocked]), steps[blocked])
     blocks = max(1, count * steps[blocked] * estimate(terms) // _TILE_TERMS)
     block = ceildiv(count, blocks) * steps[blocked]
-    *indices, number = frame.split([*(nest.loops[loop] for loop in outer), ceildiv(nest.loops[blocked], block)])
-    own = number * block, builder.minimum(number * block + block, frame.size(nest.loops[blocked]))
+    *indices, number = kernel.split([*(nest.loops[loop] for loop in outer), ceildiv(nest.loops[blocked], block)])
+    own = number * block, builder.minimum(number * block + block, kernel.size(nest.loops[blocked]))
 
     def descend(scope: Scope, inner: Sequence[str], strip: tuple[Value, int] | None) -> None:
         if not inner:
             assert strip is not None
-            return strips.write(scope, frame.writes[0], *strip)
+            return strips.write(scope, kernel.writes[0], *strip)
         loop, *rest = inner
-        start, stop = own if loop == blocked else (builder.constant(0), frame.size(nest.loops[loop]))
+        start, stop = own if loop == blocked else (builder.constant(0), kernel.size(nest.loops[loop]))
         if loop != strips.along:
             scope.sweep(loop, steps.get(loop), lambda inside, _: descend(inside, rest, strip), span=(start, stop))
             return None
@@ -54,8 +54,8 @@ def emit(frame: CpuFrame, nest: Nest, convolution: Depthwise) -> None:
                 descend(scope.bind({}), rest, (place, 1))
         return None
 
-    descend(frame.scope(nest.extents).bind(dict(zip(outer, indices, strict=True))), order[first:], None)
-    frame.describe(f"depthwise, in {length}x{width} register tiles")
+    descend(kernel.scope(nest.extents).bind(dict(zip(outer, indices, strict=True))), order[first:], None)
+    kernel.describe(f"depthwise, in {length}x{width} register tiles")
 
 
 def _length(extent: Size, most: int) -> int:

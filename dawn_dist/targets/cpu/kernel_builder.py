@@ -9,7 +9,7 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Pointer, Value, create
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
-from dawn_dist.targets.common.kernel_builder import Frame
+from dawn_dist.targets.common.kernel_builder import KernelBuilder
 from dawn_dist.targets.cpu.chips import CACHE_LINE, Chip
 
 _CHAINS = 4
@@ -18,7 +18,7 @@ _SCALAR_TILE = 2048
 """Elements in a tile of scalar loops."""
 
 
-class CpuFrame(Frame):
+class CpuKernelBuilder(KernelBuilder):
     shuffles_pairs = True
 
     def __init__(self, function: ir.Operation | ir.OpView, chip: Chip) -> None:

@@ -12,7 +12,7 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 from dawn_dist.symbolic.indexing import estimate
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 _TILE_ELEMENTS = 8192
 """A few microseconds of work, against the tenth of one that claiming a tile costs."""
@@ -20,26 +20,26 @@ _HORIZONTAL = 12
 """What combining a vector's lanes costs, in vector ops."""
 
 
-def emit(frame: CpuFrame, nest: Nest) -> None:
+def emit(kernel: CpuKernelBuilder, nest: Nest) -> None:
     rows = nest.rows
-    lane = min([*reversed(nest.loops), None], key=lambda loop: cost(nest, loop, frame.lanes))
-    width = frame.vector_width(nest.loops[lane]) if lane else None
+    lane = min([*reversed(nest.loops), None], key=lambda loop: cost(nest, loop, kernel.lanes))
+    width = kernel.vector_width(nest.loops[lane]) if lane else None
     # Rows go outermost, so that each reduction is done once. Only they can be shared among tiles.
     order = sorted(nest.loops, key=lambda loop: loop not in rows)
     shared, block = _tiling(nest, [loop for loop in order if loop in rows], lane, width)
 
     def descend(scope: Scope, loops: Sequence[str], span: tuple[Operand, Operand] | None = None) -> None:
         if not loops:
-            scope.store(frame.writes[0], nest.address, scope.value(nest.value))
+            scope.store(kernel.writes[0], nest.address, scope.value(nest.value))
             return
         scope.hoist(nest.value)
         first, *inner = loops
         scope.sweep(first, width if first == lane else None, lambda inside, _: descend(inside, inner), span=span)
 
-    scope = frame.scope(nest.extents)
+    scope = kernel.scope(nest.extents)
     if shared:
         *outer, blocked = shared
-        *indices, number = frame.split(
+        *indices, number = kernel.split(
             [*(nest.loops[loop] for loop in outer), shapes.ceildiv(nest.loops[blocked], block)]
         )
         span = number * block, builder.minimum(number * block + block, scope.size(nest.loops[blocked]))
@@ -48,8 +48,8 @@ def emit(frame: CpuFrame, nest: Nest) -> None:
         descend(scope, order)
     across = lane in rows and nest.value.reduces
     along = "across rows" if across else "along each row" if nest.value.reduces else "along one loop"
-    frame.describe(
-        f"{width or frame.lanes} lanes {along}", vectorized=bool(lane or nest.value.reduces or not nest.loops)
+    kernel.describe(
+        f"{width or kernel.lanes} lanes {along}", vectorized=bool(lane or nest.value.reduces or not nest.loops)
     )
 
 

@@ -10,12 +10,12 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv, symbol
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.cpu.blocks import PANEL, PANEL_LOOP, Blocking
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 
 class Operands:
-    def __init__(self, frame: CpuFrame, nest: Nest, blocking: Blocking) -> None:
-        self._frame, self._nest, self._blocking = frame, nest, blocking
+    def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
+        self._kernel, self._nest, self._blocking = kernel, nest, blocking
         self._product, self._lanes = blocking.product, blocking.tile.lanes
         self.width = nest.loops[blocking.column]
         self._panel_address = shapes.substitute(
@@ -25,12 +25,12 @@ class Operands:
 
     def scope(self, batch: list[Value]) -> Scope:
         extents = {**self._nest.extents, PANEL_LOOP: ceildiv(self.width, PANEL)}
-        return self._frame.scope(extents).bind(dict(zip(self._blocking.batch, batch, strict=True)))
+        return self._kernel.scope(extents).bind(dict(zip(self._blocking.batch, batch, strict=True)))
 
     def steps(self) -> tuple[Value, Value]:
         """How far the left operand and the right move with each step of the run."""
         left, right = (
-            self._frame.size(indexing.stride(tensors.address(side), self._blocking.run) or 0)
+            self._kernel.size(indexing.stride(tensors.address(side), self._blocking.run) or 0)
             for side in (self._product.left, self._product.right)
         )
         return left, right
@@ -38,7 +38,7 @@ class Operands:
     def left(self, scope: Scope) -> Pointer:
         """The start of a run."""
         left = self._product.left
-        pointer = self._frame.reads[tensors.memory_of(left.tensor).buffer] + scope.size(tensors.address(left))
+        pointer = self._kernel.reads[tensors.memory_of(left.tensor).buffer] + scope.size(tensors.address(left))
         inside = builder.every(*scope.inside(left))
         return pointer if inside is None or self._padding is None else pointer.unless(~inside, self._padding)
 
@@ -48,7 +48,7 @@ class Operands:
         numbers = [group * count + offset for offset in range(count)]
         if (panels := ceildiv(self.width, PANEL)) % count != 0:
             numbers = [builder.minimum(number, scope.size(panels - 1)) for number in numbers]
-        pointer = self._frame.reads[tensors.memory_of(self._product.right.tensor).buffer]
+        pointer = self._kernel.reads[tensors.memory_of(self._product.right.tensor).buffer]
         return [pointer + scope.bind({PANEL_LOOP: number}).size(self._panel_address) for number in numbers]
 
     def vectors(self, panels: list[Pointer]) -> list[Pointer]:
@@ -60,7 +60,7 @@ class Operands:
 
         def write(inside: Scope, _: object) -> None:
             inside.known[self._product.sum] = (sums + (inside.indices[column] - first)).load(self._lanes)
-            inside.store(self._frame.writes[0], nest.address, inside.value(nest.value))
+            inside.store(self._kernel.writes[0], nest.address, inside.value(nest.value))
 
         scope.hoist(nest.value)
         scope.sweep(column, self._lanes, write, span=(first, builder.minimum(first + columns, scope.size(self.width))))
@@ -70,7 +70,7 @@ class Operands:
         if not isinstance(padded := self._product.left.tensor, Padded):
             return None
         count = ceildiv(self._nest.extents[self._blocking.run], self._lanes) * self._lanes
-        run = self._frame.allocate(padded.element, count)
-        with builder.loop(0, self._frame.size(count), self._lanes) as position:
+        run = self._kernel.allocate(padded.element, count)
+        with builder.loop(0, self._kernel.size(count), self._lanes) as position:
             (run + position).store(emit_number(padded.fill, {}, {}).broadcast(self._lanes))
         return run

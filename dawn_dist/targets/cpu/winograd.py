@@ -28,10 +28,10 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 from dawn_dist.targets.cpu.microkernel import UNROLL
 from dawn_dist.targets.cpu.operands import Operands
-from dawn_dist.targets.cpu.winograd_tiles import SQUARE, WINDOW, Squares
+from dawn_dist.targets.cpu.winograd_tiles import SQUARE, WINDOW, WinogradTiles
 
 _PATCH = SQUARE + WINDOW - 1
 _POINTS, _TAPS = _PATCH**2, WINDOW**2
@@ -44,9 +44,9 @@ _MOST_WORN = 1 / 4
 """The share of a square's columns."""
 
 
-def emit(frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
-    _Emitter(frame, nest, blocking, squares).emit()
-    frame.describe(f"Winograd's F(2x2, 3x3), in {squares.tile} register tiles")
+def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, squares: WinogradTiles) -> None:
+    _Emitter(kernel, nest, blocking, squares).emit()
+    kernel.describe(f"Winograd's F(2x2, 3x3), in {squares.tile} register tiles")
 
 
 def _spread_inputs(d: Sequence[Value]) -> list[Value]:
@@ -77,10 +77,10 @@ class _Points:
     stride: int
 
     @staticmethod
-    def allocate(frame: CpuFrame, element: str, count: int) -> "_Points":
+    def allocate(kernel: CpuKernelBuilder, element: str, count: int) -> "_Points":
         # A stride of a power of two would put all the points in one set of the cache.
         stride = count + CACHE_LINE // elements.itemsize(element)
-        return _Points(frame.allocate(element, _POINTS * stride), stride)
+        return _Points(kernel.allocate(element, _POINTS * stride), stride)
 
     def at(self, point: Operand, offset: Operand) -> Pointer:
         return self.start + point * self.stride + offset
@@ -91,22 +91,22 @@ class _Points:
 
 
 class _Emitter:
-    def __init__(self, frame: CpuFrame, nest: Nest, blocking: Blocking, squares: Squares) -> None:
-        self.frame, self.nest, self.blocking, self.squares = frame, nest, blocking, squares
-        self.operands, self.tile = Operands(frame, nest, blocking), squares.tile
+    def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, squares: WinogradTiles) -> None:
+        self.kernel, self.nest, self.blocking, self.squares = kernel, nest, blocking, squares
+        self.operands, self.tile = Operands(kernel, nest, blocking), squares.tile
         self.count = shapes.product(squares.grid.values())
         self.columns = squares.abreast * self.tile.columns
         rows, element = squares.block * self.tile.rows, self.tile.element
-        self.patches = _Points.allocate(frame, element, rows * squares.chunk)
-        self.weights = _Points.allocate(frame, element, squares.chunk * self.tile.columns)
-        self.sums = _Points.allocate(frame, element, rows * self.columns)
-        self.outputs = frame.allocate(element, SQUARE**2 * self.columns)
+        self.patches = _Points.allocate(kernel, element, rows * squares.chunk)
+        self.weights = _Points.allocate(kernel, element, squares.chunk * self.tile.columns)
+        self.sums = _Points.allocate(kernel, element, rows * self.columns)
+        self.outputs = kernel.allocate(element, SQUARE**2 * self.columns)
 
     def emit(self) -> None:
-        squares, tile, size = self.squares, self.tile, self.frame.size
+        squares, tile, size = self.squares, self.tile, self.kernel.size
         groups = ceildiv(self.operands.width, tile.columns)
         strips = ceildiv(groups, squares.abreast)
-        *batch, strip, block = self.frame.split([*self.blocking.batch.values(), strips, squares.blocks])
+        *batch, strip, block = self.kernel.split([*self.blocking.batch.values(), strips, squares.blocks])
         scope, origins = self.operands.scope(batch), self.blocking.product.sum.origins
         row_tiles = size(ceildiv(self.count, tile.rows))
         top, bottom = (end * row_tiles // size(squares.blocks) * tile.rows for end in (block, block + 1))
@@ -209,7 +209,7 @@ class _Emitter:
             return [builder.select(is_kept, worn, math.inf)]
 
         (worn,) = builder.fold(0, columns, self.tile.lanes, self.tile.zeros()[:1], vector)
-        width = builder.minimum(columns, self.frame.size(self.operands.width))
+        width = builder.minimum(columns, self.kernel.size(self.operands.width))
         return worn.reduce("add") < width.cast("index_cast", "i32").cast("sitofp", worn.element) * _MOST_WORN
 
     def _sum_directly(self, corner: Scope, first: Value, group: Value) -> None:

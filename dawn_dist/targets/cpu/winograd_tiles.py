@@ -29,7 +29,7 @@ _ENOUGH_TILES = 8
 
 
 @dataclass(frozen=True)
-class Squares:
+class WinogradTiles:
     """How a convolution is cut."""
 
     slides: tuple[str, str]
@@ -46,7 +46,7 @@ class Squares:
     """Channels."""
 
 
-def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
+def plan(nest: Nest, blocking: Blocking, chip: Chip) -> WinogradTiles | None:
     """None if the contraction is no such convolution, or too small to gain."""
     channels, width = _channels(nest, blocking), nest.loops[blocking.column]
     if channels is None or not isinstance(width, int) or min(channels, width) < _FEWEST_CHANNELS:
@@ -65,7 +65,7 @@ def plan(nest: Nest, blocking: Blocking, chip: Chip) -> Squares | None:
     others = estimate(shapes.product(blocking.batch.values()) * blocks)
     abreast = max(1, min(_MOST_COLUMNS // tile.columns, others * groups // _ENOUGH_TILES, groups))
     chunk = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
-    return Squares(slides, channels, grid, tile, blocks, block, abreast, chunk)
+    return WinogradTiles(slides, channels, grid, tile, blocks, block, abreast, chunk)
 
 
 def _channels(nest: Nest, blocking: Blocking) -> int | None:

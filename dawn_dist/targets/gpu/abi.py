@@ -14,7 +14,7 @@ _MOST_BLOCKS = (1 << 31) - 1
 
 
 def bind_arguments(module: ir.Module, vendor: Vendor) -> None:
-    entry = lowering.Entry.of(module)
+    entry = lowering.EntryFunction.of(module)
     attributes, pointer = entry.function.attributes, f"!llvm.ptr<{GLOBAL}>"
     if facts.THREADS not in attributes:
         attributes[facts.THREADS] = ir.StringAttr.get("1")

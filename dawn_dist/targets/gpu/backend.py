@@ -12,10 +12,10 @@ from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan import shapes
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import general, lowering
-from dawn_dist.targets.common.kernel_builder import Framing
+from dawn_dist.targets.common.kernel_builder import KernelFactory
 from dawn_dist.targets.gpu import abi, attention, contraction, depthwise, loops, tiles
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.kernel_builder import GLOBAL, GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import GLOBAL, GpuKernelBuilder
 from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import Vendor
 
@@ -59,13 +59,13 @@ class GpuBackend:
         return self.assembler(assembly, llvm_ir, self.chip)
 
     def _tiling(self, nest: nests.Nest | nests.AttentionNest | None, options: Mapping[str, str]) -> Sequence[Step]:
-        framing = Framing(partial(GpuFrame, chip=self.chip, vendor=self.vendor), GLOBAL, self.alignment)
+        factory = KernelFactory(partial(GpuKernelBuilder, chip=self.chip, vendor=self.vendor), GLOBAL, self.alignment)
         if nest is None:
-            return general.steps(framing)
+            return general.steps(factory)
         if isinstance(nest, nests.AttentionNest):
-            return [framing.step("tile-attention", partial(attention.emit, nest=nest, options=options))]
+            return [factory.step("tile-attention", partial(attention.emit, nest=nest, options=options))]
         if blocking := contraction.plan(nest, self.chip, self.vendor, options):
-            return [framing.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
+            return [factory.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:
-            return [framing.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]
-        return [framing.step("tile-loops", partial(loops.emit, nest=nest))]
+            return [factory.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]
+        return [factory.step("tile-loops", partial(loops.emit, nest=nest))]

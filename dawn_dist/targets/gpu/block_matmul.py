@@ -6,8 +6,8 @@ from itertools import islice
 
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, Place, Unit
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, Place
 from dawn_dist.targets.gpu.staging import SharedTile
 from dawn_dist.targets.gpu.vendor import RegisterSoftmax, WarpgroupMma
 
@@ -35,14 +35,14 @@ class BlockProduct:
     alignment = WIDEST
     """Of its tiles."""
 
-    def __init__(self, frame: GpuFrame, unit: Unit, rows: int, columns: int, slices: int = 1) -> None:
+    def __init__(self, kernel: GpuKernelBuilder, unit: MmaAtom, rows: int, columns: int, slices: int = 1) -> None:
         self.unit, self.name, self.slices = unit, unit.name, slices
-        warp, warps = frame.thread // frame.chip.warp, frame.threads // frame.chip.warp // slices
+        warp, warps = kernel.thread // kernel.chip.warp, kernel.threads // kernel.chip.warp // slices
         self.warps_down = self._warps_down(warps, rows, columns)
         across = warps // self.warps_down
         self.height, width = rows // self.warps_down, columns // across
         self.bands, self._strips = self.height // unit.size, width // unit.size
-        self._lane = frame.lane
+        self._lane = kernel.lane
         self.slice: Operand = 0
         if slices > 1:
             self.slice, warp = warp // warps, warp % warps
@@ -136,10 +136,10 @@ class RowProduct(BlockProduct):
 class WarpgroupProduct(RowProduct):
     """Its warps multiply in groups, and the tiles never pass through registers. `accumulate` only starts that."""
 
-    def __init__(self, frame: GpuFrame, unit: Unit, rows: int, columns: int, mma: WarpgroupMma) -> None:
-        super().__init__(frame, unit, rows, columns)
+    def __init__(self, kernel: GpuKernelBuilder, unit: MmaAtom, rows: int, columns: int, mma: WarpgroupMma) -> None:
+        super().__init__(kernel, unit, rows, columns)
         self.mma, self.name, self.alignment = mma, mma.name, mma.alignment
-        self._first_row = frame.thread // (mma.warps * frame.chip.warp) * mma.rows
+        self._first_row = kernel.thread // (mma.warps * kernel.chip.warp) * mma.rows
 
     def accumulate(self, sums: Sequence[Value], left: SharedTile, right: SharedTile) -> list[Value]:
         steps = range(0, left.depth, self.mma.depth)

@@ -22,8 +22,8 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.gpu import tiles
 from dawn_dist.targets.gpu.block_matmul import BlockProduct, WarpgroupProduct
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame, Region, unit_for, vector_width
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, Unit
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, Region, unit_for, vector_width
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Arrangement, Problem, Tile
 from dawn_dist.targets.gpu.vendor import Vendor
@@ -42,7 +42,7 @@ class Blocking:
     batch: dict[str, Size]
     left: Matrix
     right: Matrix
-    unit: Unit
+    unit: MmaAtom
     tile: Tile
     arrangement: Arrangement
 
@@ -63,24 +63,24 @@ def plan(nest: Nest, chip: Chip, vendor: Vendor, options: Mapping[str, str]) -> 
     return Blocking(product, batch, left, right, unit, tile, tiles.arrange(tile, unit, chip, problem))
 
 
-def emit(frame: GpuFrame, nest: Nest, blocking: Blocking) -> None:
-    tile, unit, arranged, mma = blocking.tile, blocking.unit, blocking.arrangement, frame.vendor.warpgroup
-    scope, top, left = _place(frame, nest, blocking)
+def emit(kernel: GpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
+    tile, unit, arranged, mma = blocking.tile, blocking.unit, blocking.arrangement, kernel.vendor.warpgroup
+    scope, top, left = _place(kernel, nest, blocking)
     product = (
-        WarpgroupProduct(frame, unit, tile.rows, tile.columns, mma)
+        WarpgroupProduct(kernel, unit, tile.rows, tile.columns, mma)
         if mma and arranged.by_warpgroups
-        else BlockProduct(frame, unit, tile.rows, tile.columns, arranged.slices)
+        else BlockProduct(kernel, unit, tile.rows, tile.columns, arranged.slices)
     )
-    region = frame.share(max(arranged.stages * tile.stage_bytes(unit), _band_bytes(product, tile)), product.alignment)
+    region = kernel.share(max(arranged.stages * tile.stage_bytes(unit), _band_bytes(product, tile)), product.alignment)
     with modules.location_of(blocking.product.sum.origins):
-        sums = _multiply(frame, scope, blocking, product, region, (top, left))
-    _finish(frame, scope, nest, blocking, product, region, sums, (top, left))
+        sums = _multiply(kernel, scope, blocking, product, region, (top, left))
+    _finish(kernel, scope, nest, blocking, product, region, sums, (top, left))
     sliced = f" and {arranged.slices} slices" * (arranged.slices > 1)
-    frame.describe(f"{tile} tiles in {arranged.stages} stages{sliced}, with {product.name}")
-    frame.state_tile(tile, tile.smaller())
+    kernel.describe(f"{tile} tiles in {arranged.stages} stages{sliced}, with {product.name}")
+    kernel.state_tile(tile, tile.smaller())
 
 
-def _place(frame: GpuFrame, nest: Nest, blocking: Blocking) -> tuple[Scope, Value, Value]:
+def _place(kernel: GpuKernelBuilder, nest: Nest, blocking: Blocking) -> tuple[Scope, Value, Value]:
     """This block's batch, and its first row and column."""
     tile = blocking.tile
     down, across = ceildiv(_count(blocking.left.rows), tile.rows), ceildiv(_count(blocking.right.rows), tile.columns)
@@ -88,25 +88,25 @@ def _place(frame: GpuFrame, nest: Nest, blocking: Blocking) -> tuple[Scope, Valu
     while down % group != 0:
         group //= 2
     grid = [*blocking.batch.values(), down // group, across, group]
-    *batch, outer, column, inner = frame.launch(blocking.arrangement.warps * frame.chip.warp, grid)
-    scope = frame.scope(nest.extents).bind(dict(zip(blocking.batch, batch, strict=True)))
+    *batch, outer, column, inner = kernel.launch(blocking.arrangement.warps * kernel.chip.warp, grid)
+    scope = kernel.scope(nest.extents).bind(dict(zip(blocking.batch, batch, strict=True)))
     return scope, (outer * group + inner) * tile.rows, column * tile.columns
 
 
 def _multiply(
-    frame: GpuFrame,
+    kernel: GpuKernelBuilder,
     scope: Scope,
     blocking: Blocking,
     product: BlockProduct,
     region: Region,
     corner: tuple[Value, Value],
 ) -> list[Value]:
-    tile, copies, arranged = blocking.tile, frame.vendor.copies, blocking.arrangement
+    tile, copies, arranged = blocking.tile, kernel.vendor.copies, blocking.arrangement
     stages, ahead = arranged.stages, arranged.stages - 1 - arranged.lag
     left = SharedTile(region.view(blocking.unit.operand), tile.rows, tile.depth)
     right = SharedTile(left.start + tile.rows * tile.depth, tile.columns, tile.depth)
     # Asynchronous copies bypass the L1, so repeats of the last row would all queue at one place in the L2.
-    stagers = [Stager(frame, scope, *pair, bool(copies)) for pair in ((blocking.left, left), (blocking.right, right))]
+    stagers = [Stager(kernel, scope, *pair, bool(copies)) for pair in ((blocking.left, left), (blocking.right, right))]
 
     def stage(step: Operand) -> Value:
         return builder.index(step) % stages * ((tile.rows + tile.columns) * tile.depth)
@@ -132,29 +132,29 @@ def _multiply(
             copies.wait(ahead - 1)
         product.publish()
         # This step's tiles have arrived, and no thread still reads those whose place is now refilled.
-        frame.vendor.barrier()
+        kernel.vendor.barrier()
         if isinstance(product, WarpgroupProduct):
             sums = product.accumulate(sums, left + stage(step), right + stage(step))
             fetch(step + ahead)()
             product.mma.wait(arranged.lag)
             return sums
         finish = fetch(step + ahead)
-        frame.vendor.keep_order()
+        kernel.vendor.keep_order()
         sums = product.accumulate(sums, left + stage(step), right + stage(step))
-        frame.vendor.keep_order()
+        kernel.vendor.keep_order()
         finish()
         return sums
 
     with builder.loop(0, ahead) as early:
         fetch(early)()
-    sums = builder.fold(0, frame.size(ceildiv(_count(blocking.left.depth), tile.depth)), 1, product.zeros(), body)
+    sums = builder.fold(0, kernel.size(ceildiv(_count(blocking.left.depth), tile.depth)), 1, product.zeros(), body)
     if copies:
         copies.wait(0)
     return product.finish(sums)
 
 
 def _finish(
-    frame: GpuFrame,
+    kernel: GpuKernelBuilder,
     scope: Scope,
     nest: Nest,
     blocking: Blocking,
@@ -177,11 +177,11 @@ def _finish(
         line, rows, columns = vector // (tile.columns // width), blocking.left.rows, blocking.right.rows
         row = corner[0] + line // height * product.height + turn * height + line % height
         column = corner[1] + vector % (tile.columns // width) * width
-        row, has_row = _clamped(frame, row, _count(rows), tile.rows, 1)
-        column, has_column = _clamped(frame, column, _count(columns), tile.columns, width)
+        row, has_row = _clamped(kernel, row, _count(rows), tile.rows, 1)
+        column, has_column = _clamped(kernel, column, _count(columns), tile.columns, width)
         indices = scope.unravel(rows, row) | scope.unravel(columns, column)
         exists = builder.every(has_row, has_column)
-        inside = replace(scope, kernel=_Excused(frame, ~exists) if exists else frame)
+        inside = replace(scope, kernel=_Excused(kernel, ~exists) if exists else kernel)
         inside = inside.bind(indices, Lanes(inner, width) if width > 1 else None)
         parts = (handed + line * stride + (column - corner[1]) + n * slice_size for n in range(product.slices))
         summed = reduce(operator.add, (part.load(width if width > 1 else None) for part in parts))
@@ -190,44 +190,44 @@ def _finish(
 
         def store() -> None:
             with builder.when(exists) if exists else nullcontext():
-                inside.store(frame.writes[0], nest.address, value)
+                inside.store(kernel.writes[0], nest.address, value)
 
         return store
 
     with builder.loop(0, product.bands // bands) as turn:
-        frame.vendor.barrier()
+        kernel.vendor.barrier()
         for first in range(0, product.bands, bands):
             with builder.when(turn.equals(first // bands)), modules.location_of(total.origins):
                 for each in (each for each in listed if first <= each.band < first + bands):
                     place = handed + product.slice * slice_size + (product.warp_row * height + each.row) * stride
                     (place + each.column + (each.band - first) * unit.size * stride).store(each.value)
-        frame.vendor.barrier()
+        kernel.vendor.barrier()
         vectors = product.warps_down * height * tile.columns // width
-        together = max(1, min(_IN_FLIGHT, vectors // frame.threads))
-        with builder.loop(frame.thread, vectors, together * frame.threads) as vector:
-            for store in [apply_epilogue(turn, vector + number * frame.threads) for number in range(together)]:
+        together = max(1, min(_IN_FLIGHT, vectors // kernel.threads))
+        with builder.loop(kernel.thread, vectors, together * kernel.threads) as vector:
+            for store in [apply_epilogue(turn, vector + number * kernel.threads) for number in range(together)]:
                 store()
 
 
 class _Excused:
-    """The frame, with no fault for what a thread computes beyond the matrix."""
+    """The kernel builder, with no fault for what a thread computes beyond the matrix."""
 
-    def __init__(self, frame: GpuFrame, is_beyond: Value) -> None:
-        self._frame, self._is_beyond = frame, is_beyond
-        self.reads, self.shuffles_pairs = frame.reads, frame.shuffles_pairs
+    def __init__(self, kernel: GpuKernelBuilder, is_beyond: Value) -> None:
+        self._kernel, self._is_beyond = kernel, is_beyond
+        self.reads, self.shuffles_pairs = kernel.reads, kernel.shuffles_pairs
 
     def reduction_width(self, extent: Size) -> int | None:
-        return self._frame.reduction_width(extent)
+        return self._kernel.reduction_width(extent)
 
     def check(self, holds: Value, fault: Fault) -> None:
-        self._frame.check(holds | self._is_beyond, fault)
+        self._kernel.check(holds | self._is_beyond, fault)
 
 
-def _clamped(frame: GpuFrame, index: Value, count: Size, side: int, width: int) -> tuple[Value, Value | None]:
+def _clamped(kernel: GpuKernelBuilder, index: Value, count: Size, side: int, width: int) -> tuple[Value, Value | None]:
     """The nearest index that exists, and whether that is this one. None where tiles of `side` leave no edge."""
     if count % side == 0:
         return index, None
-    return builder.minimum(index, frame.size(count - width)), index.within(frame.size(count))
+    return builder.minimum(index, kernel.size(count - width)), index.within(kernel.size(count))
 
 
 def _band_bytes(product: BlockProduct, tile: Tile) -> int:

@@ -5,26 +5,26 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.evaluation import Lanes
 from dawn_dist.plan import shapes
 from dawn_dist.symbolic.indexing import estimate
-from dawn_dist.targets.common.depthwise_strips import Strips
+from dawn_dist.targets.common.depthwise_strips import DepthwiseStrips
 from dawn_dist.targets.gpu import loops
-from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuKernelBuilder
 
 _LONGEST_STRIP = 4
 """It halves the loads of a 3x3 window. A longer one saves little more, and takes registers from other threads."""
 
 
-def emit(frame: GpuFrame, nest: Nest, convolution: Depthwise) -> None:
+def emit(kernel: GpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
     lane, width = list(nest.loops)[-1], loops.width_along(nest, nest.loops)
-    strips = Strips.of(nest, convolution, lane)
+    strips = DepthwiseStrips.of(nest, convolution, lane)
     extent, vectors = nest.loops[strips.along], shapes.product(nest.loops.values()) // width
     # Strips must leave enough threads to fill the chip.
-    most = min(_LONGEST_STRIP, max(1, estimate(vectors) // (frame.chip.multiprocessors * THREADS)))
+    most = min(_LONGEST_STRIP, max(1, estimate(vectors) // (kernel.chip.multiprocessors * THREADS)))
     length = next(length for length in range(most, 0, -1) if extent % length == 0)
 
-    number = frame.launch_groups(vectors // length)
-    with builder.when(number < frame.size(vectors // length)):
-        scope = frame.scope(nest.extents)
+    number = kernel.launch_groups(vectors // length)
+    with builder.when(number < kernel.size(vectors // length)):
+        scope = kernel.scope(nest.extents)
         indices = scope.unravel(nest.loops | {strips.along: extent // length}, number * width)
         first = indices.pop(strips.along) * length
-        strips.write(scope.bind(indices, Lanes(lane, width) if width > 1 else None), frame.writes[0], first, length)
-    frame.describe(f"depthwise, with {length}x{width} outputs to a thread")
+        strips.write(scope.bind(indices, Lanes(lane, width) if width > 1 else None), kernel.writes[0], first, length)
+    kernel.describe(f"depthwise, with {length}x{width} outputs to a thread")

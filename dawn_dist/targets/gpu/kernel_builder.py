@@ -14,9 +14,9 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts
-from dawn_dist.targets.common.kernel_builder import Frame
+from dawn_dist.targets.common.kernel_builder import KernelBuilder
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, MultiplyAdds, Unit
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, MultiplyAdds
 from dawn_dist.targets.gpu.vendor import Vendor
 
 GLOBAL, SHARED = 1, 3
@@ -38,7 +38,7 @@ class Region:
         return Pointer(create("memref.view", operands, [Pointer.type_for(element, SHARED)]).result, element)
 
 
-class GpuFrame(Frame):
+class GpuKernelBuilder(KernelBuilder):
     def __init__(self, function: ir.Operation | ir.OpView, chip: Chip, vendor: Vendor) -> None:
         super().__init__(function)
         self.chip, self.vendor = chip, vendor
@@ -134,7 +134,7 @@ class GpuFrame(Frame):
         return value
 
 
-def unit_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> Unit:
+def unit_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> MmaAtom:
     if len(set(operands)) == 1 and operands[0] in elements.HALVES:
         return vendor.matrix_unit(operands[0])
     return MultiplyAdds("f64" if "f64" in operands else "f32", chip.warp)

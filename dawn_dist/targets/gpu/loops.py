@@ -18,7 +18,7 @@ from dawn_dist.ir.mlir.evaluation import LONG_SUM, Lanes, Scope, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.symbolic import indexing
 from dawn_dist.symbolic.indexing import estimate
-from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuFrame, vector_width
+from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuKernelBuilder, vector_width
 
 _SHORTEST_SHARED_ROW = 16
 _FEW_ROWS = 4
@@ -27,24 +27,24 @@ _STEPS_OF_A_WARP = 16
 """A row that would take one warp more steps than this gets a whole block."""
 
 
-def emit(frame: GpuFrame, nest: Nest) -> None:
+def emit(kernel: GpuKernelBuilder, nest: Nest) -> None:
     rows = {loop: extent for loop, extent in nest.loops.items() if loop in nest.rows}
     rest = {loop: extent for loop, extent in nest.loops.items() if loop not in rows}
-    size = _group_size(frame, nest, rows)
+    size = _group_size(kernel, nest, rows)
     # Vectors of rows would leave a reduction with still fewer threads.
-    is_starved = nest.value.reduces and estimate(shapes.product(rows.values())) < frame.chip.multiprocessors * THREADS
+    is_starved = nest.value.reduces and estimate(shapes.product(rows.values())) < kernel.chip.multiprocessors * THREADS
     width = 1 if size > 1 or is_starved else width_along(nest, rows)
     count = shapes.product(rows.values()) // width
-    number = frame.launch_groups(count, size)
-    exists = number < frame.size(count)
-    group = _Group(frame, nest, size)
+    number = kernel.launch_groups(count, size)
+    exists = number < kernel.size(count)
+    group = _Group(kernel, nest, size)
 
     def write(scope: Scope, _: object) -> Sequence[Value]:
-        scope.store(frame.writes[0], nest.address, scope.value(nest.value))
+        scope.store(kernel.writes[0], nest.address, scope.value(nest.value))
         return ()
 
     # A group beyond the last row repeats it, since every thread must take part in shuffles and barriers.
-    scope = _bind(frame.scope(nest.extents), rows, builder.minimum(number, frame.size(count - 1)), width)
+    scope = _bind(kernel.scope(nest.extents), rows, builder.minimum(number, kernel.size(count - 1)), width)
     if size > 1:
         scope = replace(scope, reducer=group.reduce)
         scope.hoist(nest.value)
@@ -52,14 +52,14 @@ def emit(frame: GpuFrame, nest: Nest) -> None:
         scope.hoist(nest.value)
         group.spread(scope, rest, write)
     if size > 1:
-        frame.describe(f"{size} threads to a row")
+        kernel.describe(f"{size} threads to a row")
     else:
-        frame.describe(
+        kernel.describe(
             f"{width} {'rows' if nest.value.reduces else 'elements'} to a thread" if width > 1 else "a thread each"
         )
 
 
-def _group_size(frame: GpuFrame, nest: Nest, rows: indexing.Extents) -> int:
+def _group_size(kernel: GpuKernelBuilder, nest: Nest, rows: indexing.Extents) -> int:
     """1, unless the rows lie along memory, or are too few to fill the chip."""
     if not (reductions := expressions.reductions(nest.value)):
         return 1
@@ -68,14 +68,14 @@ def _group_size(frame: GpuFrame, nest: Nest, rows: indexing.Extents) -> int:
     inner = list(longest.loops)[-1]
     strides = {indexing.stride(tensors.address(load), inner) for load in expressions.loads(longest.value)}
     is_along = strides <= {0, 1} and estimate(longest.loops[inner]) >= _SHORTEST_SHARED_ROW
-    if length < _SHORTEST_SHARED_ROW or not (is_along or count <= min(length, frame.chip.multiprocessors * THREADS)):
+    if length < _SHORTEST_SHARED_ROW or not (is_along or count <= min(length, kernel.chip.multiprocessors * THREADS)):
         return 1
     vectors = length // width_along(nest, longest.loops)
-    if vectors > frame.chip.warp * _STEPS_OF_A_WARP:
+    if vectors > kernel.chip.warp * _STEPS_OF_A_WARP:
         return THREADS
     # Few rows wait on the latency of each step, and on nothing else.
-    are_few = count <= frame.chip.multiprocessors * _FEW_ROWS
-    return min(THREADS if are_few else frame.chip.warp, 1 << (vectors - 1).bit_length())
+    are_few = count <= kernel.chip.multiprocessors * _FEW_ROWS
+    return min(THREADS if are_few else kernel.chip.warp, 1 << (vectors - 1).bit_length())
 
 
 def width_along(nest: Nest, loops: indexing.Extents) -> int:
@@ -95,8 +95,8 @@ def _bind(scope: Scope, loops: indexing.Extents, vector: Value, width: int) -> S
 class _Group:
     """The threads that share a row."""
 
-    def __init__(self, frame: GpuFrame, nest: Nest, size: int) -> None:
-        self.frame, self.nest, self.size = frame, nest, size
+    def __init__(self, kernel: GpuKernelBuilder, nest: Nest, size: int) -> None:
+        self.kernel, self.nest, self.size = kernel, nest, size
 
     def spread(
         self,
@@ -110,7 +110,7 @@ class _Group:
         """The members take the vectors of `loops` in turn. A long sum is made of partial sums, as in a `Scope`."""
         width = 1 if scope.lanes else width_along(self.nest, loops)
         vectors = shapes.product(loops.values()) // width
-        count, first = self.frame.size(vectors), self.frame.thread % self.size
+        count, first = self.kernel.size(vectors), self.kernel.thread % self.size
         carried = [value.broadcast(width if width > 1 else None) for value in carried]
 
         def step(vector: Value, current: list[Value]) -> Sequence[Value]:
@@ -127,7 +127,7 @@ class _Group:
         return builder.fold(first, count, part, carried, add_part)
 
     def reduce(self, scope: Scope, node: Reduce) -> Value:
-        frame, warp = self.frame, self.frame.chip.warp
+        kernel, warp = self.kernel, self.kernel.chip.warp
         scope.hoist(node.value)
         start = emit_number(node.start, {}, {})
 
@@ -135,12 +135,12 @@ class _Group:
             return [inside.add_term(node, so_far[0])]
 
         (part,) = self.spread(scope, node.loops, add, [start], is_sum=node.op == "arith.addf")
-        total = frame.combine(node.op, part.reduce(COMBINERS[node.op]), min(self.size, warp))
+        total = kernel.combine(node.op, part.reduce(COMBINERS[node.op]), min(self.size, warp))
         if self.size <= warp:
             return total
         warps = self.size // warp
-        slots = frame.share(warps * elements.itemsize(node.element)).view(node.element)
-        with builder.when(frame.lane.equals(0)):
-            (slots + frame.thread // warp).store(total)
-        frame.vendor.barrier()
+        slots = kernel.share(warps * elements.itemsize(node.element)).view(node.element)
+        with builder.when(kernel.lane.equals(0)):
+            (slots + kernel.thread // warp).store(total)
+        kernel.vendor.barrier()
         return reduce(partial(builder.apply, node.op), [(slots + number).load() for number in range(warps)])

@@ -14,7 +14,7 @@ WIDEST = 16
 Place: TypeAlias = tuple[Value, Operand]
 
 
-class Unit(Protocol):
+class MmaAtom(Protocol):
     """Both operands lie in shared memory with a row for each of the result's rows or columns, and `k` along it."""
 
     @property

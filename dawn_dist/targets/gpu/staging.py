@@ -11,7 +11,7 @@ from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
 from dawn_dist.ir.mlir.evaluation import Scope, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.symbolic import indexing
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame, vector_width
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, vector_width
 from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import SharedMatrix
 
@@ -75,17 +75,17 @@ class Stager:
     """Copies tiles of a matrix. Beyond its depth come zeros, and beyond its last row that row again, or zeros too."""
 
     def __init__(
-        self, frame: GpuFrame, scope: Scope, matrix: Matrix, like: SharedTile, zeros_below: bool = False
+        self, kernel: GpuKernelBuilder, scope: Scope, matrix: Matrix, like: SharedTile, zeros_below: bool = False
     ) -> None:
         self.zeros_below = zeros_below
-        self.frame, self.scope, self.matrix, self.like = frame, scope, matrix, like
+        self.kernel, self.scope, self.matrix, self.like = kernel, scope, matrix, like
         load = matrix.load
         self.address = tensors.address(load)
         self.width = self._width()
         self.fill = load.tensor.fill if isinstance(load.tensor, Padded) else None
         is_plain = load.element == like.start.element and (self.fill is None or repr(self.fill.value) == "0.0")
         is_wide = self.width * elements.itemsize(load.element) >= _NARROWEST_COPY
-        self.copies = frame.vendor.copies if is_plain and is_wide else None
+        self.copies = kernel.vendor.copies if is_plain and is_wide else None
 
     def start(self, tile: SharedTile, top: Value, first: Value, *, may_end: bool) -> Callable[[], None]:
         """Starts to copy from row `top` and depth `first`, and gives what finishes that.
@@ -117,7 +117,7 @@ class Stager:
         wanted = builder.every(present, *scope.inside(matrix.load))
         offset = scope.size(self.address)
         # A thread with nothing to read is given the operand's first element, which is always there.
-        source = self.frame.reads[tensors.memory_of(matrix.load.tensor).buffer]
+        source = self.kernel.reads[tensors.memory_of(matrix.load.tensor).buffer]
         source += builder.select(wanted, offset, 0) if wanted else offset
         if self.copies:
             self.copies.start(target, source, self.width, wanted)
@@ -133,7 +133,7 @@ class Stager:
 
     def _pieces(self) -> list[tuple[Value, Value]]:
         """The row and `k` of each vector that this thread copies. Adjacent threads take adjacent memory."""
-        tile, threads, thread = self.like, self.frame.threads, self.frame.thread
+        tile, threads, thread = self.like, self.kernel.threads, self.kernel.thread
         down_rows = self.width == 1 and indexing.stride(self.address, list(self.matrix.rows)[-1]) == 1
         fast = tile.rows if down_rows else tile.depth // self.width
         numbers = range(0, tile.rows * tile.depth // self.width, threads)
@@ -145,8 +145,8 @@ class Stager:
         load, (run, extent) = self.matrix.load, list(self.matrix.depth.items())[-1]
         if indexing.stride(self.address, run) != 1 or run in tensors.padded_loops(load):
             return 1
-        aligned = self.frame.alignment(tensors.memory_of(load.tensor).buffer) // elements.itemsize(load.element)
-        each = self.like.rows * self.like.depth // self.frame.threads
+        aligned = self.kernel.alignment(tensors.memory_of(load.tensor).buffer) // elements.itemsize(load.element)
+        each = self.like.rows * self.like.depth // self.kernel.threads
         starts = shapes.substitute(self.address, {run: 0})
         kinds = (load.element, self.like.start.element)
         return min(aligned, each, *(vector_width(size, e) for size in (extent, starts) for e in kinds))

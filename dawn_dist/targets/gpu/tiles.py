@@ -10,7 +10,7 @@ from dawn_dist.ir.graph import elements
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic.indexing import estimate
 from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, MultiplyAdds, Unit
+from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, MultiplyAdds
 
 _CHOICES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32))
 _ROW_BYTES = 64
@@ -51,7 +51,7 @@ class Tile:
             return Tile(self.rows, self.columns // 2, self.depth) if self.columns > _SMALLEST else None
         return Tile(self.rows // 2, self.columns, self.depth)
 
-    def stage_bytes(self, unit: Unit) -> int:
+    def stage_bytes(self, unit: MmaAtom) -> int:
         return (self.rows + self.columns) * self.depth * elements.itemsize(unit.operand)
 
 
@@ -90,7 +90,7 @@ class Arrangement:
     """Steps whose multiplications may still run while the next begins."""
 
 
-def arrange(tile: Tile, unit: Unit, chip: Chip, problem: Problem) -> Arrangement:
+def arrange(tile: Tile, unit: MmaAtom, chip: Chip, problem: Problem) -> Arrangement:
     """Few warps, since a larger share of the tile reads less for each product, unless the sums would not fit."""
     words, stage = tile.rows * tile.columns * elements.itemsize(unit.sum) // 4, tile.stage_bytes(unit)
     # Multiply-adds also keep a whole row and column of operands in registers.
@@ -113,7 +113,7 @@ def arrange(tile: Tile, unit: Unit, chip: Chip, problem: Problem) -> Arrangement
     return Arrangement(warps, stages)
 
 
-def choose(problem: Problem, unit: Unit, chip: Chip) -> Tile:
+def choose(problem: Problem, unit: MmaAtom, chip: Chip) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
     is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(unit.operand)
     is_arithmetic_bound = is_hopper and isinstance(unit, MultiplyAdds)
@@ -132,7 +132,7 @@ def choose(problem: Problem, unit: Unit, chip: Chip) -> Tile:
     return tile
 
 
-def _depths(unit: Unit, chip: Chip) -> dict[tuple[int, int], int]:
+def _depths(unit: MmaAtom, chip: Chip) -> dict[tuple[int, int], int]:
     """The usual shapes, each with its usual depth."""
     itemsize = elements.itemsize(unit.operand)
     return (
@@ -140,7 +140,7 @@ def _depths(unit: Unit, chip: Chip) -> dict[tuple[int, int], int]:
     )
 
 
-def fitting(rows: int, columns: int, unit: Unit, chip: Chip) -> list[Tile]:
+def fitting(rows: int, columns: int, unit: MmaAtom, chip: Chip) -> list[Tile]:
     """The usual shapes at half, once and twice the usual depth, without those that are twice the matrix's size."""
     found, usual = [], _depths(unit, chip).items()
     for height, width, depth in ((*sides, n) for sides, one in usual for n in (one // 2, one, one * 2)):
@@ -157,7 +157,7 @@ def read(text: str) -> Tile:
     return Tile(*map(int, found.groups()))
 
 
-def parse(text: str, unit: Unit, chip: Chip) -> Tile:
+def parse(text: str, unit: MmaAtom, chip: Chip) -> Tile:
     """A contraction's tile, if it can be built."""
     tile = read(text)
     shallowest = max(unit.depth, 2 * WIDEST // elements.itemsize(unit.operand), 8)

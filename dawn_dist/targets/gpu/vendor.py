@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from dawn_dist.ir.mlir.builder import Pointer, Value, create, type_of
 from dawn_dist.ir.passes.steps import Step
-from dawn_dist.targets.gpu.mma_atoms import Unit
+from dawn_dist.targets.gpu.mma_atoms import MmaAtom
 
 
 class AsynchronousCopies(Protocol):
@@ -115,7 +115,7 @@ class Vendor(Protocol):
     def exchange(self, word: Value, lane: Value, distance: int) -> Value:
         """The `i32` that the lane `lane ^ distance` passes. The whole warp must take part."""
 
-    def matrix_unit(self, element: str) -> Unit:
+    def matrix_unit(self, element: str) -> MmaAtom:
         """For `f16` or `bf16`."""
 
 

@@ -8,5 +8,5 @@ if "dawn_dist.scheduler.process.child" in " ".join(sys.orig_argv):
     sys.path.append(str(Path(__file__).parents[3]))
     from tests.runtime.standin import kernels, libraries
 
-    gpu = libraries.StandIn(Path(os.environ["STAND_IN"]), "cuda:sm_90")
+    gpu = libraries.FakeDriver(Path(os.environ["STAND_IN"]), "cuda:sm_90")
     gpu.machine.images = kernels.compiled(lambda *_: kernels.KERNEL_MS)

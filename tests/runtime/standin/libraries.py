@@ -66,7 +66,7 @@ def build(folder):
     return folder
 
 
-class StandIn:
+class FakeDriver:
     """What a test in the child is given: two cards of the target's chip, until it changes `machine.chips`."""
 
     def __init__(self, folder, name):
@@ -131,7 +131,7 @@ def run_in_child(folder, target, test, seconds):
 
 def _child(sender, folder, target, test):
     faulthandler.enable()
-    gpu, problems = StandIn(folder, target), []
+    gpu, problems = FakeDriver(folder, target), []
     sys.unraisablehook = lambda event: problems.append("".join(traceback.format_exception(event.exc_value)))
     try:
         test(gpu)

@@ -17,7 +17,7 @@ from torch.export import Dim
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import exporting, precision, values
-from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.frontends.pytorch.exporting import Exported
 from dawn_dist.frontends.pytorch.sizes import branches, guards, symbols
 from dawn_dist.plan import shapes
@@ -34,7 +34,7 @@ _SCALES = (1, -1000, 0.001)
 _TOLERANCE = 1e-4
 
 
-def constraints(call: Call, exported: Exported, signature: Signature) -> tuple[Constraint, ...]:
+def constraints(call: ModuleCall, exported: Exported, signature: Signature) -> tuple[Constraint, ...]:
     """`signature` is the graph's, whose dimensions have the sizes that were traced as their examples."""
     if not signature.dimensions:
         return ()
@@ -107,7 +107,9 @@ def _always(holds: Size, dimensions: Sequence[Dimension]) -> bool:
     )
 
 
-def _equivalent_paths(call: Call, exported: Exported, signature: Signature, own: list[Constraint]) -> Iterator[Size]:
+def _equivalent_paths(
+    call: ModuleCall, exported: Exported, signature: Signature, own: list[Constraint]
+) -> Iterator[Size]:
     """The condition of each."""
     seen = [[each.holds for each in own]]
     pending = [(signature.example_sizes, seen[0])]
@@ -144,12 +146,12 @@ def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) ->
     return (sizes for sizes in candidates if all(each.allows(sizes) for each in signature.constraints))
 
 
-def _resized(call: Call, signature: Signature, sizes: Mapping[str, int]) -> Call:
+def _resized(call: ModuleCall, signature: Signature, sizes: Mapping[str, int]) -> ModuleCall:
     pairs = zip(call.tensors, signature.inputs, strict=False)
     return call.with_tensors(values.resize(x, [shapes.evaluate(n, sizes) for n in spec.shape]) for x, spec in pairs)
 
 
-def _export_at(call: Call, signature: Signature) -> Exported:
+def _export_at(call: ModuleCall, signature: Signature) -> Exported:
     """The sizes of 0 and 1 are fixed, and the others stay symbolic."""
     axes: exporting.Axes = [
         {axis: Dim.AUTO for axis, size in enumerate(spec.shape) if shapes.symbols(size) and tensor.shape[axis] > 1}
@@ -158,7 +160,7 @@ def _export_at(call: Call, signature: Signature) -> Exported:
     return exporting.export(call, axes)
 
 
-def _agree(call: Call, exported: Exported) -> bool:
+def _agree(call: ModuleCall, exported: Exported) -> bool:
     graph = exported.program.module(check_guards=False)
     graph.validate_inputs = False  # type: ignore[assignment]
     branches.fix_squeezes(graph)

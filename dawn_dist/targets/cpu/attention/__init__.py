@@ -14,17 +14,17 @@ from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import Head, Keys
 from dawn_dist.targets.cpu.attention.rows import Rows
 from dawn_dist.targets.cpu.attention.strips import Strips, strip_width
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 _ROWS_IN_A_STRIP = 4
 """A query by itself takes up to this many times its share of a full strip, since it reads each key for itself."""
 
 
-def emit(frame: CpuFrame, nest: AttentionNest) -> None:
-    attention, size = nest.attention, frame.size
+def emit(kernel: CpuKernelBuilder, nest: AttentionNest) -> None:
+    attention, size = nest.attention, kernel.size
     queries, batch = attention.shape[-2], tensors.axes(attention.shape[:-2])
-    *indices, number = frame.split([*batch.values(), ceildiv(queries, BLOCK)])
-    head = Head(frame, nest, dict(zip(batch, indices, strict=True)))
+    *indices, number = kernel.split([*batch.values(), ceildiv(queries, BLOCK)])
+    head = Head(kernel, nest, dict(zip(batch, indices, strict=True)))
     top = number * BLOCK
     bottom = builder.minimum(top + BLOCK, size(queries))
 
@@ -50,4 +50,4 @@ def emit(frame: CpuFrame, nest: AttentionNest) -> None:
                 part.add(Keys(first, builder.minimum(end - first, BLOCK), is_masked))
     for part in parts:
         part.finish()
-    frame.describe(f"online softmax over {BLOCK} keys at a time, {' or '.join(map(str, parts))}")
+    kernel.describe(f"online softmax over {BLOCK} keys at a time, {' or '.join(map(str, parts))}")

@@ -11,7 +11,7 @@ from dawn_dist.ir.mlir.builder import Operand, Pointer, Value, select
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.cpu.kernel_builder import CpuFrame
+from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 
 QUERY, KEY, VALUE = range(3)
 
@@ -26,14 +26,14 @@ class Keys:
 
 
 class Head:
-    def __init__(self, frame: CpuFrame, nest: AttentionNest, batch: Mapping[str, Value]) -> None:
-        self.frame, self.attention, self._address, self._batch = frame, nest.attention, nest.address, batch
+    def __init__(self, kernel: CpuKernelBuilder, nest: AttentionNest, batch: Mapping[str, Value]) -> None:
+        self.kernel, self.attention, self._address, self._batch = kernel, nest.attention, nest.address, batch
         *_, self.queries, self.width = self.attention.shape
         self.element = self.attention.computed_in
-        self.lanes = frame.chip.lanes(self.element)
+        self.lanes = kernel.chip.lanes(self.element)
 
     def scope(self, rows: Size, columns: Size) -> Scope:
-        return self.frame.scope(self.attention.extents(rows, columns)).bind(self._batch)
+        return self.kernel.scope(self.attention.extents(rows, columns)).bind(self._batch)
 
     def matrix(self, operand: int) -> Scope:
         return self.scope(*self.attention.matrices[operand])
@@ -45,10 +45,10 @@ class Head:
         return loaded.to_float(self.element).broadcast(scope.lanes.count)
 
     def write(self, scope: Scope, row: Value, value: Value) -> None:
-        scope.bind({ROW: row}).store(self.frame.writes[0], self._address, value.to_float(self.attention.element))
+        scope.bind({ROW: row}).store(self.kernel.writes[0], self._address, value.to_float(self.attention.element))
 
     def scale(self) -> Operand:
-        return online_softmax.scale(self.attention, self.frame.size(self.attention.depth), self.element)
+        return online_softmax.scale(self.attention, self.kernel.size(self.attention.depth), self.element)
 
     def masked(self, scope: Scope, score: Value) -> Value:
         score = online_softmax.masked(self.attention, scope, score)
@@ -61,7 +61,7 @@ class Head:
         return select((lead + steps if scope.lanes.loop == ROW else lead - steps) >= 0, score, -math.inf)
 
     def allocate(self, count: Size) -> Pointer:
-        return self.frame.allocate(self.element, count)
+        return self.kernel.allocate(self.element, count)
 
     def fill(self, start: Pointer, count: Operand, number: float) -> None:
         with builder.loop(0, count, self.lanes) as position:

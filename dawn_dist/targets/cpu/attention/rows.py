@@ -18,7 +18,7 @@ _CHAINS = 4
 class Rows:
     def __init__(self, head: Head, top: Value, bottom: Value, most: int) -> None:
         self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
-        self.span = head.frame.vector_width(head.width, _CHAINS)
+        self.span = head.kernel.vector_width(head.width, _CHAINS)
         self.stride = rounded_up(head.width, max(self.span, head.lanes))
         self.scores = head.allocate(BLOCK)
         self.sums = head.allocate(max(most, 1) * self.stride)
@@ -29,7 +29,7 @@ class Rows:
 
     def start(self) -> None:
         head, count = self.head, self.bottom - self.top
-        head.fill(self.sums, count * head.frame.size(self.stride), 0.0)
+        head.fill(self.sums, count * head.kernel.size(self.stride), 0.0)
         head.fill(self.totals, count * head.lanes, 0.0)
         head.fill(self.highest, count * head.lanes, -math.inf)
 
@@ -40,7 +40,7 @@ class Rows:
             highest = self._score(row, keys, before)
             (self.highest + place).store(highest)
             decay = online_softmax.applied(self.attention, online_softmax.weight(before, highest))
-            self._soften(self.totals + place, keys, highest, decay)
+            self._online_softmax(self.totals + place, keys, highest, decay)
             self._weigh(self._sums(row), keys, decay)
 
     def finish(self) -> None:
@@ -84,7 +84,7 @@ class Rows:
 
         return builder.fold(0, keys.count, lanes, [before.broadcast(lanes)], vector)[0].reduce("maxnumf")
 
-    def _soften(self, total: Pointer, keys: Keys, highest: Value, decay: Value) -> None:
+    def _online_softmax(self, total: Pointer, keys: Keys, highest: Value, decay: Value) -> None:
         lanes = self.head.lanes
 
         def vector(start: Value, current: list[Value]) -> list[Value]:
@@ -107,7 +107,7 @@ class Rows:
         self.head.matrix(VALUE).sweep(COLUMN, self.span, columns)
 
     def _sums(self, row: Value) -> Pointer:
-        return self.sums + (row - self.top) * self.head.frame.size(self.stride)
+        return self.sums + (row - self.top) * self.head.kernel.size(self.stride)
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

@@ -29,7 +29,7 @@ _ROWS = 6
 
 def strip_width(head: Head) -> int:
     """As many queries as the registers take, or the power of two that covers them all."""
-    most = head.lanes * (head.frame.chip.registers // (_ROWS + 2))
+    most = head.lanes * (head.kernel.chip.registers // (_ROWS + 2))
     return max(head.lanes, min(most, 1 << (indexing.estimate(head.queries) - 1).bit_length()))
 
 
@@ -54,14 +54,16 @@ class Strips:
         self.highest, self.totals = head.allocate(BLOCK), head.allocate(BLOCK)
         self.scores = head.allocate((BLOCK + _ROWS) * width)
         loads = (load for root in self.attention.adjustments for load in expressions.loads(root))
-        self.turned = {load: head.frame.allocate(_held_as(load), BLOCK * width) for load in filter(_runs_across, loads)}
+        self.turned = {
+            load: head.kernel.allocate(_held_as(load), BLOCK * width) for load in filter(_runs_across, loads)
+        }
         """Masks that lie in memory query by query, and the room for a block of each, transposed."""
 
     def __str__(self) -> str:
         return f"{self.tile} register tiles"
 
     def start(self) -> None:
-        head, size = self.head, self.head.frame.size
+        head, size = self.head, self.head.kernel.size
         with self._each() as strip:
             packed, scale = self._area(self.queries, strip, self.depth), head.scale()
             self._transpose(head.matrix(QUERY), strip, packed, lambda scope, row: head.read(QUERY, scope, row) * scale)
@@ -74,7 +76,7 @@ class Strips:
             key, value = (self._block(operand, keys) for operand in (KEY, VALUE))
             with self._each() as strip:
                 self._score(strip, keys, key, value)
-                self._weigh(strip, keys, key, value, self._soften(strip, keys))
+                self._weigh(strip, keys, key, value, self._online_softmax(strip, keys))
 
     def finish(self) -> None:
         head, lanes = self.head, self.head.lanes
@@ -98,11 +100,11 @@ class Strips:
             rows = [builder.minimum(first + row, keys.count - 1) for row in range(tile.rows)]
             self._prefetch(value, rows, self.head.width)
             left = [key.corner + row * key.down for row in rows]
-            span, strides = (0, self.head.frame.size(depth)), (key.across, self.width)
+            span, strides = (0, self.head.kernel.size(depth)), (key.across, self.width)
             scores = tile.accumulate(tile.zeros(), left, right, strides, span, whole_trips=depth % UNROLL == 0)
             tile.store(scores, self.scores + first * self.width, self.width)
 
-    def _soften(self, strip: Value, keys: Keys) -> Value:
+    def _online_softmax(self, strip: Value, keys: Keys) -> Value:
         """Turns the scores into weights. Gives the factor for what each query has gathered before."""
         attention, width = self.attention, self.width
         place = self._area(self.highest, strip)
@@ -158,11 +160,11 @@ class Strips:
             return value.cast("extui", room.element) if load.element == "i1" else value.to_float(room.element)
 
         # Under the causal flag a block may end early, and a sweep may not.
-        span = keys.first, builder.minimum(keys.first + BLOCK, self.head.frame.size(self.attention.keys))
+        span = keys.first, builder.minimum(keys.first + BLOCK, self.head.kernel.size(self.attention.keys))
         self._transpose(self.head.scope(*self.attention.scores), strip, room + -keys.first * self.width, read, span)
 
     def _weigh(self, strip: Value, keys: Keys, key: _Matrix, value: _Matrix, decay: Value) -> None:
-        tile, lanes, columns = self.tile, self.head.lanes, self.head.frame.size(self.head.width)
+        tile, lanes, columns = self.tile, self.head.lanes, self.head.kernel.size(self.head.width)
         factors = [builder.shuffle(decay, decay, [*range(n, n + lanes)]) for n in range(0, self.width, lanes)]
         with builder.loop(0, columns, tile.rows) as first:
             self._prefetch(key, [first + row + BLOCK for row in range(tile.rows)], self.attention.depth)
@@ -181,7 +183,7 @@ class Strips:
         if load.element == head.element:
             start = scope.bind({ROW: keys.first, COLUMN: builder.constant(0)}).size(address)
             down, across = (scope.size(indexing.stride(address, loop) or 0) for loop in (ROW, COLUMN))
-            return _Matrix(head.frame.reads[tensors.memory_of(load.tensor).buffer] + start, down, across)
+            return _Matrix(head.kernel.reads[tensors.memory_of(load.tensor).buffer] + start, down, across)
         stride = rounded_up(scope.extents[COLUMN], head.lanes)
         copy = _Matrix(head.allocate(BLOCK * stride), scope.size(stride), 1)
         with builder.loop(0, keys.count) as row:
@@ -196,7 +198,7 @@ class Strips:
     def _prefetch(self, matrix: _Matrix, rows: Sequence[Value], length: Size) -> None:
         """Each product fetches what the other reads next."""
         line = CACHE_LINE // elements.itemsize(self.head.element)
-        with builder.loop(0, self.head.frame.size(length), line) as column:
+        with builder.loop(0, self.head.kernel.size(length), line) as column:
             for row in rows:
                 (matrix.corner + row * matrix.down + column * matrix.across).prefetch()
 
@@ -226,7 +228,7 @@ class Strips:
             yield strip
 
     def _area(self, start: Pointer, strip: Value, each: Size = 1) -> Pointer:
-        return start + (strip - self.top) * self.head.frame.size(each)
+        return start + (strip - self.top) * self.head.kernel.size(each)
 
     def _vectors(self, start: Pointer) -> list[Pointer]:
         return [start + lane for lane in range(0, self.width, self.head.lanes)]

@@ -12,25 +12,25 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.gpu import tiles
 from dawn_dist.targets.gpu.attention.flash import FlashAttention
 from dawn_dist.targets.gpu.attention.staged import SIDE, WARPS, StagedAttention
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.tiles import Tile
 
 _ROW_BYTES = 256
 """At most, of a query's or a value's part in shared memory. Longer ones take several steps, or several blocks."""
 
 
-def emit(frame: GpuFrame, nest: AttentionNest, options: Mapping[str, str]) -> None:
+def emit(kernel: GpuKernelBuilder, nest: AttentionNest, options: Mapping[str, str]) -> None:
     """A tile is a block's queries, its columns of the values, and the depth of one step of the scores."""
     attention = nest.attention
     given = tiles.read(options["tile"]) if "tile" in options else None
-    if given and (min(astuple(given)) < SIDE or given.rows > WARPS * frame.chip.warp):
+    if given and (min(astuple(given)) < SIDE or given.rows > WARPS * kernel.chip.warp):
         raise StageError(f"attention cannot have the tile {given}: no size is below {SIDE}, and a row needs a thread")
     tile = given or _flash_tile(attention)
-    if FlashAttention.can_take(frame, attention, tile):
-        FlashAttention(frame, nest, tile).emit()
+    if FlashAttention.can_take(kernel, attention, tile):
+        FlashAttention(kernel, nest, tile).emit()
     else:
-        StagedAttention(frame, nest, tile := given or _staged_tile(attention)).emit()
-    frame.state_tile(tile, tile.smaller())
+        StagedAttention(kernel, nest, tile := given or _staged_tile(attention)).emit()
+    kernel.state_tile(tile, tile.smaller())
 
 
 def _flash_tile(attention: Attention) -> Tile:

@@ -13,34 +13,34 @@ from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame, unit_for
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, unit_for
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
 
 class AttentionBlock:
-    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile, warps: int) -> None:
-        self.frame, self.nest, self.attention = frame, nest, nest.attention
+    def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile, warps: int) -> None:
+        self.kernel, self.nest, self.attention = kernel, nest, nest.attention
         attention = nest.attention
-        self.unit = unit_for([attention.operands[0].element], frame.chip, frame.vendor)
+        self.unit = unit_for([attention.operands[0].element], kernel.chip, kernel.vendor)
         *_, self.queries, self.width = attention.shape
         self.height, self.part, self.depth = tile.rows, tile.columns, tile.depth
         batch, rounds = tensors.axes(attention.shape[:-2]), ceildiv(self.queries, self.height)
         grid = [*batch.values(), rounds, ceildiv(self.width, self.part)]
-        *indices, down, across = frame.launch(warps * frame.chip.warp, grid)
+        *indices, down, across = kernel.launch(warps * kernel.chip.warp, grid)
         self.batch = dict(zip(batch, indices, strict=True))
         # The last queries see the most keys, so they start first.
-        down = frame.size(rounds - 1) - down if attention.causal else down
+        down = kernel.size(rounds - 1) - down if attention.causal else down
         self.top, self.left = down * self.height, across * self.part
 
     def keys_seen(self, query: Value) -> Value:
         """By a query, and so by all before it, if no mask hides more."""
-        keys = self.frame.size(self.attention.keys)
+        keys = self.kernel.size(self.attention.keys)
         return builder.minimum(keys, query + 1) if self.attention.causal else keys
 
     def query_at(self, row: Operand) -> Value:
         """A row beyond the last query repeats it."""
-        return builder.minimum(self.top + row, self.frame.size(self.queries - 1))
+        return builder.minimum(self.top + row, self.kernel.size(self.queries - 1))
 
     def mask_state(self, query: Value, key: Value) -> Value:
         return online_softmax.block(self.attention, self.scope(*self.attention.grid), query, key)
@@ -52,7 +52,7 @@ class AttentionBlock:
 
     def adjusted(self, scores: Sequence[Value], places: Sequence[tuple[Value, Value]], state: Value) -> list[Value]:
         """Scaled, modified and masked. `places` has each one's query and key."""
-        attention, size = self.attention, self.frame.size
+        attention, size = self.attention, self.kernel.size
         scale = online_softmax.scale(attention, size(attention.depth), self.unit.sum)
         scope, last = self.scope(*attention.scores), size(attention.keys - 1)
         scopes = [scope.bind({ROW: query, COLUMN: builder.minimum(key, last)}) for query, key in places]
@@ -65,7 +65,7 @@ class AttentionBlock:
     def stager(self, operand: int, across: str, along: str, like: SharedTile, *, zeros_below: bool = False) -> Stager:
         scope = self.scope(*self.attention.matrices[operand])
         rows, depth = {across: scope.extents[across]}, {along: scope.extents[along]}
-        return Stager(self.frame, scope, Matrix(self.attention.operands[operand], rows, depth), like, zeros_below)
+        return Stager(self.kernel, scope, Matrix(self.attention.operands[operand], rows, depth), like, zeros_below)
 
     def copy(self, wanted: Sequence[tuple[Stager, Value, Operand]], offset: Operand = 0) -> None:
         """Starts to copy each stager's tile from a row and a depth, to `offset` past its usual place."""
@@ -78,9 +78,9 @@ class AttentionBlock:
             finish()
 
     def wait_for_copies(self) -> None:
-        if copies := self.frame.vendor.copies:
+        if copies := self.kernel.vendor.copies:
             copies.commit()
             copies.wait(0)
 
     def scope(self, rows: Size, columns: Size) -> Scope:
-        return self.frame.scope(self.attention.extents(rows, columns)).bind(self.batch)
+        return self.kernel.scope(self.attention.extents(rows, columns)).bind(self.batch)

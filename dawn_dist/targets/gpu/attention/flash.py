@@ -19,7 +19,7 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
 from dawn_dist.targets.gpu.block_matmul import RowProduct, Sum, WarpgroupProduct
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import SharedTile
 from dawn_dist.targets.gpu.tiles import BAND, WIDEST_BAND, Tile
 
@@ -33,23 +33,23 @@ def _shared_bytes(tile: Tile) -> int:
 
 class FlashAttention(AttentionBlock):
     @staticmethod
-    def can_take(frame: GpuFrame, attention: Attention, tile: Tile) -> bool:
+    def can_take(kernel: GpuKernelBuilder, attention: Attention, tile: Tile) -> bool:
         return (
-            frame.vendor.register_softmax is not None
+            kernel.vendor.register_softmax is not None
             and attention.operands[0].element in elements.HALVES
             and indexing.at_most(1, attention.depth, {})
             and indexing.at_most(attention.depth, tile.depth, {})
             and tile.columns <= WIDEST_BAND
-            and _shared_bytes(tile) <= frame.chip.block_shared
+            and _shared_bytes(tile) <= kernel.chip.block_shared
         )
 
-    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile) -> None:
-        super().__init__(frame, nest, tile, tile.rows // BAND)
-        assert frame.vendor.register_softmax is not None
-        self.registers, mma = frame.vendor.register_softmax, frame.vendor.warpgroup
+    def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile) -> None:
+        super().__init__(kernel, nest, tile, tile.rows // BAND)
+        assert kernel.vendor.register_softmax is not None
+        self.registers, mma = kernel.vendor.register_softmax, kernel.vendor.warpgroup
         product = partial(WarpgroupProduct, mma=mma) if mma and tile.rows >= mma.rows else RowProduct
-        self.scoring, self.weighing = (product(frame, self.unit, tile.rows, n) for n in (_KEYS, tile.columns))
-        start = frame.share(_shared_bytes(tile), self.scoring.alignment).view(self.unit.operand)
+        self.scoring, self.weighing = (product(kernel, self.unit, tile.rows, n) for n in (_KEYS, tile.columns))
+        start = kernel.share(_shared_bytes(tile), self.scoring.alignment).view(self.unit.operand)
         self.query = self.stager(0, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
         start += tile.rows * tile.depth
         self.key = self.stager(1, ROW, COLUMN, SharedTile(start, _KEYS, tile.depth))
@@ -67,7 +67,7 @@ class FlashAttention(AttentionBlock):
             self.wait_for_copies()
             self.scoring.publish()
             # This step's keys have arrived, and no thread still reads the last step's, whose place is now refilled.
-            self.frame.vendor.barrier()
+            self.kernel.vendor.barrier()
             self._fetch(first + _KEYS)
             return builder.choose(self.is_visible(first), lambda: self._add(first, carried), carried)
 
@@ -77,7 +77,7 @@ class FlashAttention(AttentionBlock):
         self._write(
             sums, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
         )
-        self.frame.describe(
+        self.kernel.describe(
             f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.name}"
         )
 
@@ -130,7 +130,7 @@ class FlashAttention(AttentionBlock):
 
     def _write(self, sums: Sequence[Value], shares: Sequence[Value]) -> None:
         """A thread's sums come in pairs of adjacent columns."""
-        scope, size = self.scope(self.queries, self.width), self.frame.size
+        scope, size = self.scope(self.queries, self.width), self.kernel.size
         listed, count = list(self.weighing.each(sums)), 2 if self.width % 2 == 0 else 1
         for number in range(0, len(listed), count):
             each = listed[number]
@@ -139,7 +139,7 @@ class FlashAttention(AttentionBlock):
                 values = builder.vector_of([other.value for other in listed[number : number + count]])
                 values = (values * shares[self._row(each)]).to_float(self.attention.element)
                 place = scope.bind({ROW: row, COLUMN: column}, Lanes(COLUMN, count))
-                place.store(self.frame.writes[0], self.nest.address, values)
+                place.store(self.kernel.writes[0], self.nest.address, values)
 
     def _unpacked(self, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
         return carried[: self.rows], carried[self.rows : 2 * self.rows], carried[2 * self.rows :]
@@ -148,7 +148,7 @@ class FlashAttention(AttentionBlock):
         return self.registers.row_of[each.slot]
 
     def _along_row(self, op: str, value: Value) -> Value:
-        return self.frame.combine(op, value, self.registers.lanes_of_a_row)
+        return self.kernel.combine(op, value, self.registers.lanes_of_a_row)
 
     def _exp(self, gap: Value) -> Value:
         """The difference is taken first, since a mask's sentinel times this factor would overflow."""

@@ -16,7 +16,7 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
 from dawn_dist.targets.gpu.block_matmul import BlockProduct, Sum
-from dawn_dist.targets.gpu.kernel_builder import GpuFrame
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
@@ -26,13 +26,13 @@ SIDE = 32
 
 
 class StagedAttention(AttentionBlock):
-    def __init__(self, frame: GpuFrame, nest: AttentionNest, tile: Tile) -> None:
-        super().__init__(frame, nest, tile, WARPS)
+    def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile) -> None:
+        super().__init__(kernel, nest, tile, WARPS)
         unit = self.unit
-        self.scoring = BlockProduct(frame, unit, self.height, SIDE)
-        self.weighing = BlockProduct(frame, unit, self.height, self.part)
-        self.group = frame.threads // self.height
-        self.row, self.member = frame.thread // self.group, frame.thread % self.group
+        self.scoring = BlockProduct(kernel, unit, self.height, SIDE)
+        self.weighing = BlockProduct(kernel, unit, self.height, self.part)
+        self.group = kernel.threads // self.height
+        self.row, self.member = kernel.thread // self.group, kernel.thread % self.group
 
         self.query = self.stager(0, ROW, COLUMN, self._tile(self.height, self.depth))
         self.key = self.stager(1, ROW, COLUMN, self._tile(SIDE, self.depth))
@@ -43,7 +43,7 @@ class StagedAttention(AttentionBlock):
         self.factors = self._shared(unit.sum, self.height)
 
     def emit(self) -> None:
-        attention, barrier = self.attention, self.frame.vendor.barrier
+        attention, barrier = self.attention, self.kernel.vendor.barrier
         keys = self.keys_seen(self.top + (self.height - 1))
         fits = indexing.at_most(1, attention.depth, {}) and indexing.at_most(attention.depth, self.depth, {})
         if fits:
@@ -74,10 +74,10 @@ class StagedAttention(AttentionBlock):
         start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0)]
         _, total, *sums = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
         barrier()
-        self._publish(online_softmax.share(attention, self.frame.combine("arith.addf", total, self.group)))
+        self._publish(online_softmax.share(attention, self.kernel.combine("arith.addf", total, self.group)))
         barrier()
         self._write(sums)
-        self.frame.describe(
+        self.kernel.describe(
             f"online softmax of {self.height} queries over {SIDE} keys at a time, with {self.unit.name}"
         )
 
@@ -85,15 +85,15 @@ class StagedAttention(AttentionBlock):
         def step(k: Value, scores: list[Value]) -> list[Value]:
             self._fetch([(self.query, self.top, k), (self.key, first, k)])
             scores = self.scoring.accumulate(scores, self.query.like, self.key.like)
-            self.frame.vendor.barrier()
+            self.kernel.vendor.barrier()
             return scores
 
-        return builder.fold(0, self.frame.size(self.attention.depth), self.depth, self.scoring.zeros(), step)
+        return builder.fold(0, self.kernel.size(self.attention.depth), self.depth, self.scoring.zeros(), step)
 
     def _fetch(self, wanted: Sequence[tuple[Stager, Value, Operand]]) -> None:
         self.copy(wanted)
         self.wait_for_copies()
-        self.frame.vendor.barrier()
+        self.kernel.vendor.barrier()
 
     def _online_softmax(self, first: Value, before: Value, total: Value) -> tuple[Value, Value]:
         """Turns this thread's part of a row into weights. `total` is that part's share of the row's sum."""
@@ -106,7 +106,7 @@ class StagedAttention(AttentionBlock):
         for number, column in enumerate(columns):
             scores[number] = select(first + column < visible, scores[number], -math.inf)
             highest = online_softmax.higher(highest, scores[number])
-        highest = self.frame.combine("arith.maxnumf", highest, self.group)
+        highest = self.kernel.combine("arith.maxnumf", highest, self.group)
         decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
         self._publish(decay)
         total = total * decay
@@ -127,15 +127,15 @@ class StagedAttention(AttentionBlock):
         return each.value * (self.factors + self.weighing.row(each)).load()
 
     def _write(self, sums: Sequence[Value]) -> None:
-        scope, size = self.scope(self.queries, self.width), self.frame.size
+        scope, size = self.scope(self.queries, self.width), self.kernel.size
         for each in self.weighing.each(sums):
             row, column = self.top + self.weighing.row(each), self.left + each.column
             with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
                 value = self._scaled(each).to_float(self.attention.element)
-                scope.bind({ROW: row, COLUMN: column}).store(self.frame.writes[0], self.nest.address, value)
+                scope.bind({ROW: row, COLUMN: column}).store(self.kernel.writes[0], self.nest.address, value)
 
     def _tile(self, rows: int, depth: int) -> SharedTile:
         return SharedTile(self._shared(self.unit.operand, rows * depth), rows, depth)
 
     def _shared(self, element: str, count: int) -> Pointer:
-        return self.frame.share(count * elements.itemsize(element)).view(element)
+        return self.kernel.share(count * elements.itemsize(element)).view(element)
