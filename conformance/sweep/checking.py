@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.sweep.cases import Case, Choice, Probe, answer, of
 from dawn_dist.errors import FaultError, StageError, UnsupportedError
@@ -35,6 +36,8 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, tor
 
 class Outcome(StrEnum):
     RIGHT = "right"
+    PARTLY = "partly refused"
+    """Right at some dynamic sizes. At others, which eager PyTorch takes, the call is refused."""
     REFUSED = "refused"
     WRONG = "wrong"
     CRASHED = "crashed"
@@ -79,8 +82,7 @@ def check(cases: Sequence[Case]) -> Iterator[Verdict]:
     """Cases that do not compile together are tried in halves."""
     for case in cases:
         if case.way == "errors":
-            accepted = any(map(_is_accepted, case.probes))
-            yield _verdict(case, *((Outcome.WRONG, "no error") if accepted else (Outcome.RIGHT, "")))
+            yield _verdict(case, *next(filter(None, map(_missing_error, case.probes)), (Outcome.RIGHT, "")))
     if not (cases := [case for case in cases if case.way != "errors"]):
         return
     probes = [probe for case in cases for probe in case.probes]
@@ -99,7 +101,7 @@ def check(cases: Sequence[Case]) -> Iterator[Verdict]:
             return
         for case in cases:
             found = dict(each for probe in case.probes for each in _mismatches(program, probes, probe))
-            outcome = next((each for each in (Outcome.WRONG, Outcome.REFUSED) if each in found), Outcome.RIGHT)
+            outcome = next((each for each in reversed(Outcome) if each in found), Outcome.RIGHT)
             yield _verdict(case, outcome, found.get(outcome, ""))
 
 
@@ -113,13 +115,15 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, UnsupportedError) or (is_early and not isinstance(error, FaultError))
 
 
-def _is_accepted(probe: Probe) -> bool:
+def _missing_error(probe: Probe) -> tuple[Outcome, str] | None:
     try:
         with _compiled([probe]) as program:
             _called(program, probe.example)
-    except (StageError, KernelError):
-        return False
-    return True
+    except (InputShapeError, KernelError):
+        return None
+    except Exception as error:
+        return None if _is_refusal(error) else (Outcome.CRASHED, str(error))
+    return Outcome.WRONG, "no error"
 
 
 def _fails_on_its_example(program: Program, probes: Sequence[Probe]) -> bool:
@@ -169,7 +173,7 @@ def _called(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iterator[tuple[Outcome, str]]:
-    """The other probes keep their examples. A program may refuse a dynamic size other than its example's."""
+    """The other probes keep their examples."""
     place = next(number for number, each in enumerate(probes) if each is probe)
     first = sum(each.results for each in probes[:place])
     for number, inputs in enumerate([probe.example, *probe.others]):
@@ -179,7 +183,9 @@ def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iter
                 program, [tensor for each in probes for tensor in (inputs if each is probe else each.example)]
             )
         except (InputShapeError, KernelError) as error:
-            if wanted is not None and not (number and probe.dynamic and isinstance(error, InputShapeError)):
+            if wanted is not None and number and probe.dynamic and isinstance(error, InputShapeError):
+                yield Outcome.PARTLY, f"call {number}: {error}"
+            elif wanted is not None:
                 yield (
                     Outcome.REFUSED if isinstance(error, InputShapeError) else Outcome.WRONG,
                     f"call {number}: {error}",
@@ -201,7 +207,9 @@ def _difference(probe: Probe, inputs: Sequence[Tensor], slot: int, got: Tensor, 
     if wanted.is_floating_point() and not agrees.all():
         has_floats = any(tensor.is_floating_point() for tensor in inputs)
         floats = inputs if has_floats else [tensor.to(wanted.dtype) for tensor in inputs]
-        exact = answer(probe, [tensor.double() if tensor.is_floating_point() else tensor for tensor in floats])
+        # PyTorch's fused attention gives zeros for some rows that have a NaN.
+        with sdpa_kernel(SDPBackend.MATH):
+            exact = answer(probe, [tensor.double() if tensor.is_floating_point() else tensor for tensor in floats])
         if exact is not None and exact[slot].shape == wanted.shape:
             agrees |= _agrees(got, exact[slot].to(wanted.dtype), probe.is_elementwise)
         if probe.scipy:

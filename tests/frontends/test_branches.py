@@ -21,6 +21,11 @@ def causal(x):
     return scores.softmax(-1) @ x
 
 
+def written_through(x):
+    whole = x.flatten(1).repeat(1, 3)
+    return whole, whole[:, :2].contiguous().relu_()
+
+
 def checked(x):
     torch._check(x.shape[0] != 1)
     return x + 1
@@ -47,7 +52,16 @@ MODELS = {
         lambda x: x.clamp(max=50) if x.shape[0] == 1 else x.clone(),
         lambda a, b, c: a == 1,
     ),
+    "a path that differs only for zeros": (
+        lambda x: x / (x.norm(dim=1, keepdim=True) + (0 if x.shape[0] == 1 else 1e-12)),
+        lambda a, b, c: a == 1,
+    ),
+    "a write on the other path": (lambda x: x.add_(1) - 1 if x.shape[0] == 1 else x * 1, lambda a, b, c: a == 1),
+    "a write to what is a view at one row": (written_through, lambda a, b, c: a == 1),
     "a mask that one token does not need": (causal, lambda a, b, c: False),
+    "a division by a size": (lambda x: x * (1 / (x.shape[1] - 1)), lambda a, b, c: b == 1),
+    "a pad that wraps twice": (lambda x: F.pad(x, (2, 2), mode="circular"), lambda a, b, c: c == 1),
+    "a window": (lambda x: x.unfold(1, 2, 2), lambda a, b, c: b == 1),
     "a squeeze": (lambda x: x.squeeze(1).sum(1), lambda a, b, c: b == 1),
     "a squeeze that changes nothing": (lambda x: x.squeeze(0).reshape(-1) * 2, lambda a, b, c: False),
     "a check of the model's": (checked, lambda a, b, c: a == 1),
@@ -114,3 +128,84 @@ def test_an_empty_cache(first, is_refused):
                 compiled(*inputs)
         else:
             assert_matches(compiled, Function(step), inputs)
+
+
+def test_a_computed_size_of_one_is_no_branch():
+    module = Function(lambda x: (x[1:] - x[:-1], F.conv1d(x.t()[None], torch.ones(2, 4, 2), stride=2).relu()))
+    compiled = check(module, torch.randn(9, 4), dynamic_shapes=(({0: Dim.DYNAMIC},),))
+    for n in (2, 3, 4):
+        assert_matches(compiled, module, [torch.randn(n, 4)])
+
+
+def test_an_example_on_which_two_paths_agree_proves_nothing():
+    def pooled(x, mask):
+        return x.sum(1) if x.shape[0] == 1 else (x * mask).sum(1)
+
+    n = Dim("n")
+    compiled = check(pooled, torch.zeros(3, 4), torch.ones(3, 4, dtype=torch.int64), dynamic_shapes=({0: n}, {0: n}))
+    with pytest.raises(InputShapeError, match="n != 1"):
+        compiled(torch.ones(1, 4), torch.zeros(1, 4, dtype=torch.int64))
+
+
+def test_the_other_path_neither_loses_a_write_nor_makes_one_in_the_module():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            if x.shape[0] == 1:
+                self.total.add_(x[0])
+            return x + 1
+
+    module = Counting()
+    compiled = check(module, torch.randn(3, 4), dynamic_shapes=({0: Dim("n")},))
+    assert not module.total.any()
+    with pytest.raises(InputShapeError, match="n != 1"):
+        compiled(torch.randn(1, 4))
+
+
+def attending(spelling, window):
+    def step(x, past):
+        keys = torch.cat([past, x], 2)
+        new, every = x.shape[2], keys.shape[2]
+        lead = torch.arange(new)[:, None] + (every - new) - torch.arange(every)
+        seen = (lead >= 0) & (lead < window)
+        if spelling == "spelt out":
+            scores = x @ keys.mT
+            return (scores.masked_fill(~seen, -torch.inf) if new > 1 else scores).softmax(-1) @ keys, keys
+        if past.shape[2] == 0:
+            return F.scaled_dot_product_attention(x, keys, keys, is_causal=True), keys
+        return F.scaled_dot_product_attention(x, keys, keys, seen if new > 1 else None), keys
+
+    return Function(step)
+
+
+@pytest.mark.parametrize("spelling", ["spelt out", "one op"])
+@pytest.mark.parametrize("window", [1000, 1 << 40])
+def test_one_token_may_skip_its_mask_unless_that_has_a_window(spelling, window):
+    def inputs(new, past):
+        return [torch.randn(1, 2, new, 8), torch.randn(1, 2, past, 8)]
+
+    module = attending(spelling, window)
+    compiled = check(module, *inputs(3, 2), dynamic_shapes=(({2: Dim("new")}, {2: Dim("past")}),))
+    assert_matches(compiled, module, inputs(2, 1))
+    if window == 1000:
+        with pytest.raises(InputShapeError, match="new > 1"):
+            compiled(*inputs(1, 1200))
+    else:
+        for sizes in [(1, 0), (1, 1), (1, 1200), (5, 0)]:
+            assert_matches(compiled, module, inputs(*sizes))
+
+
+def test_a_squeeze_of_a_size_that_depends_on_data():
+    module = Function(lambda x: x[(x[:, 0] > 0).nonzero().squeeze()].sum(0))
+    compiled = check(module, torch.ones(3, 4))
+    with pytest.raises(InputShapeError, match="measured_0 != 1"):
+        compiled(torch.eye(3, 4))
+
+
+def test_padding_to_a_fixed_length():
+    module = Function(lambda x: torch.cat([x, x.new_zeros(16 - x.shape[0], 4)]))
+    compiled = check(module, torch.randn(5, 4), dynamic_shapes=(({0: Dim("n", max=12)},),))
+    assert_matches(compiled, module, [torch.randn(1, 4)])

@@ -90,6 +90,24 @@ def test_an_index_out_of_range_is_a_fault(tmp_path):
         compiled(ints(0, 5))
 
 
+@pytest.mark.parametrize(
+    "node", ["ReverseSequence<time_axis = 0, batch_axis = 1>(x, n)", 'RNN<hidden_size = 3>(x, w, r, "", m)']
+)
+def test_a_sequence_length_out_of_range_is_a_fault(tmp_path, node):
+    nodes = f"n = Add(extra, lengths) \n m = Cast<to = 6>(n) \n y = {node}"
+    weights = {"w": random(1, 3, 4), "r": random(1, 3, 3), "lengths": ints(0, 1)}
+    path = save(tmp_path, f"(float[300,2,4] x, int64[2] extra) => (float[] y) {{ {nodes} }}", **weights)
+    compiled = load(path).check()
+    for extra in (-1, 300):
+        with pytest.raises(KernelError):
+            compiled(random(300, 2, 4), ints(extra, extra))
+
+
+def test_the_mean_of_large_integers_does_not_wrap(tmp_path):
+    compiled = load(save(tmp_path, "(int32[2] x) => (int32[] y) { y = ReduceMean(x) }")).check()
+    assert compiled(np.full(2, 1 << 30, np.int32))[0] == 1 << 30
+
+
 @pytest.mark.parametrize("chip", [HERE, *VENDORS])
 def test_a_transformer_layer_takes_the_tuned_kernels(tmp_path, chip):
     text = """(float[1,8,32] x, float[1,1,1,8] bias) => (float[] y) {

@@ -22,7 +22,7 @@ from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
 from dawn_dist.frontends.pytorch.loading import Loaded
 from dawn_dist.frontends.pytorch.rewrites.decompositions import decompose
 from dawn_dist.frontends.pytorch.signatures import SignatureTypes, effects_of
-from dawn_dist.frontends.pytorch.sizes import paths
+from dawn_dist.frontends.pytorch.sizes import branches, paths
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Signature, StoredTensor, Weights
 
@@ -60,9 +60,10 @@ def _program_call(program: ExportedProgram, example_inputs: object, dynamic_shap
 
 def _import(call: ModuleCall, exported: Exported, put: Put, original: ModuleCall | None = None) -> Imported:
     """`original` is the model before it was converted to half precision."""
-    with blamed("decomposing the graph", "import-graph"):
+    with blamed("decomposing the graph", "import-graph"), branches.checks_recorded() as checks:
         program = decompose(exported.program)
         call = dataclasses.replace(call, effects=effects_of(program))
+    exported = dataclasses.replace(exported, taken=[*exported.taken, *checks])
     original = original and dataclasses.replace(original, effects=call.effects)
     border = _border(original) if original else None
     with blamed("importing the graph", "import-graph"):

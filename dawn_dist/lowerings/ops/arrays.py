@@ -204,7 +204,22 @@ def reduce(kind: str, x: Tensor, axes: Iterable[int]) -> Tensor:
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    if not x.dtype.is_float and x.dtype.itemsize < DType.I64.itemsize:
+        return cast(mean(cast(x, DType.I64), axes), x.dtype)
     return reduce("add", x, axes) / shapes.product(x.shape[axis] for axis in {x.axis(axis) for axis in axes})
+
+
+def require(x: Tensor, holds: Callable[[Value], Value], message: str) -> None:
+    """A call fails unless this is true of each element."""
+    everywhere = reduce("min", elementwise(holds, x, dtype=DType.BOOL), range(x.rank))
+    create("cf.assert", [everywhere[[0] * everywhere.rank].raw], msg=ir.StringAttr.get(message))
+
+
+def require_lengths(lengths: Tensor, most: Size) -> None:
+    def fits(length: Value) -> Value:
+        return length.cast("index_cast", "index").within(tensors.extent(most + 1))
+
+    require(lengths, fits, "a sequence's length is out of range")
 
 
 def contract(

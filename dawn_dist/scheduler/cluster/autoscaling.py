@@ -19,7 +19,7 @@ class Autoscaler:
         self._membership, self._wait, self._grace = membership, wait, grace
         self._found: dict[Target, asyncio.Task[Site]] = {}
         self._gains: dict[Target, int] = {}
-        """The membership's version, when each was last chosen."""
+        """The membership's count of nodes gained, when each target's nodes were last chosen."""
 
     async def muster(self) -> None:
         """Waits for every node's answer, and raises if the cluster cannot be used."""

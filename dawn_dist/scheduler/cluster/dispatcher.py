@@ -30,7 +30,7 @@ class _Flight:
     """Its time is counted in the watch's ticks, so a driver that was suspended does not blame the nodes."""
 
     losses: int
-    """The membership's version, when it was sent."""
+    """The membership's count of nodes lost, when the task was sent."""
     timeout: float
     """For it to start."""
     ending: asyncio.Future[list[Trail] | Rejection | TransientFailure | None] = field(default_factory=asyncio.Future)

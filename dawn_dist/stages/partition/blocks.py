@@ -120,7 +120,7 @@ class _Table:
             return table
         query, key, value = map(self._magnitude, range(3))
         total = Apply(self.element, "arith.addf", (Apply(self.element, "arith.addf", (query, key)), value))
-        may_skip = self._compare("olt", total, _ORDINARY)
+        may_skip = self._compare("olt", total, _ORDINARY / math.sqrt(max(abs(self.attention.scale or 1), 1)))
         if self.skips != 1:
             skips = Apply("i1", "arith.cmpi", (Number("index", self.skips), Number("index", 1)), "eq")
             may_skip = self._both(may_skip, skips)

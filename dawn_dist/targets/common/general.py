@@ -61,7 +61,7 @@ class _ParallelAxis:
 
 
 def _tile(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
-    """Moves the kernel into a builder's function. If it is one op with a parallel loop, each tile takes some slices along that."""
+    """Gives the kernel its flat arguments. If it is one op with a parallel loop, each tile takes slices of that."""
     old = modules.main_function(module)
     block = old.regions[0].blocks[0]
     *body, end = (op.operation for op in block.operations)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dawn_dist.frontends.pytorch.rules.pooling import per_axis, slidings, windows
-from dawn_dist.frontends.pytorch.rules.shared import along, widened
+from dawn_dist.frontends.pytorch.rules.shared import along, check_sizes, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 
@@ -49,6 +49,7 @@ def _spread(x: Tensor, *columns: Sequence[int]) -> Tensor:
             is_first = along(torch.arange(stride) == 0, axis + 1, x.ndim + 1)
             x = torch.where(is_first, x.unsqueeze(axis + 1), 0).flatten(axis, axis + 1)
         reach = dilation * (size - 1) - padding
+        check_sizes(x.shape[axis] - (stride - 1) + reach - padding + extra > 0)
         pad[:0] = reach, reach + extra - (stride - 1)
     padded: Tensor = aten.constant_pad_nd(x, pad)
     return padded

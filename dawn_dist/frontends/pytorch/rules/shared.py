@@ -52,6 +52,11 @@ def require(condition: Tensor) -> None:
     torch.ops.aten._assert_async.msg(condition.all(), "")
 
 
+def check_sizes(condition: Any) -> None:
+    """Where PyTorch raises an error for some sizes, and its tracing does not, a call is refused unless this holds."""
+    torch._check(condition)  # type: ignore[no-untyped-call]
+
+
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     """No axis stands for all of them."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)

@@ -27,3 +27,18 @@ def borrow(*ops: Any) -> None:
     """Takes PyTorch's own decomposition, which upstream's table leaves out."""
     for op in ops:
         RULES[op] = decomposition_table.get(op) or functools.partial(op._op_dk, _COMPOSITE)
+
+
+def checks(*ops: Any) -> Callable[[Rule], Rule]:
+    """For a function that only checks an op's arguments. PyTorch's own decomposition follows it."""
+
+    def register(check: Rule) -> Rule:
+        def checked(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            check(*args, **kwargs)
+            return decomposition(*args, **kwargs)
+
+        borrow(*ops)
+        RULES.update({op: functools.partial(checked, RULES[op]) for op in ops})
+        return check
+
+    return register

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.pytorch import primitives
-from dawn_dist.frontends.pytorch.rules.shared import along
-from dawn_dist.frontends.pytorch.rules.table import aten, borrow, rule
+from dawn_dist.frontends.pytorch.rules.shared import along, axes_of, check_sizes
+from dawn_dist.frontends.pytorch.rules.table import aten, borrow, checks, rule
 
 
 @rule(aten.cat.default)
@@ -49,6 +49,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return x.expand(size)
     axis = dimension % x.ndim
+    check_sizes(size <= x.shape[axis])
     shape = [*x.shape[:axis], (x.shape[axis] - size) // step + 1, *x.shape[axis + 1 :], size]
     return affine(x, shape, [{a: step, x.ndim: 1} if a == axis else {a: 1} for a in range(x.ndim)])
 
@@ -172,12 +173,34 @@ def _unset(size: Sequence[int], *_: Any, dtype: torch.dtype | None = None, **__:
 rule(aten.empty_strided.default, aten.empty_permuted.default)(_unset)
 rule(aten.empty_like.default)(lambda x, dtype=None, **_: _unset(x.shape, dtype=dtype or x.dtype))
 rule(aten.new_empty_strided.default)(lambda x, size, _, dtype=None, **__: _unset(size, dtype=dtype or x.dtype))
-rule(aten.full.default)(lambda *_, **__: NotImplemented)
 rule(aten.full_like.default)(lambda x, value, dtype=None, **_: torch.full(x.shape, value, dtype=dtype or x.dtype))
 rule(aten.copy.default)(lambda x, y, *_: NotImplemented if x.dtype == y.dtype else aten.copy(x, y.to(x.dtype)))
 rule(aten.narrow_copy.default)(lambda x, *where: x.narrow(*where).contiguous())
 rule(aten._conj.default, aten._conj_physical.default)(lambda x: NotImplemented if x.is_complex() else x.clone())
 rule(aten.eye.default)(lambda n, **options: torch.eye(n, n, **options))
+
+
+@rule(aten.full.default)
+def _full(_shape: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    if isinstance(value, torch.SymInt) and dtype in (torch.int8, torch.int16, torch.uint8):
+        check_sizes(value <= torch.iinfo(dtype).max)
+        # PyTorch lets a negative number wrap around in an unsigned type.
+        check_sizes(value >= (torch.iinfo(dtype).min or -torch.iinfo(dtype).max))
+    return NotImplemented
+
+
+@checks(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _check_squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> None:
+    """A size that depends on data is kept, and so must not be 1."""
+    for axis in axes_of(x, dim) if dim != [] else ():
+        if has_free_unbacked_symbols(x.shape[axis]):
+            check_sizes(x.shape[axis] != 1)
+
+
+@checks(aten.select_scatter.default)
+def _check_index(x: Tensor, _source: Tensor, dim: int, index: int) -> None:
+    check_sizes(-x.shape[dim] <= index)
+    check_sizes(index < x.shape[dim])
 
 
 @rule(aten.eye.m)

@@ -1,12 +1,13 @@
 """Records each test that a model's Python makes of a dynamic size while it is exported.
 
 Export answers as if every dimension were at least 2, and leaves no guard where that settles the answer. So its guards
-do not show `if x.shape[0] == 1`.
+do not show `if x.shape[0] == 1`, nor an op's own check that a size is at least 2.
 """
 
+import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -15,8 +16,10 @@ from unittest import mock
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx import Graph, Node
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
+from torch.utils import _pytree as pytree
 
 from dawn_dist.frontends.pytorch.rewrites import control
 from dawn_dist.frontends.pytorch.sizes.symbols import expression
@@ -30,6 +33,8 @@ _TRACER = re.compile(r"dawn_dist\.|torch\.(?!nn\.|functional$|distributions\.|_d
 """These choose between layouts, which are all the same at a size of 1. The exceptions are written on top of the ops, as
 a model is. Dynamo asks for the model inside `torch.cond` and `flex_attention`."""
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
+_VIEWS_OR_COPIES = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,30 @@ class Branch:
     condition: sympy.Basic
     """It held in the trace."""
     place: str
+    is_required: bool = False
+    """Where it does not hold, PyTorch raises an error."""
+
+
+@contextmanager
+def checks_recorded() -> Iterator[list[Branch]]:
+    """Only what `torch._check` and its C++ twin are asked, by anyone."""
+    checks: list[Branch] = []
+    expect = SymNode.expect_true
+
+    def expecting(node: SymNode, file: str, line: int) -> bool:
+        condition = node.expr
+        if (holds := expect(node, file, line)) and node.hint is not None and condition.free_symbols:
+            checks.append(Branch(condition, _asker(sys._getframe()) or "a check of PyTorch's", is_required=True))
+        return holds
+
+    # Each guard names the first frame that is not among these, which must not be a wrapper of this module's.
+    uninteresting_files().add(__file__)
+    with mock.patch.object(SymNode, "expect_true", expecting):
+        yield checks
 
 
 @contextmanager
 def recorded() -> Iterator[list[Branch]]:
-    branches: list[Branch] = []
     evaluate = ShapeEnv.evaluate_sym_node
 
     def note(condition: Any, *, held: bool) -> None:
@@ -69,6 +93,7 @@ def recorded() -> Iterator[list[Branch]]:
         return compared
 
     with ExitStack() as stack:
+        branches: list[Branch] = stack.enter_context(checks_recorded())
         stack.enter_context(mock.patch.object(ShapeEnv, "evaluate_sym_node", evaluating))
         for name, relation in _COMPARISONS.items():
             method = comparing(getattr(torch.SymInt, f"__{name}__"), relation)
@@ -85,24 +110,54 @@ def _asker(frame: FrameType) -> str | None:
     return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
 
 
-def squeezes(graph: Graph) -> list[Branch]:
+def squeezes(graph: Graph) -> Iterator[Branch]:
     """A squeeze tests each of its axes for a size of 1."""
-    sizes = (size for _, axes in _squeezed(graph) for size in axes.values() if size.free_symbols)
-    return [Branch(sympy.Ne(size, 1, evaluate=False), "squeeze()") for size in sizes]
-
-
-def fix_squeezes(module: GraphModule) -> None:
-    """Makes each drop the axes that it dropped in the trace, whatever their sizes, as the program will."""
-    for node, axes in _squeezed(module.graph):
-        dropped = [axis for axis, size in axes.items() if size == 1]
-        node.target, node.args = node.target.overloadpacket.dims, (node.args[0], dropped)
-    module.recompile()
-
-
-def _squeezed(graph: Graph) -> Iterator[tuple[Any, dict[int, sympy.Expr]]]:
-    """Each squeeze, and the sizes of the axes that it asks about."""
-    nodes: list[Any] = [node for each in control.with_bodies(graph) for node in each.nodes]
-    for node in nodes:
+    for node in _nodes(graph):
         if getattr(node.target, "overloadpacket", None) in _SQUEEZES and (shape := node.args[0].meta["val"].shape):
             asked = node.args[1] if node.args[1:] else range(len(shape))
-            yield node, {axis: expression(shape[axis]) for axis in ([asked] if isinstance(asked, int) else asked)}
+            yield from _not_one([shape[axis] for axis in ([asked] if isinstance(asked, int) else asked)], "squeeze()")
+
+
+def copies(graph: Graph) -> Iterator[Branch]:
+    """At a size of 1, `contiguous` or `reshape` may give a view where it made a copy. A later write can tell."""
+    changed = set(written(graph))
+    for node in _nodes(graph) if changed else ():
+        if getattr(node.target, "overloadpacket", None) in _VIEWS_OR_COPIES:
+            storages = {_storage(node), _storage(node.args[0])}
+            if len(storages) > 1 and storages & changed:
+                yield from _not_one(node.args[0].meta["val"].shape, f"{node.target.overloadpacket.__name__}()")
+
+
+def requirements(graph: Graph) -> Iterator[Branch]:
+    """Those of Python's division, and of a circular pad, whose C++ makes a plain test and not a check."""
+    for node in _nodes(graph):
+        if node.target is aten.pad.default and node.args[2:3] == ("circular",):
+            for place, amount in enumerate(node.args[1]):
+                size = node.args[0].meta["val"].shape[-1 - place // 2]
+                yield Branch(sympy.Le(expression(amount), expression(size), evaluate=False), "pad()", is_required=True)
+        divisor = node.args[1] if node.target in _DIVISIONS else None
+        if isinstance(divisor, Node) and isinstance(size := divisor.meta.get("val"), torch.SymInt):
+            yield Branch(sympy.Ne(expression(size), 0, evaluate=False), "a division", is_required=True)
+
+
+def written(graph: Graph) -> Iterator[int]:
+    """The storages that it writes to."""
+    for node in _nodes(graph):
+        parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+        given = dict(zip((each.name for each in parameters), node.args, strict=False)) | node.kwargs
+        for each in parameters:
+            if each.alias_info and each.alias_info.is_write:
+                yield from map(_storage, pytree.tree_leaves(given.get(each.name) or ()))
+
+
+def _not_one(sizes: Iterable[Any], place: str) -> Iterator[Branch]:
+    return (Branch(sympy.Ne(expression(n), 1, evaluate=False), place) for n in sizes if expression(n).free_symbols)
+
+
+def _storage(node: Node) -> int:
+    address: int = node.meta["val"].untyped_storage()._cdata
+    return address
+
+
+def _nodes(graph: Graph) -> list[Any]:
+    return [node for each in control.with_bodies(graph) for node in each.nodes]

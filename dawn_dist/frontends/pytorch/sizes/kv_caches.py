@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from dawn_dist.frontends.pytorch.sizes.symbols import expression
+
 aten = torch.ops.aten
 
 _ALIASES = (aten.clone.default, aten.alias.default, aten.detach.default)
@@ -19,7 +21,7 @@ def lengths(inputs: Sequence[Node], results: Sequence[Node]) -> set[Any]:
             (axis,) = joined.args[1:] or (0,)
             size, whole = (node.meta["val"].shape[axis] for node in (first, joined))
             is_symbol = isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
-            if is_symbol and size.node.expr not in (whole.node.expr - size.node.expr).free_symbols:
+            if is_symbol and size.node.expr not in (expression(whole) - size.node.expr).free_symbols:
                 found.add(size.node.expr)
     return found
 

@@ -1,25 +1,23 @@
 """The sizes at which a model's Python takes a path that the exported graph stands for. A call at any other is refused.
 
 The path that was exported is one. A decoder often has more, as when it skips the mask for one token, and they compute
-the same. Each that a size of 0 or 1 leads to is traced for its own conditions, and counts if the graph answers there as
-the model does.
+the same. Each that a size of 0 or 1 leads to is exported too, and counts if its graph is proved to equal the first.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import sympy
-import torch
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch import exporting, precision, values
+from dawn_dist.frontends.pytorch import exporting, values
 from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.frontends.pytorch.exporting import Exported
-from dawn_dist.frontends.pytorch.sizes import branches, guards, symbols
+from dawn_dist.frontends.pytorch.sizes import branches, equivalence, guards, symbols
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint, Dimension, Signature
 from dawn_dist.plan.shapes import Size
@@ -29,20 +27,20 @@ _MOST_PATHS = 16
 """Each costs an export, and independent branches multiply."""
 _MOST_SIZES = 81
 """That are tried for one condition: every way to make four dimensions 0 or 1."""
-_SCALES = (1, -1000, 0.001)
-"""Of the example's floats. Two paths that differ by a clamp or an epsilon agree on ordinary values."""
-_TOLERANCE = 1e-4
 
 
 def constraints(call: ModuleCall, exported: Exported, signature: Signature) -> tuple[Constraint, ...]:
     """`signature` is the graph's, whose dimensions have the sizes that were traced as their examples."""
     if not signature.dimensions:
         return ()
-    guarded = {each.holds for each in signature.constraints}
-    own = [each for each in _Trace(exported, signature).tests() if each.holds not in guarded]
-    others = list(_equivalent_paths(call, exported, signature, own))
+    trace, guarded = _Trace(exported, signature), {each.holds for each in signature.constraints}
+    required = tuple(each for each in trace.requirements() if each.holds not in guarded)
+    guarded |= {each.holds for each in required}
+    own = [each for each in trace.tests() if each.holds not in guarded]
+    allowed = dataclasses.replace(signature, constraints=signature.constraints + required)
+    others = list(_equivalent_paths(call, trace, allowed, own))
     widened = (dataclasses.replace(each, holds=reduce(shapes.maximum, others, each.holds)) for each in own)
-    return tuple(each for each in widened if not _always(each.holds, signature.dimensions))
+    return required + tuple(each for each in widened if not _always(each.holds, signature.dimensions))
 
 
 class _Trace:
@@ -68,14 +66,40 @@ class _Trace:
     def _convert(self, size: sympy.Expr) -> Size:
         return symbols.convert(self._rewritten(size), self._known)
 
+    def at(self, fixed: Mapping[str, int]) -> equivalence.Export:
+        """Its graph, with these dimensions fixed."""
+
+        def convert(size: sympy.Expr) -> Size:
+            size = self._rewritten(size)
+            # Two graphs that match op for op number their data-dependent sizes alike.
+            unbacked = {symbol: shapes.symbol(f"%{symbol}") for symbol in size.free_symbols}
+            return indexing.simplify(shapes.substitute(symbols.convert(size, unbacked | self._known), fixed), {})
+
+        return equivalence.Export(self._without_writes, convert)
+
+    @cached_property
+    def _without_writes(self) -> ExportedProgram:
+        program = self._exported.program
+        return program.run_decompositions({}) if any(branches.written(program.graph)) else program
+
     def tests(self) -> list[Constraint]:
-        """Those that some size within the dimensions' bounds may take the other way."""
-        found: dict[Size, Constraint] = {}
-        for branch in dict.fromkeys([*self._exported.taken, *branches.squeezes(self._exported.program.graph)]):
+        graph = self._exported.program.graph
+        taken = (branch for branch in self._exported.taken if not branch.is_required)
+        return self._constraints([*taken, *branches.squeezes(graph), *branches.copies(graph)])
+
+    def requirements(self) -> list[Constraint]:
+        taken = (branch for branch in self._exported.taken if branch.is_required)
+        return self._constraints([*taken, *branches.requirements(self._exported.program.graph)])
+
+    def _constraints(self, taken: Sequence[branches.Branch]) -> list[Constraint]:
+        """For those that some size within the dimensions' bounds may take the other way."""
+        found: dict[Size, Constraint | None] = {}
+        for branch in dict.fromkeys(taken):
             for holds, text in self._conditions(branch.condition):
-                if holds not in found and not _always(holds, self._dimensions):
-                    found[holds] = Constraint(holds, f"{branch.place} was exported for sizes with {text}")
-        return list(found.values())
+                if holds not in found:
+                    message = f"{branch.place} was exported for sizes with {text}"
+                    found[holds] = None if _always(holds, self._dimensions) else Constraint(holds, message)
+        return list(filter(None, found.values()))
 
     def _conditions(self, condition: sympy.Basic) -> list[tuple[Size, str]]:
         try:
@@ -88,7 +112,7 @@ class _Trace:
     def path(self) -> list[Size]:
         """All that must hold for the model to go as it did in this trace."""
         axes = [shapes.truth("eq", size, self._convert(traced)) for traced, size in self._axes]
-        checked = (*guards.constraints(self._exported.program, self._convert), *self.tests())
+        checked = (*guards.constraints(self._exported.program, self._convert), *self.requirements(), *self.tests())
         return list(dict.fromkeys([*axes, *(each.holds for each in checked)]))
 
 
@@ -107,9 +131,7 @@ def _always(holds: Size, dimensions: Sequence[Dimension]) -> bool:
     )
 
 
-def _equivalent_paths(
-    call: ModuleCall, exported: Exported, signature: Signature, own: list[Constraint]
-) -> Iterator[Size]:
+def _equivalent_paths(call: ModuleCall, main: _Trace, signature: Signature, own: list[Constraint]) -> Iterator[Size]:
     """The condition of each."""
     seen = [[each.holds for each in own]]
     pending = [(signature.example_sizes, seen[0])]
@@ -119,18 +141,21 @@ def _equivalent_paths(
                 return
             if any(all(Constraint(holds, "").allows(sizes) for holds in path) for path in seen):
                 continue
-            resized = _resized(call, signature, sizes)
+            fixed = {name: size for name, size in sizes.items() if size <= 1}
+            free = [dataclasses.replace(d, example=sizes[d.name]) for d in signature.dimensions if d.name not in fixed]
             try:
-                path = _Trace(_export_at(resized, signature), signature).path()
-                agrees = _agree(resized, exported)
+                other = _Trace(_export_at(call, signature, sizes), signature)
+                path = other.path()
+                limits = equivalence.limits(main.at(fixed), other.at(fixed), free)
             except Exception:
                 # The model itself raises an error at these sizes, or nothing can be shown of them.
                 seen.append([shapes.truth("eq", shapes.symbol(name), size) for name, size in sizes.items()])
                 continue
             seen.append(path)
             pending.append((sizes, path))
-            if agrees:
-                yield reduce(shapes.minimum, [holds for holds in path if holds != 1] or [1])
+            if limits is not None:
+                within = [shapes.truth("le", shapes.symbol(name), size) for name, size in limits.items()]
+                yield reduce(shapes.minimum, [holds for holds in (*path, *within) if holds != 1] or [1])
 
 
 def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) -> Iterator[dict[str, int]]:
@@ -146,42 +171,12 @@ def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) ->
     return (sizes for sizes in candidates if all(each.allows(sizes) for each in signature.constraints))
 
 
-def _resized(call: ModuleCall, signature: Signature, sizes: Mapping[str, int]) -> ModuleCall:
-    pairs = zip(call.tensors, signature.inputs, strict=False)
-    return call.with_tensors(values.resize(x, [shapes.evaluate(n, sizes) for n in spec.shape]) for x, spec in pairs)
-
-
-def _export_at(call: ModuleCall, signature: Signature) -> Exported:
+def _export_at(call: ModuleCall, signature: Signature, sizes: Mapping[str, int]) -> Exported:
     """The sizes of 0 and 1 are fixed, and the others stay symbolic."""
+    pairs = list(zip(call.tensors, signature.inputs, strict=False))
+    tensors = [values.resize(x, [shapes.evaluate(size, sizes) for size in spec.shape]) for x, spec in pairs]
     axes: exporting.Axes = [
         {axis: Dim.AUTO for axis, size in enumerate(spec.shape) if shapes.symbols(size) and tensor.shape[axis] > 1}
-        for tensor, spec in zip(call.tensors, signature.inputs, strict=False)
+        for tensor, (_, spec) in zip(tensors, pairs, strict=True)
     ]
-    return exporting.export(call, axes)
-
-
-def _agree(call: ModuleCall, exported: Exported) -> bool:
-    graph = exported.program.module(check_guards=False)
-    graph.validate_inputs = False  # type: ignore[assignment]
-    branches.fix_squeezes(graph)
-    for scale in _SCALES if any(x.is_floating_point() for x in call.tensors) else (1,):
-        scaled = call.with_tensors(x * scale if x.is_floating_point() else x for x in call.tensors)
-        try:
-            wanted = precision.as_it_is(scaled)
-        except Exception:
-            if scale == 1:
-                raise
-            continue  # The model checks its values.
-        got = precision.as_it_is(dataclasses.replace(scaled, module=graph))
-        if len(got) != len(wanted) or not all(map(_is_close, got, wanted)):
-            return False
-    return True
-
-
-def _is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
-    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    if not wanted.is_floating_point() or not wanted.numel():
-        return torch.equal(got, wanted)
-    allowed = max(_TOLERANCE, 4 * torch.finfo(wanted.dtype).eps) * float(wanted.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, wanted, rtol=0, atol=allowed, equal_nan=True)
+    return exporting.export(call.with_tensors(tensors), axes)

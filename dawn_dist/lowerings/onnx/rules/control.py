@@ -29,8 +29,8 @@ def _counter(number: int | Value) -> Tensor:
 @rule(dialect.EXPECT)
 def _expect(_: Node, x: Tensor, wanted: Tensor) -> list[Tensor]:
     sizes.fixed(x.count)
-    same = arrays.reduce("min", elementwise(Value.equals, x, wanted, dtype=DType.BOOL), range(x.rank))
-    create("cf.assert", [_only(same).raw], msg=ir.StringAttr.get("an input differs from the one compiled for"))
+    same = elementwise(Value.equals, x, wanted, dtype=DType.BOOL)
+    arrays.require(same, lambda is_same: is_same, "an input differs from the one compiled for")
     return []
 
 

@@ -116,6 +116,7 @@ def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tens
 @rule("ReverseSequence")
 def _reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     time = node["time_axis"]
+    arrays.require_lengths(lengths, x.shape[time])
 
     def place(i: Index) -> Sequence[Position]:
         mirrored = lengths[i[node["batch_axis"]],].cast("index_cast", "index") - at(i[time] + 1)

@@ -80,6 +80,8 @@ def _activations(node: Node, directions: int) -> list[Activation]:
 def _run(cell: _Cell, inputs: Tensor, start: list[Tensor], lengths: Tensor | None, backwards: bool) -> list[Tensor]:
     """The last state, and then every hidden state."""
     steps = inputs.shape[0]
+    if lengths is not None:
+        arrays.require_lengths(lengths, steps)
 
     def step(number: int | Value, old: list[Tensor]) -> list[Tensor]:
         time = extent(steps - 1) - number if backwards else number
