@@ -143,7 +143,9 @@ def requirements(graph: Graph) -> Iterator[Branch]:
 def written(graph: Graph) -> Iterator[int]:
     """The storages that it writes to."""
     for node in _nodes(graph):
-        parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+        # Export detaches each constant in place, which changes no element.
+        is_op = hasattr(node.target, "_schema") and node.target is not aten.detach_.default
+        parameters = node.target._schema.arguments if is_op else ()
         given = dict(zip((each.name for each in parameters), node.args, strict=False)) | node.kwargs
         for each in parameters:
             if each.alias_info and each.alias_info.is_write:

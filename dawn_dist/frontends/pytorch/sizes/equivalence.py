@@ -30,6 +30,7 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 _RESHAPES = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze, aten.to),
     *(aten.contiguous, aten.clone, aten.alias, aten.detach, aten.expand, aten.slice, aten.narrow, aten._to_copy),
+    aten.detach_,
 }
 """Where these keep the type and the number of elements, they keep the elements and their row-major order."""
 _MASKINGS: Mapping[object, Sequence[tuple[int, int, int]]] = {

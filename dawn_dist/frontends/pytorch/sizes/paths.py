@@ -167,8 +167,12 @@ def _smaller(signature: Signature, start: Mapping[str, int], condition: Size) ->
         for chosen in itertools.combinations(involved, count)
         for small in itertools.product(*(range(d.minimum, 2) for d in chosen))
     )
-    candidates = ({**start, **change} for change in itertools.islice(changes, _MOST_SIZES))
-    return (sizes for sizes in candidates if all(each.allows(sizes) for each in signature.constraints))
+    for change in itertools.islice(changes, _MOST_SIZES):
+        # Export may keep dimensions apart that a constraint makes equal, as it does the lengths of a KV cache's layers.
+        by_size = {start[name]: size for name, size in change.items()}
+        with_equals = {d.name: max(by_size.get(start[d.name], start[d.name]), d.minimum) for d in signature.dimensions}
+        ways = ({**start, **change}, with_equals | change)
+        yield from itertools.islice((way for way in ways if all(c.allows(way) for c in signature.constraints)), 1)
 
 
 def _export_at(call: ModuleCall, signature: Signature, sizes: Mapping[str, int]) -> Exported:
