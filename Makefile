@@ -29,7 +29,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck .ci/run cluster/slurm.sbatch
 
+# Without its dependencies, OpenVINO comes without its telemetry.
 bench: $(VENV)/.has-bench
+	$(INSTALL) --no-deps openvino
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 conformance: $(VENV)/.has-conformance

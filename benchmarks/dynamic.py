@@ -14,7 +14,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from racing import HERE, cell, dawn, exported, parse, parser_for, python, take_turns
+from harness import HERE, cell, dawn, exported, parse, parser_for, python, take_turns
 from time_engine import median_ms
 
 from dawn_dist.errors import UsageError

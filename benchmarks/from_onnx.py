@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from racing import HERE, cell, dawn, exported, onnx_exports, parse, parser_for, python, take_turns
+from harness import HERE, cell, dawn, exported, onnx_exports, parse, parser_for, python, take_turns
 
 from dawn_dist.errors import UsageError
 from dawn_dist.frontends.config.zoo import Model, read_models
@@ -30,12 +30,12 @@ def main() -> None:
         parser.error(str(error))
     selection = [f"--only={glob}" for glob in options.only]
     dawn("compile", options.zoo, "--target=cpu", "--require=verified", f"--store={options.store}", *selection)
-    rows = [row for model in models for row in race(model, options)]
+    rows = [row for model in models for row in benchmark(model, options)]
     print("| Model | Export | From ONNX, ms | From PyTorch, ms | Ratio |", "|---|---|--:|--:|--:|", *rows, sep="\n")
     print(f"\n{host.describe()}.")
 
 
-def race(model: Model, options: argparse.Namespace) -> Iterator[str]:
+def benchmark(model: Model, options: argparse.Namespace) -> Iterator[str]:
     def turn(program: Path) -> float:
         return float(python(HERE / "time_engine.py", program, str(options.seconds)))
 

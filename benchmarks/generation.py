@@ -12,7 +12,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from racing import HERE, cell, dawn, exported, parse, parser_for, python, take_turns
+from harness import HERE, cell, dawn, exported, parse, parser_for, python, take_turns
 
 from dawn_dist.runtime import host
 

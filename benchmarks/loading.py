@@ -3,7 +3,7 @@
 python benchmarks/loading.py [ZOO] [--rounds N]
 """
 
-import racing
+import harness
 
 from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.runtime import archive, host
@@ -24,18 +24,18 @@ print(seconds, next(line.split()[1] for line in open("/proc/self/status") if lin
 
 
 def main() -> None:
-    parser = racing.parser_for(__doc__, rounds=5)
-    parser.add_argument("zoo", nargs="?", default=str(racing.HERE.parent / "examples/zoo.toml"))
-    options = racing.parse(parser)
-    racing.dawn("compile", options.zoo, "--require=verified", "--target=cpu", f"--store={options.store}")
+    parser = harness.parser_for(__doc__, rounds=5)
+    parser.add_argument("zoo", nargs="?", default=str(harness.HERE.parent / "examples/zoo.toml"))
+    options = harness.parse(parser)
+    harness.dawn("compile", options.zoo, "--require=verified", "--target=cpu", f"--store={options.store}")
     print("| Model | Import and load, s | Weights, MB | Peak over a call, MB |\n|---|--:|--:|--:|")
     for model in read_models([options.zoo]):
-        program = racing.exported(model.name, options)
+        program = harness.exported(model.name, options)
         with archive.opened(program) as file:
             weights = sum(spec.nbytes for spec in file.linked().plan.signature.weights)
-        rounds = [racing.python("-c", _LOAD, program).split() for _ in range(options.rounds)]
+        rounds = [harness.python("-c", _LOAD, program).split() for _ in range(options.rounds)]
         seconds, peak = [float(each) for each, _ in rounds], max(int(kib) for _, kib in rounds) * 1024
-        print(f"| {model.name} | {racing.cell(seconds)} | {weights / 1e6:.0f} | {peak / 1e6:.0f} |")
+        print(f"| {model.name} | {harness.cell(seconds)} | {weights / 1e6:.0f} | {peak / 1e6:.0f} |")
     print(f"\n{host.describe()}.")
 
 

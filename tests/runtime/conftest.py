@@ -11,7 +11,7 @@ def stand_in_libraries(tmp_path_factory):
         pytest.skip("gcc is not installed")
     for module, extra in (("cuda.bindings.driver", "cuda-run"), ("rocm.bindings.hip", "rocm-run")):
         pytest.importorskip(module, reason=f"needs the extra {extra}: pip install '.[{extra}]'")
-    from tests.runtime.standin import libraries
+    from tests.runtime.fake_driver import libraries
 
     return libraries.build(tmp_path_factory.mktemp("drivers"))
 
@@ -27,7 +27,7 @@ def pytest_pyfunc_call(pyfuncitem):
     names = list(inspect.signature(pyfuncitem.obj).parameters)
     if "gpu" not in names:
         return None
-    from tests.runtime.standin import libraries
+    from tests.runtime.fake_driver import libraries
 
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     seconds = 900 if pyfuncitem.get_closest_marker("slow") else 60

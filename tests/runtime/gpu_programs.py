@@ -8,9 +8,9 @@ from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import GpuReport, KernelReport
 from dawn_dist.plan.program import VERSION, Linked, LinkedKernel
 from dawn_dist.runtime.program import Program
+from tests.runtime.fake_driver.kernels import THREADS
+from tests.runtime.fake_driver.machine import Work
 from tests.runtime.programs import OPS, S0
-from tests.runtime.standin.kernels import THREADS
-from tests.runtime.standin.machine import Work
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

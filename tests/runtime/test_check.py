@@ -20,9 +20,9 @@ from dawn_dist.runtime.check import blas
 from dawn_dist.runtime.check.command import main
 from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.gpu import vendors
+from tests.runtime.fake_driver.machine import ILLEGAL_ADDRESS
 from tests.runtime.gpu_programs import linked_for
 from tests.runtime.programs import ADD, Builder, embed, embedder, embedder_inputs, floats
-from tests.runtime.standin.machine import ILLEGAL_ADDRESS
 
 X, W = floats(3, 5), floats(4, 5, seed=1)
 NAMES = {"cuda": ("cuBLAS", "cublasGemmStridedBatchedEx"), "rocm": ("rocBLAS", "rocblas_gemm_strided_batched_ex")}

@@ -15,9 +15,9 @@ from numpy.testing import assert_array_equal
 from dawn_dist.plan.model import Dimension, DType
 from dawn_dist.runtime import errors
 from dawn_dist.runtime.gpu import dlpack
+from tests.runtime.fake_driver.machine import UNKNOWN, Stream, Work
 from tests.runtime.gpu_programs import Consumer, Foreign, dlpack_type, load
 from tests.runtime.programs import N, adder, embed, embedder, embedder_inputs, floats
-from tests.runtime.standin.machine import UNKNOWN, Stream, Work
 
 X, Y = floats(2, 3), floats(2, 3, seed=1)
 

@@ -19,7 +19,7 @@ from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.reference import read_tensors
 from dawn_dist.runtime.validation import Sizes
 from tests.formats import files
-from tests.runtime.standin import kernels
+from tests.runtime.fake_driver import kernels
 
 
 def audit(gpu, path):

@@ -25,9 +25,9 @@ from dawn_dist.runtime.program import Program
 from dawn_dist.stages import verify
 from dawn_dist.stages.contract import Request
 from dawn_dist.targets.gpu.chips import CHIPS
+from tests.runtime.fake_driver import kernels, machine
 from tests.runtime.gpu_programs import linked_for, load
 from tests.runtime.programs import ADD, LOOK_UP, SQUARE, Builder, N, adder, embed, embedder, embedder_inputs, floats
-from tests.runtime.standin import kernels, machine
 
 SIZED = [Dimension("n", 4, minimum=0)]
 

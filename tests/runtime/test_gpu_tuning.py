@@ -8,7 +8,7 @@ import pytest
 from dawn_dist.plan import codec
 from dawn_dist.plan.tuning import Candidates, Tuning
 from dawn_dist.stages.contract import Request
-from tests.runtime.standin import kernels
+from tests.runtime.fake_driver import kernels
 
 ROWS, DEPTH, COLUMNS = 16, 64, 32
 WEIGHT_BYTES = 4 * DEPTH * COLUMNS

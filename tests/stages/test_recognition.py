@@ -134,7 +134,7 @@ def test_dynamic_sizes():
     assert_matches(compiled, Function(function), operands(keys=300))
 
 
-def test_halves_are_read_as_they_are():
+def test_half_precision_are_read_as_they_are():
     q, k, v, seen = operands()
     inputs = q.nan_to_num().half(), k.half(), v.half(), seen
     model = Function(attending(lambda s, seen: s.masked_fill(~seen, -1e4).float().softmax(-1).half()))

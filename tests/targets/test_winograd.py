@@ -112,7 +112,7 @@ def test_a_huge_input_leaves_no_trace_where_its_weight_is_zero():
         np.testing.assert_allclose(compiled(x)[0][is_blind], clean.numpy()[is_blind], atol=1e-4)
 
 
-def test_halves_are_summed_in_float32():
+def test_half_precision_are_summed_in_float32():
     torch.manual_seed(0)
     weight, x = torch.randn(32, 64, 3, 3).half(), torch.randn(1, 8, 9, 64).half()
     compiled = finish(*imported(Function(channels_last, [weight]), [x]))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 if "dawn_dist.scheduler.process.child" in " ".join(sys.orig_argv):
     sys.path.append(str(Path(__file__).parents[3]))
-    from tests.runtime.standin import kernels, libraries
+    from tests.runtime.fake_driver import kernels, libraries
 
     gpu = libraries.FakeDriver(Path(os.environ["STAND_IN"]), "cuda:sm_90")
     gpu.machine.images = kernels.compiled(lambda *_: kernels.KERNEL_MS)

@@ -8,11 +8,12 @@ from importlib.metadata import PackageNotFoundError, version
 from itertools import chain
 from pathlib import Path
 
-_PACKAGES = ("onnxruntime", "iree-base-compiler", "torch", "jax")
+_PACKAGES = ("onnxruntime", "openvino", "iree-base-compiler", "torch", "jax")
 _COMPILERS = (("Dawn, from ONNX", "IREE"), ("Dawn", "Inductor"))
 _COLOURS = {
     "Dawn": "#d55e00",
     "ONNX Runtime": "#0072b2",
+    "OpenVINO": "#cc79a7",
     "IREE": "#009e73",
     "Inductor": "#56b4e9",
     "PyTorch": "#999999",
@@ -34,7 +35,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Standing:
+class ModelResults:
     model: str
     results: dict[str, Result]
     compile_seconds: dict[str, float]
@@ -49,41 +50,41 @@ class Standing:
         return self.results["Dawn"].ms / min(peers) if peers else None
 
 
-def tables(standings: Sequence[Standing], hardware: str, peak: float | None) -> str:
-    engines = _engines(standings)
+def tables(rows: Sequence[ModelResults], hardware: str, peak: float | None) -> str:
+    engines = _engines(rows)
 
-    def cells(standing: Standing, text: Callable[[Result], str]) -> list[str]:
-        absent = {engine: "fails" for engine, _ in standing.failures}
-        return [text(standing.results[e]) if e in standing.results else absent.get(e, "") for e in engines]
+    def cells(row: ModelResults, text: Callable[[Result], str]) -> list[str]:
+        absent = {engine: "fails" for engine, _ in row.failures}
+        return [text(row.results[e]) if e in row.results else absent.get(e, "") for e in engines]
 
-    def share(standing: Standing) -> str:
-        is_known = peak and standing.operations
-        return f"{standing.operations / standing.results['Dawn'].ms / 1e6 / peak:.0%}" if is_known else ""
+    def share(row: ModelResults) -> str:
+        is_known = peak and row.operations
+        return f"{row.operations / row.results['Dawn'].ms / 1e6 / peak:.0%}" if is_known else ""
 
     def spread(result: Result) -> str:
         return f"{result.ms:.1f} ({min(result.rounds):.1f}–{max(result.rounds):.1f})"
 
-    ratios = [standing.ratio for standing in standings if standing.ratio]
-    rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in standings]
+    ratios = [row.ratio for row in rows if row.ratio]
+    rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in rows]
     mean = ["Geometric mean", *[""] * len(engines), f"{statistics.geometric_mean(ratios):.2f}" if ratios else "", ""]
-    starts = ([s.model, *cells(s, lambda r: f"{r.first_seconds:.2f} s, {r.peak_mib:,.0f} MiB")] for s in standings)
+    starts = ([s.model, *cells(s, lambda r: f"{r.first_seconds:.2f} s, {r.peak_mib:,.0f} MiB")] for s in rows)
     parts = [
         _table(["Latency, ms", *engines, "Dawn ÷ fastest peer", "Dawn's share of peak"], [*rows, mean]),
         _table(["To the first result; peak memory", *engines], starts),
-        _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in standings)),
-        *([_compile_table(standings)] if any(standing.compile_seconds for standing in standings) else []),
+        _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in rows)),
+        *([_compile_table(rows)] if any(row.compile_seconds for row in rows) else []),
         *(
-            f"{', '.join(filter(None, entrant))}: fails on {s.model} with `{why[:160]}`"
-            for s in standings
-            for entrant, why in s.failures.items()
+            f"{', '.join(filter(None, config))}: fails on {s.model} with `{why[:160]}`"
+            for s in rows
+            for config, why in s.failures.items()
         ),
         f"{hardware}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
     ]
     return "\n\n".join(parts)
 
 
-def _compile_table(standings: Sequence[Standing]) -> str:
-    def row(name: str, chosen: Sequence[Standing]) -> list[str]:
+def _compile_table(rows: Sequence[ModelResults]) -> str:
+    def row(name: str, chosen: Sequence[ModelResults]) -> list[str]:
         cells = [name]
         for pair in _COMPILERS:
             both = [each.compile_seconds for each in chosen if each.compile_seconds.keys() >= set(pair)]
@@ -100,24 +101,24 @@ def _compile_table(standings: Sequence[Standing]) -> str:
         "Inductor",
         "Inductor ÷ Dawn",
     ]
-    return _table(header, [*(row(each.model, [each]) for each in standings), row("Together", standings)])
+    return _table(header, [*(row(each.model, [each]) for each in rows), row("Together", rows)])
 
 
-def draw(standings: Sequence[Standing], path: Path) -> None:
+def draw(rows: Sequence[ModelResults], path: Path) -> None:
     """Each engine's time as a multiple of Dawn's, with its fastest and slowest round."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    engines, figure = _engines(standings), Figure(figsize=(9, 3.6), layout="constrained")
+    engines, figure = _engines(rows), Figure(figsize=(9, 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(engines)
     for number, engine in enumerate(engines):
-        present = [(n, s.results[engine], s.results["Dawn"].ms) for n, s in enumerate(standings) if engine in s.results]
+        present = [(n, s.results[engine], s.results["Dawn"].ms) for n, s in enumerate(rows) if engine in s.results]
         places = [n + (number - (len(engines) - 1) / 2) * width for n, _, _ in present]
         heights = [result.ms / ours for _, result, ours in present]
         spread = [[abs(end(result.rounds) - result.ms) / ours for _, result, ours in present] for end in (min, max)]
         bars = axes.bar(places, heights, width, yerr=spread, label=engine, color=_COLOURS.get(engine), ecolor="#444444")
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.set_xticks(range(len(standings)), [f"{s.model}\n{s.results['Dawn'].ms:.1f} ms" for s in standings])
+    axes.set_xticks(range(len(rows)), [f"{s.model}\n{s.results['Dawn'].ms:.1f} ms" for s in rows])
     axes.set_ylabel("Time, as a multiple of Dawn's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
@@ -125,8 +126,8 @@ def draw(standings: Sequence[Standing], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def _engines(standings: Sequence[Standing]) -> list[str]:
-    entered = ([*standing.results, *(engine for engine, _ in standing.failures)] for standing in standings)
+def _engines(rows: Sequence[ModelResults]) -> list[str]:
+    entered = ([*row.results, *(engine for engine, _ in row.failures)] for row in rows)
     return list(dict.fromkeys(chain.from_iterable(entered)))
 
 

@@ -15,8 +15,8 @@ import traceback
 from pathlib import Path
 
 from dawn_dist.targets.gpu.chips import CHIPS
-from tests.runtime.standin import interfaces, kernels
-from tests.runtime.standin.machine import UNKNOWN, Machine, RefusedError
+from tests.runtime.fake_driver import interfaces, kernels
+from tests.runtime.fake_driver.machine import UNKNOWN, Machine, RefusedError
 
 _TYPES = {
     "p": ("void *", ctypes.c_void_p),

@@ -32,7 +32,7 @@ def test_a_running_sum_does_too(kind):
 
 
 @halves
-def test_halves_pass_through_branches_masks_and_the_general_path(chip, kind):
+def test_half_precision_pass_through_branches_masks_and_the_general_path(chip, kind):
     def moved(table, at):
         rows = F.embedding(at, table)
         return F.pad(rows, (1, 2, 3, 0), value=1.5).float(), rows.sort(1).values.float()

@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import GPU_ALIGNMENT
 from dawn_dist.plan.launches import Space
-from tests.runtime.standin.machine import ILLEGAL_ADDRESS, INVALID_IMAGE, RefusedError
+from tests.runtime.fake_driver.machine import ILLEGAL_ADDRESS, INVALID_IMAGE, RefusedError
 
 THREADS = 64
 KERNEL_MS = 0.01

@@ -12,9 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import engines
+import harness
 import numpy as np
 import onnx
-import racing
 from engines import EngineConfig, Inputs
 
 from dawn_dist.frontends import registry
@@ -40,13 +40,13 @@ _IREE_OPSET = 17
 
 
 @dataclass
-class Field:
-    """All who run one model."""
+class ModelSetup:
+    """The engines that run one model."""
 
     model: Model
     program: Path
     inputs: Path
-    entrants: list[EngineConfig] = field(default_factory=list)
+    configs: list[EngineConfig] = field(default_factory=list)
     compile_seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[tuple[str, str], str] = field(default_factory=dict)
     """By engine and setting."""
@@ -69,12 +69,12 @@ class _Answers:
         return self.outputs
 
 
-def prepare(model: Model, options: argparse.Namespace) -> Field:
+def prepare(model: Model, options: argparse.Namespace) -> ModelSetup:
     (source,) = replace(model, targets=(options.target,)).imports()
-    model, program = replace(model, source=source), racing.exported(model.name, options, options.target)
-    folder = racing.export_folder(model, program, options.cache).with_suffix(".peers")
+    model, program = replace(model, source=source), harness.exported(model.name, options, options.target)
+    folder = harness.export_folder(model, program, options.cache).with_suffix(".peers")
     folder.mkdir(exist_ok=True)
-    found = Field(model, program, folder / "inputs.npz", [EngineConfig("Dawn", "", str(program))])
+    found = ModelSetup(model, program, folder / "inputs.npz", [EngineConfig("Dawn", "", str(program))])
     inputs, written = _save_inputs(program, found.inputs), codec.encode(source.to_options()).decode()
     wanted, is_on_cpu = options.engines.__contains__, targets.kind(options.target) == "cpu"
     is_pytorch = source.framework in ("torch", "transformers")
@@ -86,24 +86,26 @@ def prepare(model: Model, options: argparse.Namespace) -> Field:
             "Inductor": ("freezing", "max-autotune") if is_on_cpu else ("freezing", *engines.MODES),
         }
         device, cache = "cpu" if is_on_cpu else "cuda", str(folder / "inductor")
-        found.entrants += [
+        found.configs += [
             EngineConfig(e, each, written, cache, device) for e in filter(wanted, settings) for each in settings[e]
         ]
     elif source.uses_jax and is_on_cpu and wanted("XLA"):
-        found.entrants.append(EngineConfig("XLA", "", written))
-    if is_on_cpu and (wanted("ONNX Runtime") or wanted("IREE")):
-        files = racing.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
+        found.configs.append(EngineConfig("XLA", "", written))
+    if is_on_cpu and any(map(wanted, ("ONNX Runtime", "OpenVINO", "IREE"))):
+        files = harness.onnx_exports(model, program, options.cache) if is_pytorch else _own_file(model)
         if wanted("ONNX Runtime"):
-            found.entrants += [
+            found.configs += [
                 EngineConfig("ONNX Runtime", f.stem, str(f), dimensions=_dimensions(f, inputs)) for f in files
             ]
+        if wanted("OpenVINO"):
+            found.configs += [EngineConfig("OpenVINO", file.stem, str(file)) for file in files]
         if files and wanted("IREE"):
-            found.entrants += _iree(files[0], folder, found, afresh=options.compile_time)
+            found.configs += _iree(files[0], folder, found, afresh=options.compile_time)
         if files and is_pytorch and options.compile_time:
             found.compile_seconds["Dawn, from ONNX"] = _dawn_seconds(str(files[0]))
     if options.compile_time:
         found.compile_seconds["Dawn"] = _dawn_seconds(options.zoo, f"--only={model.name}", f"--target={options.target}")
-    found.entrants = [entrant for entrant in found.entrants if entrant.setting not in options.without]
+    found.configs = [config for config in found.configs if config.setting not in options.without]
     return found
 
 
@@ -127,9 +129,9 @@ def _dimensions(path: Path, inputs: Inputs) -> dict[str, int]:
     return {axis.dim_param: size for axis, size in axes if axis.dim_param}
 
 
-def _iree(path: Path, folder: Path, found: Field, *, afresh: bool) -> list[EngineConfig]:
+def _iree(path: Path, folder: Path, found: ModelSetup, *, afresh: bool) -> list[EngineConfig]:
     """Its compile time is that of the import and of the quicker setting."""
-    key = racing.short_digest(codec.encode((version("iree-base-compiler"), _IREE, _IREE_SETTINGS, host.processor())))
+    key = harness.short_digest(codec.encode((version("iree-base-compiler"), _IREE, _IREE_SETTINGS, host.processor())))
     modules = {setting: folder / f"{setting}-{key}.vmfb" for setting in _IREE_SETTINGS}
     if afresh or not all(module.exists() for module in modules.values()):
         opsets = {each.domain: each.version for each in onnx.load(path, load_external_data=False).opset_import}

@@ -11,7 +11,7 @@ from ctypes import c_double, c_float, c_int, c_void_p
 
 import numpy as np
 
-from tests.runtime.standin.machine import NO_DEVICE, NOT_FOUND, Event, Graph, RefusedError, Stream, Work, host
+from tests.runtime.fake_driver.machine import NO_DEVICE, NOT_FOUND, Event, Graph, RefusedError, Stream, Work, host
 
 INVALID_DEVICE = 101
 EXPLANATION = ctypes.create_string_buffer(b"as the stand-in was told to")
