@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from dawn_dist.frontends import registry
-from dawn_dist.frontends.pytorch.calls import Call, tensors_in
+from dawn_dist.frontends.pytorch.calls import ModuleCall, tensors_in
 from dawn_dist.frontends.pytorch.loading import load
 from dawn_dist.frontends.sources import Source
 
@@ -18,7 +18,7 @@ from dawn_dist.frontends.sources import Source
 class Flat(torch.nn.Module):
     """Takes and gives tensors in the order that Dawn's program does."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ModuleCall) -> None:
         super().__init__()
         self.module, self.call = call.module, call
 

@@ -50,32 +50,32 @@ class ModelResults:
         return self.results["Dawn"].ms / min(peers) if peers else None
 
 
-def tables(rows: Sequence[ModelResults], hardware: str, peak: float | None) -> str:
-    engines = _engines(rows)
+def tables(models: Sequence[ModelResults], hardware: str, peak: float | None) -> str:
+    engines = _engines(models)
 
-    def cells(row: ModelResults, text: Callable[[Result], str]) -> list[str]:
-        absent = {engine: "fails" for engine, _ in row.failures}
-        return [text(row.results[e]) if e in row.results else absent.get(e, "") for e in engines]
+    def cells(model: ModelResults, text: Callable[[Result], str]) -> list[str]:
+        absent = {engine: "fails" for engine, _ in model.failures}
+        return [text(model.results[e]) if e in model.results else absent.get(e, "") for e in engines]
 
-    def share(row: ModelResults) -> str:
-        is_known = peak and row.operations
-        return f"{row.operations / row.results['Dawn'].ms / 1e6 / peak:.0%}" if is_known else ""
+    def share(model: ModelResults) -> str:
+        is_known = peak and model.operations
+        return f"{model.operations / model.results['Dawn'].ms / 1e6 / peak:.0%}" if is_known else ""
 
     def spread(result: Result) -> str:
         return f"{result.ms:.1f} ({min(result.rounds):.1f}–{max(result.rounds):.1f})"
 
-    ratios = [row.ratio for row in rows if row.ratio]
-    rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in rows]
+    ratios = [model.ratio for model in models if model.ratio]
+    rows = [[s.model, *cells(s, spread), f"{s.ratio:.2f}" if s.ratio else "", share(s)] for s in models]
     mean = ["Geometric mean", *[""] * len(engines), f"{statistics.geometric_mean(ratios):.2f}" if ratios else "", ""]
-    starts = ([s.model, *cells(s, lambda r: f"{r.first_seconds:.2f} s, {r.peak_mib:,.0f} MiB")] for s in rows)
+    starts = ([s.model, *cells(s, lambda r: f"{r.first_seconds:.2f} s, {r.peak_mib:,.0f} MiB")] for s in models)
     parts = [
         _table(["Latency, ms", *engines, "Dawn ÷ fastest peer", "Dawn's share of peak"], [*rows, mean]),
         _table(["To the first result; peak memory", *engines], starts),
-        _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in rows)),
-        *([_compile_table(rows)] if any(row.compile_seconds for row in rows) else []),
+        _table(["Fastest setting", *engines], ([s.model, *cells(s, lambda r: r.setting)] for s in models)),
+        *([_compile_table(models)] if any(model.compile_seconds for model in models) else []),
         *(
             f"{', '.join(filter(None, config))}: fails on {s.model} with `{why[:160]}`"
-            for s in rows
+            for s in models
             for config, why in s.failures.items()
         ),
         f"{hardware}{f', with a measured peak of {peak:.0f} GFLOP/s' if peak else ''}. {_versions()}.",
@@ -83,7 +83,7 @@ def tables(rows: Sequence[ModelResults], hardware: str, peak: float | None) -> s
     return "\n\n".join(parts)
 
 
-def _compile_table(rows: Sequence[ModelResults]) -> str:
+def _compile_table(models: Sequence[ModelResults]) -> str:
     def row(name: str, chosen: Sequence[ModelResults]) -> list[str]:
         cells = [name]
         for pair in _COMPILERS:
@@ -101,24 +101,24 @@ def _compile_table(rows: Sequence[ModelResults]) -> str:
         "Inductor",
         "Inductor ÷ Dawn",
     ]
-    return _table(header, [*(row(each.model, [each]) for each in rows), row("Together", rows)])
+    return _table(header, [*(row(each.model, [each]) for each in models), row("Together", models)])
 
 
-def draw(rows: Sequence[ModelResults], path: Path) -> None:
+def draw(models: Sequence[ModelResults], path: Path) -> None:
     """Each engine's time as a multiple of Dawn's, with its fastest and slowest round."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    engines, figure = _engines(rows), Figure(figsize=(9, 3.6), layout="constrained")
+    engines, figure = _engines(models), Figure(figsize=(9, 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(engines)
     for number, engine in enumerate(engines):
-        present = [(n, s.results[engine], s.results["Dawn"].ms) for n, s in enumerate(rows) if engine in s.results]
+        present = [(n, s.results[engine], s.results["Dawn"].ms) for n, s in enumerate(models) if engine in s.results]
         places = [n + (number - (len(engines) - 1) / 2) * width for n, _, _ in present]
         heights = [result.ms / ours for _, result, ours in present]
         spread = [[abs(end(result.rounds) - result.ms) / ours for _, result, ours in present] for end in (min, max)]
         bars = axes.bar(places, heights, width, yerr=spread, label=engine, color=_COLOURS.get(engine), ecolor="#444444")
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.set_xticks(range(len(rows)), [f"{s.model}\n{s.results['Dawn'].ms:.1f} ms" for s in rows])
+    axes.set_xticks(range(len(models)), [f"{s.model}\n{s.results['Dawn'].ms:.1f} ms" for s in models])
     axes.set_ylabel("Time, as a multiple of Dawn's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
@@ -126,8 +126,8 @@ def draw(rows: Sequence[ModelResults], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def _engines(rows: Sequence[ModelResults]) -> list[str]:
-    entered = ([*row.results, *(engine for engine, _ in row.failures)] for row in rows)
+def _engines(models: Sequence[ModelResults]) -> list[str]:
+    entered = ([*model.results, *(engine for engine, _ in model.failures)] for model in models)
     return list(dict.fromkeys(chain.from_iterable(entered)))
 
 

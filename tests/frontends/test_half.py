@@ -10,7 +10,7 @@ from torch import nn
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.frontends.pytorch import importer, precision  # noqa: F401
-from dawn_dist.frontends.pytorch.calls import Call
+from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.plan.model import DType, Reference
 from tests.compiling import Function
 from tests.frontends.imports import import_live, in_child, run_stage, write
@@ -151,7 +151,7 @@ def test_a_model_that_mixes_types_once_converted_is_blamed_on_its_line(tmp_path)
 def test_quick_products_round_as_pytorch_does(dtype, function, shapes):
     seeded = torch.Generator().manual_seed(0)
     operands = [torch.randn(shape, generator=seeded).to(precision.torch_type(dtype)) for shape in shapes]
-    (quick,) = precision.as_it_is(Call.of(Function(function), operands))
+    (quick,) = precision.as_it_is(ModuleCall.of(Function(function), operands))
     own, exact = function(*operands), function(*(operand.float() for operand in operands))
     assert (quick != own).float().mean() < 0.01
     assert share(quick, exact) == pytest.approx(share(own, exact), rel=0.05)

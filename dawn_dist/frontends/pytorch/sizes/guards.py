@@ -67,7 +67,8 @@ def _only_excludes_one(condition: sympy.Basic, sizes: Iterable[sympy.Expr]) -> b
         if not rest.is_Add and not rest.is_Mul:
             stand_ins[rest] = max(stand_ins.get(rest, 2 - offset), 2 - offset)
     shifted = {rest: sympy.Dummy(integer=True, nonnegative=True) + least for rest, least in stand_ins.items()}
-    return bool(condition.xreplace(shifted).expand() == sympy.true)
+    expanded = {each: each.xreplace(shifted).expand() for each in condition.atoms(sympy.Rel)}
+    return bool(condition.xreplace(expanded) == sympy.true)
 
 
 def truth(condition: sympy.Basic, convert: Convert) -> tuple[Size, str]:
