@@ -96,7 +96,7 @@ def test_a_cluster_of_two_architectures_is_usable_for_named_targets(tmp_path):
         def machines(self):
             return [Machine(t.triple.partition("-")[0], frozenset(t.features), "a CPU", 1) for t in targets.values()]
 
-    checks = asyncio.run(doctor._probe(Mixed(), "head", Store(str(tmp_path)), "", targets))
+    checks = asyncio.run(doctor._probe_cluster(Mixed(), "head", Store(str(tmp_path)), "", targets))
     found = {(check.kind, check.name): check for check in checks}
     assert found["cluster", "head"].usable
     assert (found["device", "cpu"].usable, "is ambiguous" in found["device", "cpu"].detail) == (False, True)

@@ -13,7 +13,7 @@ from dawn_dist.runtime import archive, errors, inputs
 from dawn_dist.runtime.check import matmuls
 from dawn_dist.runtime.check.benchmark import race
 from dawn_dist.runtime.check.examination import examine
-from dawn_dist.runtime.check.matmuls import Product
+from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.gpu import vendors
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.reference import read_tensors
@@ -160,6 +160,6 @@ def test_products_are_recognised_in_real_plans():
         (launch,) = matmuls.contractions(plan)
         found[name], expected[name] = (
             matmuls.recognise(launch, Sizes({})),
-            Product(DType.F32, DType.F32, *sizes, True, True),
+            Matmul(DType.F32, DType.F32, *sizes, True, True),
         )
     assert found == expected

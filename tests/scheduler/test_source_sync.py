@@ -244,7 +244,7 @@ def test_a_worker_that_found_another_file_at_a_whole_path_is_found_out(tmp_path)
     path.write_text("24")
     here, later = replace(reads.look(str(path)), stamp="another machine's"), time.time() + 1
     found = {
-        "nothing": reads.Entry(str(path), reads.Found.NOTHING),
+        "nothing": reads.PathState(str(path), reads.Found.NOTHING),
         "other bytes": replace(here, digest="0" * 64),
         "the same": replace(here, digest=reads.file_digest(str(path))),
         "its own": replace(here, path=f"{path}.absent", digest="0" * 64),

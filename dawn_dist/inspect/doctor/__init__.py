@@ -152,12 +152,12 @@ def _cluster(address: str | None, store_url: str | None, targets: Mapping[str, T
     store = Store(store_url)
     try:
         with store.leases.held() as lease:
-            return asyncio.run(_survey(executor, name, store, lease.name, targets))
+            return asyncio.run(_probe_cluster(executor, name, store, lease.name, targets))
     except DawnError as error:
         return [Check("cluster", name, False, str(error), _cluster_fix(str(error)), essential=True)]
 
 
-async def _survey(
+async def _probe_cluster(
     executor: Executor, name: str, store: Store, token: str, targets: Mapping[str, Target]
 ) -> list[Check]:
     with closing(executor):

@@ -1,4 +1,6 @@
-"""Element types and predicates, under their MLIR names."""
+"""Element types, predicates and the ops that combine elements, under their MLIR names."""
+
+import math
 
 from dawn_dist.errors import StageError
 from dawn_dist.plan.model import DType
@@ -36,3 +38,22 @@ def bits(element: str) -> int:
 
 def itemsize(element: str) -> int:
     return dtype(element).itemsize
+
+
+def combiner(kind: str, element: str, *, unsigned: bool = False) -> str:
+    """The op for `add`, `mul`, `max` or `min`. The last two keep a NaN."""
+    if element == "i1":
+        return "arith.ori" if kind in ("add", "max") else "arith.andi"
+    if kind in ("add", "mul"):
+        return f"arith.{kind}{'f' if is_float(element) else 'i'}"
+    return f"arith.{kind}{'imumf' if is_float(element) else 'ui' if unsigned else 'si'}"
+
+
+def identity(op: str, element: str) -> float:
+    """Of an op that a reduction may have. An integer's is signed, and a bool's is 0 or 1."""
+    name = op.removeprefix("arith.")
+    if is_float(element):
+        return {"addf": 0.0, "mulf": 1.0, "maximumf": -math.inf, "minimumf": math.inf}.get(name, math.nan)
+    half = 1 << (bits(element) - 1)
+    value = {"muli": 1, "andi": -1, "minui": -1, "maxsi": -half, "minsi": half - 1}.get(name, 0)
+    return abs(value) if element == "i1" else value

@@ -202,20 +202,10 @@ def _reduction(
     assert isinstance(before, expressions.Load)
     filled = before.tensor.value if isinstance(before.tensor, Computed) else None
     start = filled if isinstance(filled, Number) and not filled.sizes else None
-    neutral = _neutral(update.op, update.element)
+    neutral = Number(update.element, elements.identity(update.op, update.element))
     absorbed = start is not None and (start.value == neutral.value or COMBINERS[update.op] not in ("add", "mul"))
     if loops:
         term = Reduce(update.element, update.op, loops, start if start and absorbed else neutral, term, origins=origins)
         if absorbed:
             return term
     return Apply(update.element, update.op, (term, start or before), origins=origins)
-
-
-def _neutral(op: str, element: str) -> Number:
-    kind = COMBINERS[op]
-    if elements.is_float(element):
-        extremes = {"maximumf": "-inf", "minimumf": "inf", "maxnumf": "nan", "minnumf": "nan"}
-        return Number(element, float({"add": "0", "mul": "1", **extremes}[kind]))
-    half = 1 << (elements.bits(element) - 1)
-    value = {"mul": 1, "and": -1, "minui": -1, "maxsi": -half, "minsi": half - 1}.get(kind, 0)
-    return Number(element, abs(value) if element == "i1" else value)

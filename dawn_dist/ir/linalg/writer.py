@@ -263,17 +263,8 @@ class _NestWriter:
             tensors.append((self.empty(window, "i1"), list(map(symbol, window))))
         tensors.append((initial(), list(map(symbol, parallel))))
         names = list(loops)
-        maps = [ir.AffineMap.get(len(names), 0, [_affine(size, names) for size in index]) for _, index in tensors]
-        kinds = ["parallel"] * len(parallel) + ["reduction"] * len(reduced)
-        op = create(
-            "linalg.generic",
-            [tensor for tensor, _ in tensors],
-            [tensors[-1][0].type],
-            regions=1,
-            indexing_maps=ir.ArrayAttr.get([ir.AffineMapAttr.get(mapping) for mapping in maps]),
-            iterator_types=ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
-            operandSegmentSizes=segments(len(tensors) - 1, 1),
-        )
+        maps = [builder.indexing_map(index, names) for _, index in tensors]
+        op = builder.generic([tensor for tensor, _ in tensors], maps, range(len(parallel)))
         block = op.regions[0].blocks.append(*(tensor.type.element_type for tensor, _ in tensors))
         values = {}
         for node, argument in zip(operands, block.arguments, strict=False):
@@ -323,16 +314,3 @@ def _is_affine(size: Size, loops: indexing.Extents) -> bool:
         return atom in loops
 
     return all(len(monomial) < 2 and all(map(is_term, monomial)) for monomial in shapes.terms(size))
-
-
-def _affine(size: Size, loops: Sequence[str]) -> ir.AffineExpr:
-    result = ir.AffineConstantExpr.get(0)
-    for monomial, factor in sorted(shapes.terms(size).items(), reverse=True):
-        term = ir.AffineConstantExpr.get(1)
-        for atom in monomial:
-            if isinstance(atom, Call):
-                term = ir.AffineExpr.get_floor_div(_affine(atom.left, loops), atom.right)
-            else:
-                term = ir.AffineDimExpr.get(loops.index(atom))
-        result = result + term * factor
-    return result

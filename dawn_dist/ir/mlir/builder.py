@@ -6,7 +6,7 @@ A `Value` has Python's operators. Numbers become constants, and a scalar is broa
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -34,6 +34,38 @@ def create(
 def segments(*counts: int) -> ir.Attribute:
     """The `operandSegmentSizes` of an op with several lists of operands."""
     return ir.DenseI32ArrayAttr.get(list(counts))
+
+
+def generic(operands: Sequence[ir.Value], maps: Sequence[ir.AffineMap], parallel: Collection[int]) -> ir.Operation:
+    """A `linalg.generic` with no body yet. Its last operand is the output, and its other loops are reductions."""
+    kinds = ("parallel" if loop in parallel else "reduction" for loop in range(maps[-1].n_dims))
+    return create(
+        "linalg.generic",
+        operands,
+        [operands[-1].type],
+        regions=1,
+        indexing_maps=ir.ArrayAttr.get([ir.AffineMapAttr.get(mapping) for mapping in maps]),
+        iterator_types=ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
+        operandSegmentSizes=segments(len(operands) - 1, 1),
+    )
+
+
+def indexing_map(index: Sequence[Size], loops: Sequence[str]) -> ir.AffineMap:
+    """Each position is affine in the loops, and divides only by numbers."""
+
+    def affine(size: Size) -> ir.AffineExpr:
+        result = ir.AffineConstantExpr.get(0)
+        for monomial, factor in sorted(shapes.terms(size).items(), reverse=True):
+            term = ir.AffineConstantExpr.get(1)
+            for atom in monomial:
+                if isinstance(atom, Call):
+                    term = ir.AffineExpr.get_floor_div(affine(atom.left), atom.right)
+                else:
+                    term = ir.AffineDimExpr.get(loops.index(atom))
+            result = result + term * factor
+        return result
+
+    return ir.AffineMap.get(len(loops), 0, list(map(affine, index)))
 
 
 def integer_attribute(value: int, element: str = "i64") -> ir.Attribute:

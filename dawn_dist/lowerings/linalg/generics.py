@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch_mlir import ir
 
 from dawn_dist.ir.mlir import builder, modules
-from dawn_dist.ir.mlir.builder import Operand, Value, create, segments
+from dawn_dist.ir.mlir.builder import Operand, Value, create
 
 
 def is_dynamic(kind: ir.Type) -> bool:
@@ -69,16 +69,7 @@ def generic(
 ) -> ir.Value:
     """`body` gets an element of each input and of the output. The loops that the output lacks are reductions."""
     kept = {str(result) for result in maps[-1].results}
-    kinds = ("parallel" if f"d{loop}" in kept else "reduction" for loop in range(maps[-1].n_dims))
-    op = create(
-        "linalg.generic",
-        [*inputs, output],
-        [output.type],
-        regions=1,
-        indexing_maps=ir.ArrayAttr.get([ir.AffineMapAttr.get(mapping) for mapping in maps]),
-        iterator_types=ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]),
-        operandSegmentSizes=segments(len(inputs), 1),
-    )
+    op = builder.generic([*inputs, output], maps, [loop for loop in range(maps[-1].n_dims) if f"d{loop}" in kept])
     block = op.regions[0].blocks.append(*(operand.type.element_type for operand in op.operands))
     with ir.InsertionPoint(block):
         create("linalg.yield", [body(*map(Value.of, block.arguments)).raw])

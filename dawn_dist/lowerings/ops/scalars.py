@@ -1,7 +1,8 @@
-"""Arithmetic on elements of any ONNX type. MLIR's integers have no sign, so what depends on one takes the type."""
+"""Arithmetic on elements of any type. MLIR's integers have no sign, so what depends on one takes the type."""
 
 import math
 
+from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, apply, compare, select
 from dawn_dist.plan.model import DType
@@ -57,19 +58,14 @@ def ordered(relation: str, left: Value, right: Value, dtype: DType) -> Value:
 
 
 def combiner(kind: str, dtype: DType) -> str:
-    """The op for `add`, `mul`, `max` or `min`. The last two keep a NaN."""
     if kind not in ("add", "mul", "max", "min"):
         raise ValueError(f"the reduction {kind!r} is not supported")
-    if dtype is DType.BOOL:
-        return "arith.ori" if kind in ("add", "max") else "arith.andi"
-    if kind in ("add", "mul"):
-        return f"arith.{kind}{'f' if dtype.is_float else 'i'}"
-    return f"arith.{kind}{'imumf' if dtype.is_float else 'ui' if is_unsigned(dtype) else 'si'}"
+    return elements.combiner(kind, element(dtype), unsigned=is_unsigned(dtype))
 
 
-def neutral(kind: str, dtype: DType) -> float:
-    lowest, highest = limits(dtype)
-    return {"add": 0, "mul": 1, "max": lowest, "min": highest}[kind]
+def identity(kind: str, dtype: DType) -> float:
+    value = elements.identity(combiner(kind, dtype), element(dtype))
+    return limits(dtype)[1] if value < 0 and is_unsigned(dtype) else value
 
 
 def divide(left: Value, right: Value, dtype: DType) -> Value:

@@ -12,7 +12,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,12 +19,12 @@ from torch_mlir import ir
 
 from dawn_dist.ir.graph.tensors import axis_name, identity
 from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, create, segments
+from dawn_dist.ir.mlir.builder import Value, create
 from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.ops import scalars, sizes
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
-from dawn_dist.plan.shapes import Call, Size
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.symbolic import bounds
 
@@ -223,7 +222,7 @@ def combine(
     kind: str, shape: Sequence[Size], over: Sequence[Size], dtype: DType, term: Callable[[Index, Index], Value]
 ) -> Tensor:
     """Each element is the `add`, `mul`, `max` or `min` of its terms. `term` gets its index, and one within `over`."""
-    start, rank = full(shape, dtype, scalars.neutral(kind, dtype)), len(shape)
+    start, rank = full(shape, dtype, scalars.identity(kind, dtype)), len(shape)
     if 0 in (*shape, *over):
         return start
     if shapes.product(over) == 1:
@@ -278,18 +277,9 @@ class _Nest:
             before = Value.of(self.block.add_argument(start.type.element_type, ir.Location.current))
             create("linalg.yield", [(builder.apply(combiner, result, before) if combiner else result).raw])
             indices = [*(index for _, index in self.inputs), loops[: start.rank]]
-            maps = [ir.AffineMap.get(len(loops), 0, list(map(self._affine, index))) for index in indices]
-            kinds = ["parallel"] * start.rank + ["reduction"] * (len(loops) - start.rank)
+            maps = [builder.indexing_map(index, list(self.extents)) for index in indices]
             with self.outside:
-                generic = create(
-                    "linalg.generic",
-                    [*(value for value, _ in self.inputs), output],
-                    [start.type],
-                    regions=1,
-                    indexing_maps=ir.ArrayAttr.get(list(map(ir.AffineMapAttr.get, maps))),
-                    iterator_types=ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
-                    operandSegmentSizes=segments(len(self.inputs), 1),
-                )
+                generic = builder.generic([*(value for value, _ in self.inputs), output], maps, range(start.rank))
             self.block.append_to(generic.regions[0])
         return Tensor(start.shape, start.dtype, generic.result)
 
@@ -322,16 +312,6 @@ class _Nest:
         used = shapes.symbols(size)
         values = {name: generics.position(loop) for loop, name in enumerate(self.extents) if name in used}
         return builder.evaluate(size, {**sizes.values(), **values}, self.extents)
-
-    def _affine(self, size: Size) -> ir.AffineExpr:
-        def of_atom(atom: str) -> ir.AffineExpr:
-            if isinstance(atom, Call):
-                return ir.AffineExpr.get_floor_div(self._affine(atom.left), self._affine(atom.right))
-            return ir.AffineDimExpr.get(list(self.extents).index(atom))
-
-        terms = sorted(shapes.terms(size).items())
-        summands = [of_atom(*atoms) * factor if atoms else ir.AffineConstantExpr.get(factor) for atoms, factor in terms]
-        return reduce(operator.add, summands, ir.AffineConstantExpr.get(0))
 
 
 _nests: list[_Nest] = []

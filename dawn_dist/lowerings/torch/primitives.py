@@ -1,14 +1,13 @@
 """Lowers the ops `dawn.*` that the front end's rules are written in. `frontends/pytorch/primitives.py` defines them."""
 
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.ir.graph.elements import is_float
+from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder, calls, modules
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.linalg import generics, tensors
@@ -73,7 +72,7 @@ def _reduce(x: ir.Value, axes: list[int], kind: str) -> ir.Value:
     loops, element = generics.loops(x.type.rank), str(x.type.element_type)
     kept = [axis for axis in range(x.type.rank) if axis not in axes]
     blank = tensors.blank([generics.sizes_of(x)[axis] for axis in kept], element)
-    start = builder.constant(_neutral(kind, element), element)
+    start = builder.constant(elements.identity(elements.combiner(_KINDS[kind], element), element), element)
     filled = generics.generic([], blank, [ir.AffineMap.get_identity(len(kept))], lambda _: start)
     maps = generics.maps_over(len(loops), loops, (loops[axis] for axis in kept))
     return generics.generic([x], filled, maps, _combiner(kind))
@@ -143,13 +142,7 @@ def _true_places(mask: ir.Value, count: ir.Value | int) -> ir.Value:
     return data_dependent.true_places(mask, size)
 
 
-_OPS = {
-    "sum": ("addf", "addi", "ori"),
-    "prod": ("mulf", "muli", "andi"),
-    "amax": ("maximumf", "maxsi", "ori"),
-    "amin": ("minimumf", "minsi", "andi"),
-}
-"""For floats, integers and bools."""
+_KINDS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 def _combiner(kind: str) -> Callable[[Value, Value], Value]:
@@ -160,16 +153,9 @@ def _combiner(kind: str) -> Callable[[Value, Value], Value]:
             high, low = builder.apply("arith.maximumf", old, new), builder.apply("arith.minimumf", old, new)
             excess = builder.apply("math.exp", select(high.equals(low), high.filled(0.0), low - high))
             return high + builder.apply("math.log1p", excess)
-        return builder.apply(f"arith.{_OPS[kind][0 if is_float(old.element) else 1 + (old.element == 'i1')]}", old, new)
+        return builder.apply(elements.combiner(_KINDS[kind], old.element), old, new)
 
     return combine
-
-
-def _neutral(kind: str, element: str) -> float:
-    if element == "i1":
-        return -(kind in ("prod", "amin"))
-    limit = math.inf if is_float(element) else 1 << (int(element[1:]) - 1)
-    return {"sum": 0, "prod": 1, "amax": -limit, "amin": limit - 1}[kind]
 
 
 _LOWERINGS: Mapping[str, Callable[..., Any]] = {

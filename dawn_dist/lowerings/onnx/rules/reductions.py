@@ -108,7 +108,7 @@ def _running(node: Node, x: Tensor, along: Tensor) -> Tensor:
     axis, kind, wide = x.axis(along.number()), "add" if node.op == "CumSum" else "mul", arrays.widen(x)
     if node["exclusive"]:
         ends = [[0] * x.rank, replaced([0] * x.rank, axis, 1)][:: 1 if node["reverse"] else -1]
-        padded = arrays.pad(wide, ends[0], ends[1], scalars.neutral(kind, x.dtype))
+        padded = arrays.pad(wide, ends[0], ends[1], scalars.identity(kind, x.dtype))
         wide = arrays.part(padded, axis, node["reverse"], x.shape[axis])
     step = partial(apply, scalars.combiner(kind, wide.dtype))
     scanned = algorithms.scan(wide.value, axis, step, reverse=bool(node["reverse"]))

@@ -139,7 +139,7 @@ def _spread(x: Tensor, axis: int, stride: int, start: Size, size: Size) -> Tenso
 
 
 def _pool(kind: str, slides: Sequence[Slide], x: Tensor) -> Tensor:
-    padded = _padded(x, slides, scalars.neutral(kind, x.dtype))
+    padded = _padded(x, slides, scalars.identity(kind, x.dtype))
     shape, kernel = (*x.shape[:2], *(each.count for each in slides)), [each.kernel for each in slides]
     return combine(kind, shape, kernel, x.dtype, lambda i, k: padded[*i[:2], *_places(slides, i[2:], k)])
 
