@@ -127,11 +127,14 @@ def test_the_inverse_of_a_singular_tensor_is_an_error():
         (lambda x: F.pixel_unshuffle(x, 3), lambda n: [(1, 1, n, 6)], 9, 8),
         (lambda x: x.diagonal(1), lambda n: [(n, 9)], 8, 12),
         (lambda x, y: x.diagonal_scatter(y, 2), lambda n: [(n, 9), (n,)], 7, 8),
+        (lambda x: F.conv1d(F.pad(x.t(), (x.shape[0] - 2, 3)), torch.ones(2, 4, 2)), lambda n: [(n, 4)], 1, None),
+        (lambda x: torch.arange(2, x.shape[0]) * 2, lambda n: [(n,)], 9, None),
+        (lambda x, y: x.select_scatter(y, 0, 2), lambda n: [(n, 4), (4,)], 3, 2),
         (lambda x: x.tile(0, 1, 1, 2), lambda n: [(n,)], 1, None),
     ],
 )
 def test_an_op_that_holds_only_for_some_sizes(function, shapes, allowed, refused):
-    dynamic = tuple({shape.index(3): Dim.DYNAMIC} for shape in shapes(3))
+    dynamic = tuple({axis: Dim.DYNAMIC for axis, size in enumerate(shape) if size == 3} for shape in shapes(3))
     compiled = check(function, *map(r, shapes(6)), dynamic_shapes=dynamic)
     assert_matches(compiled, Function(function), [*map(r, shapes(allowed))])
     if refused:

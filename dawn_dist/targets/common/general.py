@@ -20,7 +20,7 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
-from dawn_dist.targets.common import authored, carried, facts, sizes
+from dawn_dist.targets.common import authored, carried, facts, pads, sizes
 from dawn_dist.targets.common.kernel_builder import KernelBuilder, KernelFactory
 
 _REAL_WORK = 1024
@@ -32,6 +32,7 @@ def steps(factory: KernelFactory[KernelBuilder]) -> tuple[Step, ...]:
     return (
         Step("expand-attention", attention.expand),
         Step("tile", partial(_tile, factory=factory)),
+        Step("crop-before-padding", pads.crop_first),
         *function_passes("convert-elementwise-to-linalg", "canonicalize", "tm-tensor-bufferize"),
         Step("mark-unaliased", _mark_unaliased),
         *module_passes("eliminate-empty-tensors", "one-shot-bufferize{allow-return-allocs-from-loops}", "canonicalize"),

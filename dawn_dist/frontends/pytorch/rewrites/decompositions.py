@@ -1,5 +1,6 @@
 """Which PyTorch ops are rewritten into simpler ones before import."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -8,7 +9,8 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
 from dawn_dist.frontends.pytorch import primitives
@@ -47,6 +49,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             graph.erase_node(node)
         _keep_asserts(graph)
+        _spell_sums(graph)
         for function, op in _ON_SIZES.items():
             for node in graph.find_nodes(op="call_function", target=function):
                 node.target = op
@@ -82,6 +85,19 @@ def _keep_asserts(graph: Graph) -> None:
     for target in (aten._assert_async.default, aten._assert_async.msg):
         for node in graph.find_nodes(op="call_function", target=target):
             node.target, node.args, node.kwargs = primitives.require, node.args[:1], {}
+
+
+def _spell_sums(graph: Graph) -> None:
+    """Upstream's importer adds only two sizes at a time."""
+    for node in graph.find_nodes(op="call_function", target=torch.sym_sum):
+        total, *terms = pytree.tree_leaves(node.args)
+        for term in terms:
+            value = sum(each.meta["val"] if isinstance(each, Node) else each for each in (total, term))
+            with graph.inserting_before(node):
+                total = graph.call_function(operator.add, (total, term))
+            total.meta = {**node.meta, "val": value}
+        node.replace_all_uses_with(total)
+        graph.erase_node(node)
 
 
 def _mark_casts(graph: Graph) -> None:
