@@ -44,8 +44,8 @@ _SCIPY = {
 }
 """These may answer for eager PyTorch. It has seven digits of a Bessel function, and finite values at polygamma's poles.
 Its series for zeta overflows to NaN at a huge exponent, long after the answer has reached 0."""
-_PRECONDITIONS = re.compile(r"searchsorted|bucketize|.*lu_(unpack|solve)|linalg.ldl_solve")
-"""Eager PyTorch trusts their operands to be sorted, or to be pivots, and strays in memory if they are not."""
+_PRECONDITIONS = re.compile(r"searchsorted|bucketize|.*lu_(unpack|solve)|linalg.ldl_solve|_segment_reduce")
+"""Eager PyTorch trusts their operands to be sorted, pivots or lengths, and strays in memory if they are not."""
 _VALUES_ARE_COUNTS = re.compile(r".*polynomial.*|bincount|repeat_interleave|combinations|.*one_hot|.*space\..*")
 """Eager PyTorch loops or allocates by a value."""
 
