@@ -23,8 +23,11 @@ def session(page):
 
 
 @pytest.mark.slow
-def test_the_walkthroughs_print_what_they_show(sandbox):
-    steps = session(ROOT / "docs" / "walkthroughs.md")
+@pytest.mark.parametrize("name", ["walkthroughs", "matmul"])
+def test_the_walkthroughs_print_what_they_show(sandbox, name):
+    page = ROOT / "docs" / f"{name}.md"
+    (sandbox.folder / f"{name}.py").write_text("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    steps = session(page)
     script = "".join(f"{command}\necho '{MARK}'\n" for command, _ in steps)
     start = f'set -e; dawn() {{ "{sys.executable}" -P -m dawn_dist "$@"; }}\n'
     done = sandbox.finish(sandbox.start("bash", "-c", start + script))
