@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 OTHER_PAGES = {
     "walkthroughs": "tests/custom, with their output",
+    "matmul": "tests/custom, with their output",
     "installing": "tests/release",
     "deploying": "tests/deployment, as far as one machine can",
     "benchmarks": "they time things",
@@ -42,7 +43,7 @@ ONNX_IN_THE_HUB = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 _IDS = "ids = np.arange(128).reshape(1, 128); mask = np.ones_like(ids)"
 GIVEN = {
     "programs": _IDS,
-    "generation": """
+    "attention": """
 from tests.stages.test_generation import HERE, compiled_llama, load
 program, ids, layers, heads, depth = load(compiled_llama(HERE)), np.array([[1, 2, 3]]), 1, 2, 16
 """,
@@ -56,7 +57,7 @@ load_my_weights, model, function = lambda: jax.numpy.ones((4, 3)), lambda w, x: 
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.ops.tensors import Tensor, combine
 """,
-    "pytorch": """
+    "python": """
 import torch
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 class Counter(torch.nn.Module):
