@@ -34,7 +34,7 @@ NEGATING = """
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 from dawn_dist import plugins
-from dawn_dist.ir import modules
+from dawn_dist.ir.mlir import modules
 
 @plugins.mlir_pass("negate")
 def negate(module):

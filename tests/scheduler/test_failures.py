@@ -63,8 +63,8 @@ def test_a_crash_a_hang_and_a_leak_in_a_pass_fail_only_their_own_jobs(store, pla
         ("schedule", "wayward", "SIGKILL", "time"),
         ("schedule", "wayward", "SIGKILL", "memory"),
     ]
-    assert "line 13 in wayward" in crash.output
-    assert "line 15 in wayward" in hang.output
+    assert "line 14 in wayward" in crash.output
+    assert "line 16 in wayward" in hang.output
     for job in snapshot.jobs[:3]:
         stored = stored_jobs.find(store, job.model)
         assert [k.id for k in stored.plan.kernels if not stored.pin("codegen", k.id)] == [job.failure.kernel]

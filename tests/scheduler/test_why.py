@@ -19,10 +19,10 @@ COMPILE = """\
 import sys
 sys.path.insert(0, "copy")
 from dawn_dist.artifacts.store import Store
-from dawn_dist.scheduler import driver, executors, orders
+from dawn_dist.scheduler import driver, executors, run_options
 
-order = orders.make(["zoo.toml"])
-driver.drive(Store.open("store"), order, orders.read(order), executors.InProcess())
+order = run_options.make(["zoo.toml"])
+driver.drive(Store.open("store"), order, run_options.read(order), executors.InProcess())
 """
 
 

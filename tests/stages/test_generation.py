@@ -15,7 +15,7 @@ from torch.export import Dim
 
 from dawn_dist.plan import codec, shapes
 from dawn_dist.plan.launches import KernelClass
-from dawn_dist.plan.model import Signature
+from dawn_dist.plan.model import DType, Signature
 from dawn_dist.runtime import comparison
 from dawn_dist.runtime.errors import InputShapeError, LoadError
 from dawn_dist.runtime.program import Program
@@ -72,9 +72,13 @@ def test_only_attention_reads_a_decoder_s_cache():
     copies = {append.launch for append in plan.appends}
     assert len(copies) == 2
     for launch in (launch for number, launch in enumerate(plan.call) if number not in copies):
-        sizes = (shapes.product(view.shape) for view in launch.reads if view.dtype.is_float)
-        if any("past" in shapes.symbols(size) for size in sizes):
-            assert plan.kernel(launch.kernel).kind is KernelClass.ATTENTION
+        sizes = [shapes.product(view.shape) for view in launch.reads if view.dtype.is_float]
+        is_attention = plan.kernel(launch.kernel).kind is KernelClass.ATTENTION
+        if any("past" in shapes.symbols(size) for size in sizes) and not is_attention:
+            # The scan for NaN writes only a table of blocks, and for one token it reads one row of each head.
+            assert [view.dtype for view in launch.writes] == [DType.I8]
+            short, long = ({"batch": 1, "new": 1, "past": past} for past in (100, 100_000))
+            assert [shapes.evaluate(n, short) for n in sizes] == [shapes.evaluate(n, long) for n in sizes]
 
 
 class Padded(Decoder):

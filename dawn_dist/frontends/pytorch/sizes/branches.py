@@ -157,7 +157,11 @@ def _not_one(sizes: Iterable[Any], place: str) -> Iterator[Branch]:
 
 
 def _storage(node: Node) -> int:
-    address: int = node.meta["val"].untyped_storage()._cdata
+    tensor = node.meta["val"]
+    # Under `vmap`, as in a mask's function, a tensor only wraps the one that has the storage.
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    address: int = tensor.untyped_storage()._cdata
     return address
 
 
