@@ -246,7 +246,7 @@ def test_ray_stays_on_loopback_though_it_was_imported_first(sandbox):
     assert done.stdout.startswith("this process is connected to a Ray already")
 
 
-def test_only_one_module_imports_ray():
+def test_only_the_ray_client_and_its_patch_import_ray():
     importers = [
         path.name for path in PACKAGE.rglob("*.py") if re.search(r"^\s*(import|from) ray\b", path.read_text(), re.M)
     ]
