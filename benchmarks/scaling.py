@@ -6,13 +6,11 @@ Every run is a `dawn compile` into an empty store, on a private Ray.
 """
 
 import argparse
-import heapq
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +26,6 @@ from dawn_dist.stages.pipeline import PIPELINE, Scope
 
 ZOO = Path(__file__).parents[1] / "examples/zoo.toml"
 SMALL = "import torch\n\ndef build():\n    return torch.nn.GELU()\n"
-NODE_CORES = 8
-"""Of a node in the projection."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +33,8 @@ class Cold:
     seconds: float
     driver_bytes: int
     """The most that the driver's own process held."""
-    jobs: list[list[list[Record]]]
-    """For each job and stage, its record or those of its kernels."""
-
-    @property
-    def records(self) -> list[Record]:
-        return list({identity(r): r for job in self.jobs for stage in job for r in stage}.values())
+    records: list[Record]
+    """Each stage that ran, once."""
 
 
 def main() -> None:
@@ -78,8 +70,6 @@ def print_scaling(sizes: Sequence[int]) -> None:
                 f"{cold.seconds:.1f} | {cold.seconds / size:.3f} | {working / size:.3f} | {cold.driver_bytes >> 20}"
             )
             print(f"| {size} | {figures} | {again:.1f} | {status:.2f} | {opened.files.requests} |", flush=True)
-    print()
-    print_projection(cold)
 
 
 def print_overhead(cold: Cold) -> None:
@@ -100,47 +90,6 @@ def print_overhead(cold: Cold) -> None:
     print("\n".join(f"| {name} | {seconds / total:.1%} |" for name, seconds in shares.items()), end="\n\n")
     between = (total - stages - ends) / total
     print(f"Scheduling and the store take {between:.1%}, or {1 - stages / total:.1%} with the start and the stop.\n")
-    print_projection(cold)
-
-
-def print_projection(cold: Cold) -> None:
-    seconds = ", ".join(f"{project(cold.jobs, nodes * NODE_CORES):.1f} s on {nodes}" for nodes in (1, 10, 100))
-    check = project(cold.jobs, host.threads(), host.threads())
-    print(f"Projection for {len(cold.jobs)} jobs, on nodes of {NODE_CORES} cores: {seconds}.", end=" ")
-    print(f"For this machine it gives {check:.0f} s, against {cold.seconds:.0f} s measured.\n", flush=True)
-
-
-def project(jobs: Iterable[list[list[Record]]], cores: int, node_cores: int = NODE_CORES) -> float:
-    """Replays the recorded times: a stage starts when its inputs are there and enough cores are free."""
-    seconds, width = {}, {}
-    after: defaultdict[object, set[object]] = defaultdict(set)
-    for job in jobs:
-        for before, stage in zip([[], *job], job, strict=False):
-            for number, record in enumerate(stage):
-                name = identity(record)
-                seconds[name], width[name] = record.seconds, node_cores if record.key.stage == "verify" else 1
-                is_chain = record.key.stage in ("llvm", "codegen")
-                for source in [before[number]] if is_chain else before:
-                    after[identity(source)].add(name)
-    waiting = Counter(name for names in after.values() for name in names)
-    ready, free, end = [(0.0, name) for name in seconds if not waiting[name]], [0.0] * cores, 0.0
-    earliest: defaultdict[object, float] = defaultdict(float)
-    heapq.heapify(ready)
-    while ready:
-        moment, name = heapq.heappop(ready)
-        finish = max(moment, *(heapq.heappop(free) for _ in range(width[name]))) + seconds[name]
-        for _ in range(width[name]):
-            heapq.heappush(free, finish)
-        end = max(end, finish)
-        for later in after[name]:
-            earliest[later], waiting[later] = max(earliest[later], finish), waiting[later] - 1
-            if not waiting[later]:
-                heapq.heappush(ready, (earliest[later], later))
-    return end
-
-
-def identity(record: Record) -> object:
-    return record.started, record.key.stage
 
 
 def small_zoo(folder: Path, size: int) -> str:
@@ -167,12 +116,13 @@ def compile_cold(zoo: str, url: str) -> Cold:
             raise SystemExit(f"{log.read()}dawn compile ended with status {driver.returncode}")
     store = Store.open(url)
     run = store.runs.find(None)
-    return Cold(seconds, most, [records_of(StoredJob(store, run, job)) for job in run.snapshot.jobs])
+    records = [record for job in run.snapshot.jobs for record in records_of(StoredJob(store, run, job))]
+    return Cold(seconds, most, list({(record.started, record.key.stage): record for record in records}.values()))
 
 
-def records_of(stored: StoredJob) -> list[list[Record]]:
+def records_of(stored: StoredJob) -> list[Record]:
     kernels = [kernel.id for kernel in stored.plan.kernels]
-    return [[stored.record(s.name, k) for k in (kernels if s.scope is Scope.KERNEL else [None])] for s in PIPELINE]
+    return [stored.record(s.name, k) for s in PIPELINE for k in (kernels if s.scope is Scope.KERNEL else [None])]
 
 
 def dawn(*arguments: str) -> float:

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         # The process is ours. Most of its objects are modules, and walking them again and again finds no garbage.
         gc.set_threshold(_YOUNG_OBJECTS)
         atexit.register(gc.freeze)
-        prewarm.give(sys.argv[1:] or ["--help"])
+        prewarm.start(sys.argv[1:] or ["--help"])
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         status = app(arguments, prog_name="dawn", standalone_mode=False)

@@ -7,8 +7,11 @@ from contextlib import suppress
 _MODULES = ("dawn_dist.stages.import_", "dawn_dist.frontends.onnx.importer")
 
 
-def give(arguments: Sequence[str]) -> None:
-    """Only for one ONNX file on this machine, whose compile is short. A wrong guess costs an idle process."""
+def start(arguments: Sequence[str]) -> None:
+    """Only for one ONNX file on this machine, whose compile is short: this saves a tenth of MiniLM's.
+
+    A wrong guess costs an idle process.
+    """
     is_remote = os.environ.get("RAY_ADDRESS") or any(word.startswith("--address") for word in arguments)
     if arguments[0] != "compile" or is_remote or sum(word.endswith(".onnx") for word in arguments) != 1:
         return

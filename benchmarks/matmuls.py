@@ -1,6 +1,6 @@
 """Times large matrix products for each instruction set that this CPU has, as a share of its measured peak.
 
-python benchmarks/products.py [--rounds N]
+python benchmarks/matmuls.py [--rounds N]
 """
 
 import argparse
