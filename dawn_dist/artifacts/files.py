@@ -134,7 +134,7 @@ class Files:
         self._do("delete from", attempt, retry=retry, check=self.check_fences if fenced else None)
 
     def delete_all(self, names: Sequence[str]) -> None:
-        """In batches, in no order within one."""
+        """Deletes in batches, with no order within a batch."""
         for start in range(0, len(names), self._backend.batch):
             paths = [self._own_path(name) for name in names[start : start + self._backend.batch]]
             self._do("delete from", partial(self._backend.delete, paths), check=self.check_fences)

@@ -21,7 +21,7 @@ from dawn_dist.artifacts.store import Store
 from dawn_dist.plan.model import Digest
 
 _HASHED_AT_ONCE = 8
-"""Each holds a chunk of its blob in memory."""
+"""Each thread that hashes holds a chunk of its blob in memory."""
 
 
 class Problem(StrEnum):
@@ -218,7 +218,7 @@ class _Scan:
         return Remedy.MARKED if self._users[digest].latest else Remedy.REMOVED
 
     def _blob_finding(self, digest: Digest) -> tuple[Finding, bool]:
-        """With whether it counts as damage."""
+        """What is wrong with a blob, and whether that counts as damage."""
         users, remedy, is_new = self._users[digest], self._remedy(digest), digest not in self._marks
         counts = (
             remedy is Remedy.RESTORED

@@ -30,7 +30,7 @@ T = TypeVar("T")
 KERNELS = "kernels"
 """Takes the place of a stage's name, for the blob that pins a job's kernels."""
 USER_FILE = "plugins"
-"""And this does for a plugin or a script."""
+"""Takes the place of a stage's name, for the blob of a plugin or a script."""
 
 
 class Root(NamedTuple):
@@ -61,7 +61,7 @@ class StoredRun(NamedTuple):
     unreadable: tuple[str, ...]
     """Those of its files that are damaged, or are missing and should not be."""
     is_linked: bool
-    """Its folder is a link, through which nothing is deleted."""
+    """The file's folder is a symbolic link, through which nothing is deleted."""
 
 
 class Entry(NamedTuple, Generic[T]):

@@ -14,7 +14,7 @@ class Process(NamedTuple):
     """Equal only where ids mean the same processes. Containers can share a host's name, so that is not enough."""
     pid: int
     born: int
-    """In ticks since boot, since ids are used again."""
+    """The start time in ticks since boot, which tells apart two processes with one id."""
 
     @staticmethod
     def current() -> "Process":
@@ -39,7 +39,7 @@ class Process(NamedTuple):
 
     @property
     def is_suspended(self) -> bool:
-        """As after Ctrl-Z, or in a debugger."""
+        """Whether the process is stopped, as after Ctrl-Z or in a debugger."""
         return self._is_here and _stat(self.pid) in (("T", self.born), ("t", self.born))
 
     @property
@@ -60,7 +60,7 @@ def _place() -> str:
 
 
 def _stat(pid: int) -> tuple[str, int] | None:
-    """Its state, and when it was born."""
+    """A process's state and start time."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -82,7 +82,7 @@ class Key(Struct, frozen=True):
     """Of a listing of Dawn's files with their digests. The listing is a blob, which only `why` reads."""
     tools: dict[str, str]
     hardware: str | None = None
-    """Only for a measurement."""
+    """Only the key of a measurement names hardware."""
 
     @property
     def is_edit(self) -> bool:
@@ -161,7 +161,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     """As `StageError.op` in a task's result; always an op id of the model in a job."""
     op_kind: str | None = None
     ops: tuple[int, ...] = ()
-    """For a wrong result, all those of the launch that diverges."""
+    """For a wrong result, all the ops of the launch that diverges."""
     source: str | None = None
     """`file:line` in the model's code."""
     missing: tuple[str, ...] = ()
@@ -198,7 +198,7 @@ class Tuned(Struct, frozen=True):
     winners: dict[str, str | None] = {}
     """For each contraction that was timed, its tile, or None if none beat the default."""
     skipped: dict[str, str] = {}
-    """For each of the others, why not."""
+    """Why each of the other kernels was not timed."""
     reason: str | None = None
     """Why nothing could be timed at all."""
 
@@ -213,9 +213,9 @@ class JobOutputs(Struct, frozen=True, omit_defaults=True):
     launches: int = 0
     kernels: int = 0
     scalar_kernels: tuple[str, ...] = ()
-    """Those that run in every call on a CPU and are not vectorised."""
+    """The CPU kernels that run in every call and are not vectorised."""
     spilling_kernels: tuple[str, ...] = ()
-    """Those that run in every call on a GPU and spill."""
+    """The GPU kernels that run in every call and spill registers."""
     serial_kernels: tuple[str, ...] = ()
     """Those that run in every call on a GPU and do real work on one thread."""
     tuned: Tuned | None = None

@@ -57,7 +57,7 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True):
 
     name: str
     options: dict[str, str]
-    """Those of its `import` stage, which say what its source is."""
+    """The options of the model's `import` stage, which say what its source is."""
     targets: tuple[str, ...]
     tolerance: float | None = None
     imported: Digest | None = None
@@ -92,10 +92,10 @@ class RunOptions(Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     dtype: str | None = None
     time_limits: dict[str, float] = {}
-    """By stage. These go before a model's own."""
+    """The limit of each stage, which takes precedence over a model's own."""
     memory_limits: dict[str, int] = {}
     edited: bool = False
-    """Its program comes from IR that the user wrote."""
+    """The program comes from IR that the user wrote."""
     trust: bool = False
     """A `.pt2` file that a folder or a glob turns up may be loaded."""
     tune: bool = False
@@ -130,7 +130,7 @@ class FailedStage(Struct, frozen=True):
 class Job(Struct, frozen=True, omit_defaults=True):
     model: str
     target: str
-    """As the user named it."""
+    """The target as the user named it."""
     status: Status = Status.WAITING
     stage: str | None = None
     """The stage that it is in, or the last that it reached."""

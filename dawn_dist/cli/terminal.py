@@ -95,7 +95,7 @@ def say(words: str, style: str = "", *, stderr: bool = False) -> None:
 
 
 def say_all(lines: Iterable[tuple[str, str]], *, stderr: bool = False) -> None:
-    """Each with its style."""
+    """Prints each line in its own style."""
     output = console(stderr=stderr)
     styled = (Segment(printable(words), output.get_style(style or "none")) for words, style in lines)
     output.print(Segments(styled, new_lines=True), crop=False)

@@ -18,7 +18,7 @@ from dawn_dist.stages.costs import Cost
 
 
 class Share(Struct, frozen=True):
-    """Of one call, over some of its launches."""
+    """The part of a call's time that some of its launches take."""
 
     name: str
     """A kernel's id, or the kind of an op."""

@@ -40,7 +40,7 @@ class Case(Struct, frozen=True):
     failure: Failure
     target: Target | None
     options: dict[str, dict[str, str]]
-    """By stage."""
+    """The keys are names of stages."""
     dims: tuple[int, ...]
     """For a kernel with a wrong result, the values of its symbols."""
     seconds: float

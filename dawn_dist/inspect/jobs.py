@@ -91,7 +91,7 @@ class StoredJob:
         return Custom(self.model, job.target, job.resolved).of(name, owner).added_to(plain)
 
     def kernel_pins(self) -> list[Digest]:
-        """Of every attempt at every kernel, and of their tuning."""
+        """The pinned records of every attempt at every kernel, and of their tuning."""
         made = (pins for kernel in self._kernel_pins.kernels for pins in self._attempts(kernel))
         return [pin for pins in (*made, *self._kernel_pins.tunings.values()) for pin in pins.values()]
 

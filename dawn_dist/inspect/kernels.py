@@ -21,7 +21,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     scalar_registers: int | None = None
     spills: int | None = None
     scratch_bytes: int | None = None
-    """For each thread of a GPU."""
+    """The local memory of each GPU thread."""
     shared_bytes: int | None = None
     threads: int | None = None
     occupancy: float | None = None

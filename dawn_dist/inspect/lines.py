@@ -32,7 +32,7 @@ class Line(NamedTuple):
     is_code: bool = False
     """It starts an op or an instruction, as a label, a directive or a closing brace does not."""
     is_inherited: bool = False
-    """It has no place of its own, and took its neighbour's."""
+    """The line has no location of its own, and took its neighbour's."""
 
 
 _PLACE = re.compile(r'"(?:op|kernel)":(\d+):')
@@ -40,7 +40,7 @@ _PLAIN_LOCATION = re.compile(r' loc\((?:unknown|"\w+":\d+:\d+)\)')
 """Nearly all are of this form, and need no search for their closing parenthesis."""
 _MLIR_FRAME = ("module ", "func.func ", "llvm.func ", "#", "//")
 _CONSTANT = re.compile(r"    (%[\w.$-]+) = (?:arith\.constant|llvm\.mlir\.constant|torch\.constant)")
-"""At the top of a function, where no other value has its name."""
+"""A constant at the top of a function, where no other value has its name."""
 _NAME = re.compile(r"%[\w.$-]+")
 _DEBUG = re.compile(r", !dbg !(\d+)")
 # A position has no column. An op that a user wrote without a location has its line and column in that text.

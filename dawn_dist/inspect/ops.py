@@ -29,7 +29,7 @@ class OpRow(Struct, frozen=True):
 
 class Numbered(NamedTuple):
     number: int
-    """From 1, in the order in which they run."""
+    """Launches are numbered from 1, in the order in which they run."""
     launch: Launch
     at_load: bool
 
@@ -54,7 +54,7 @@ def positions(plan: Plan, ids: Collection[int]) -> dict[str, set[int]]:
 
 
 def rows(stored: StoredJob, ops: Collection[Op] | None = None) -> list[OpRow]:
-    """Of all the ops, unless some are given."""
+    """A row for each of the given ops, or for all ops."""
     kernels: defaultdict[int, dict[str, None]] = defaultdict(dict)
     for numbered in launches(stored.plan) if stored.pin("partition") else ():
         for op_id in numbered.ops():

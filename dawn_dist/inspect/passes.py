@@ -25,7 +25,7 @@ from dawn_dist.stages.pipeline import STAGES, Scope, Stage
 
 _REPLAYED = ("linalg", "partition", "schedule", "llvm", "codegen")
 _LANGUAGES = {"translate": Language.LLVM, "optimise": Language.LLVM, "generate": Language.ASSEMBLY}
-"""Of the steps that do not leave MLIR."""
+"""The language of each step whose output is not MLIR."""
 
 
 class Step(Struct, frozen=True):
@@ -41,7 +41,7 @@ class Replay(Struct, frozen=True):
     stage: str
     kernel: str | None
     steps: tuple[Step, ...]
-    """Those that changed anything."""
+    """The steps that changed the IR."""
     idle_steps: int
     failure: Failure | None
     given: str | None

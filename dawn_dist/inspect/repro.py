@@ -26,7 +26,7 @@ from dawn_dist.stages.pipeline import PIPELINE, STAGES, Scope
 _CUT = changed(STAGES["linalg"], name="cut", module="dawn_dist.stages.cut")
 _Texts = dict[str, bytes]
 _SOME_COUNT = 37
-"""For a size that depends on data, which has no example."""
+"""Stands in for a data-dependent size, which has no example."""
 
 
 class Written(Struct, frozen=True):
@@ -35,7 +35,7 @@ class Written(Struct, frozen=True):
     files: tuple[str, ...]
     has_weights: bool
     lines_before: int | None
-    """Of the text that was cut down."""
+    """The length of the IR before it was reduced."""
     lines: int | None
 
 
@@ -151,7 +151,7 @@ def _copy_job(stored: StoredJob, copy: Store, with_tensors: bool) -> None:
 
 
 def _versions(stored: StoredJob) -> dict[str, str]:
-    """Those of the tools that made the run's records."""
+    """The versions of the tools that made the run's records."""
     kernel = stored.job.failure.kernel if stored.job.failure else None
     owners = ((stage.name, kernel if stage.scope is Scope.KERNEL else None) for stage in PIPELINE)
     keys = [stored.record(*owner).key for owner in owners if stored.pin(*owner)]

@@ -65,7 +65,7 @@ class Report(Struct, frozen=True):
     host: str
     seconds: float
     silent_seconds: float | None
-    """Since the last heartbeat of a run that has not ended."""
+    """The time since the last heartbeat of a run that has not ended."""
     retries: int
     notices: tuple[str, ...]
     stages: StageCounts

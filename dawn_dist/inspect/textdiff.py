@@ -27,7 +27,7 @@ class Row(Struct, frozen=True):
     mark: str
     """`-`, `+` or a space."""
     number: int
-    """In the old text for `-`, and else in the new."""
+    """The line's number in the old text for `-`, and else in the new."""
     text: str
 
 

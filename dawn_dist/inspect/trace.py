@@ -50,7 +50,7 @@ class Use(Struct, frozen=True):
     at_load: bool
     fused_with: tuple[int, ...]
     other_launches: int
-    """Of the same kernel, for other ops."""
+    """How often the same kernel is launched for other ops."""
 
 
 class Trace(Struct, frozen=True):

@@ -49,7 +49,7 @@ class Group(Struct, frozen=True):
     kind: Kind
     cause: str
     jobs: tuple[tuple[str, str], ...]
-    """Each a model and a target."""
+    """The model and the target of each job."""
     example: str
     """The first one's error in full."""
 
@@ -99,7 +99,7 @@ def triage(report: Report, known: Known | None = None) -> Triage:
 
 
 def kind(result: Result) -> Kind:
-    """Of a job that failed or is blocked."""
+    """Classifies a job that failed or is blocked."""
     if (failure := result.failure) is None:
         return Kind.BLOCKED
     signs = {

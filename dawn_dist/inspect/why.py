@@ -103,7 +103,7 @@ def _earlier(stored: StoredJob) -> Iterator[StoredJob]:
 
 
 def _records(stored: StoredJob, stage: Stage) -> dict[str | None, Record]:
-    """By kernel. An old run may have lost some."""
+    """The stage's record for each kernel. An old run may have lost some."""
     with suppress(DawnError):
         owners = [kernel.id for kernel in stored.plan.kernels] if stage.scope is Scope.KERNEL else [None]
         return {owner: stored.record(stage.name, owner) for owner in owners if stored.pin(stage.name, owner)}

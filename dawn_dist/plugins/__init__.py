@@ -31,7 +31,7 @@ class Registered:
 
 
 REGISTERED = Registered()
-"""Of this process."""
+"""What plugins have registered in this process."""
 
 
 def decomposition(op: str) -> Callable[[F], F]:

@@ -30,7 +30,7 @@ def load(group: str, name: str) -> Any:
 
 
 def requirements(group: str, name: str) -> list[str]:
-    """Of the distribution that has the entry point."""
+    """The requirements of the distribution that has the entry point."""
     entry = _entry_points(group).get(name)
     return required_names(entry.dist.requires or ()) if entry and entry.dist else []
 

@@ -31,7 +31,7 @@ def plugins(model: ModelRequest) -> Additions:
 
 
 class Custom:
-    """For one job, whose target the user calls `name`."""
+    """The user's overrides for one job, whose target the user calls `name`."""
 
     def __init__(self, model: ModelRequest, name: str, target: Target) -> None:
         tiled = [Override("schedule", TILE, model.tile)] if model.tile and target.kind != "cpu" else []

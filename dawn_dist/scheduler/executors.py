@@ -33,7 +33,7 @@ _SILENCE = "30s"
 
 
 class Executor(ABC):
-    """As it stands, it describes this machine."""
+    """Runs tasks. Unless a subclass says otherwise, its only machine is this one."""
 
     is_remote = False
     batch = 8
@@ -191,7 +191,7 @@ def on_cluster(address: str | None, wait: float, observer: Observer) -> OnCluste
 
 
 def _silence() -> float:
-    """For how long a running task may give no sign of life."""
+    """The seconds for which a running task may send no heartbeat."""
     try:
         return max(2.0, quantities.parse_seconds(os.environ.get("DAWN_SILENCE") or _SILENCE))
     except UsageError as error:

@@ -31,7 +31,7 @@ class Chain:
     hints: Mapping[str, str] = field(default_factory=dict)
     """Options that enter no key."""
     limits: Mapping[str, Limits] = field(default_factory=dict)
-    """By stage."""
+    """The keys are names of stages."""
     kept: Mapping[str, Record] = field(default_factory=dict)
     """An earlier run's records, by stage. They go before the cache."""
     forced: Forced | None = None

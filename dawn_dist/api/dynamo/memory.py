@@ -18,12 +18,12 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 
 
 def _is_static(value: object) -> bool:
-    """Not a number, nor a tensor whose size depends on data."""
+    """Whether the value is a tensor whose size does not depend on data."""
     return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in (*value.shape, *value.stride()))
 
 
 def _axes(value: Any) -> list[int]:
-    """From the outermost in memory to the innermost."""
+    """The axes, from the outermost in memory to the innermost."""
     axes = range(getattr(value, "ndim", 0))
     if not _is_static(value) or value.is_contiguous():
         return list(axes)

@@ -54,7 +54,7 @@ class Traced:
 
 
 def trace(graph: GraphModule, arguments: Sequence[Any], compiler: Compiler) -> Traced:
-    """For tensors like these, and for these very numbers."""
+    """The graph holds for tensors like these, and for these very numbers."""
     # The shape environment is for sizes that depend on data.
     fake_mode = FakeTensorMode(shape_env=ShapeEnv())
     context, written = TracingContext(fake_mode), list[int]()

@@ -18,7 +18,7 @@ from dawn_dist.plan.overrides import BESIDE, ENDS, SCRIPT, TILE, Override, UserF
 from dawn_dist.targets import registry
 
 _STAGES = ("linalg", "schedule", "llvm")
-"""Those that are lists of MLIR passes."""
+"""The stages that are lists of MLIR passes."""
 KEYS = (TILE, SCRIPT, *(f"{stage}.{key}" for stage in _STAGES for key in (*ENDS, *(f"{b}.STEP" for b in BESIDE))))
 _TILE = re.compile(r"[1-9][0-9]{0,5}(x[1-9][0-9]{0,5}){2}")
 _KERNEL_ID = re.compile(r"[0-9a-f]{4,12}")

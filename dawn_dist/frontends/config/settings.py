@@ -16,7 +16,7 @@ from dawn_dist.plan.model import DType
 from dawn_dist.targets import registry
 
 STAGE_NAMES = ("import", "linalg", "partition", "schedule", "llvm", "codegen", "link", "verify")
-"""Those of the pipeline, which is above this layer."""
+"""The pipeline's stages, repeated because this layer cannot import it."""
 _PRECISIONS = (DType.F32, DType.F16, DType.BF16)
 
 
@@ -37,7 +37,7 @@ def tolerance(value: object) -> float:
 
 
 def halves(value: object) -> dict[str, DType]:
-    """By kind of target. A kind that stays in float32 is left out."""
+    """The half-precision type of each kind of target. A kind that stays in float32 is left out."""
     chosen: dict[str, DType] = {}
     for written, name in (value if isinstance(value, dict) else dict.fromkeys(registry.KINDS, value)).items():
         if (kind := written.lower()) not in registry.KINDS:

@@ -55,7 +55,7 @@ class TomlFile:
             raise self._error(self.line(keys_of(error)), str(error)) from None
 
     def line(self, keys: Keys) -> int | None:
-        """Of the first statement that has the most of `keys`."""
+        """The line of the first statement that has the most of `keys`."""
         most, found = 0, None
         for line, defined in self._definitions():
             if len(defined) > most and defined == keys[: len(defined)]:

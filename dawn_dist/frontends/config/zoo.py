@@ -49,7 +49,7 @@ class Model:
     tile: str | None = None
     """The block tile of its contractions on a GPU, where the user chose one."""
     time_limits: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """By stage."""
+    """The keys are names of stages."""
     memory_limits: Mapping[str, int] = dataclasses.field(default_factory=dict)
     plugins: tuple[UserFile, ...] = ()
     custom: tuple[Override, ...] = ()

@@ -40,7 +40,7 @@ class Contents:
     """A distribution's files as they lie on the disk."""
 
     stamp: str
-    """Of their sizes, times and inodes, and of `strangers`."""
+    """A digest of the files' sizes, times and inodes, and of `strangers`."""
     changed_ns: int
     """The latest ctime among them."""
     suspects: tuple[str, ...]
@@ -145,7 +145,7 @@ def stamp() -> tuple[int, ...]:
 
 
 def module_names() -> frozenset[str]:
-    """Of the modules that the site folders offer."""
+    """The names of the modules in the site folders."""
     return frozenset(module_name(name) for site in site_folders() for name in folder_names(site)) - {""}
 
 
@@ -198,7 +198,7 @@ def _listed(manifest: str, _stamp: str) -> dict[str, dict[str, tuple[str, str]]]
 
 @cache
 def _manifest_hash(path: str, _stamp: str) -> str:
-    """As a manifest spells it."""
+    """A file's hash, in the spelling of a wheel's RECORD."""
     try:
         with Path(path).open("rb") as file:
             return "sha256=" + base64.urlsafe_b64encode(hashlib.file_digest(file, "sha256").digest()).decode()[:-1]

@@ -32,9 +32,9 @@ class Listing:
 @dataclass(frozen=True)
 class Shipment:
     files: tuple[PathState, ...]
-    """Each one's digest names its blob."""
+    """The digest of each file names its blob."""
     listings: tuple[Listing, ...]
-    """Of the folders that hold them, at least."""
+    """Listings of at least the folders that hold the files."""
     packages: tuple[PathState, ...] = ()
     """The `__init__.py` of each folder in those, which decides whether an import would take it."""
 
@@ -89,7 +89,7 @@ class Mirror:
             raise UnshippedError(lacked)
 
     def reads(self, read: Reads) -> Reads:
-        """As if the import had run on the driver."""
+        """What the import read, with the paths that it would have had on the driver."""
         on_the_way = {self._root, *map(str, Path(self._root).parents)}
         opened = (self._outside(entry.path) for entry in read.entries if entry.found is Found.FILE and entry.digest)
         return dataclasses.replace(

@@ -45,7 +45,7 @@ class PathState:
 
     @property
     def size(self) -> int:
-        """Of a file."""
+        """Only a file has a size."""
         return int(self.stamp.split()[0])
 
     @property
@@ -102,7 +102,7 @@ class Search:
 
     folder: str
     offered: tuple[str, ...]
-    """Its members that have the name of one of `Reads.modules`."""
+    """The folder's members that have the name of one of `Reads.modules`."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Reads:
     unrepeatable: str | None = None
     """Why this import can never be reused, if it cannot."""
     salt: str = ""
-    """Of the variables' digests."""
+    """The salt of the variables' digests."""
     has_all_variables: bool = False
     """The whole environment was read, so one more variable is a change too."""
     modules: Modules = Modules()
@@ -185,7 +185,7 @@ def look(path: str) -> PathState:
 
 
 def times(path: str) -> tuple[int, int]:
-    """Its mtime and its ctime."""
+    """The mtime and the ctime."""
     try:
         status = Path(path).stat()
     except OSError:

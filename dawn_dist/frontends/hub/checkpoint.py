@@ -95,7 +95,7 @@ def infer_inputs(module: Any) -> tuple[Input, ...]:
 
 
 def _signal_shape(config: Any, name: str) -> tuple[int, ...] | None:
-    """Of one image, one sound, or one sound's spectrogram."""
+    """The shape of one image, one sound, or one sound's spectrogram."""
 
     def first(*settings: str) -> Any:
         parts = (config, *(getattr(config, part, None) for part in config.sub_configs))

@@ -33,7 +33,7 @@ _FRONT_ENDS = {
     "onnx": "dawn_dist.frontends.onnx.importer, onnxruntime",
     "jax": "dawn_dist.frontends.jax.importer",
 }
-"""By extra, the modules that load its libraries."""
+"""For each extra, the modules that load its libraries."""
 _S3 = ("s3://", "s3a://")
 
 

@@ -86,7 +86,7 @@ class Model(Struct, frozen=True):
 class Text(Struct, frozen=True):
     language: str
     lines: list[tuple[str, tuple[int, ...]]]
-    """Each without its location, and with its places."""
+    """The lines, stripped of their location text, each with the places that it comes from."""
 
 
 def _runs(query: Query) -> list[Listed]:

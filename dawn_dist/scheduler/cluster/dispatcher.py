@@ -32,7 +32,7 @@ class _Flight:
     losses: int
     """The membership's count of nodes lost, when the task was sent."""
     timeout: float
-    """For it to start."""
+    """How long the task may wait to start."""
     ending: asyncio.Future[list[Trail] | Rejection | TransientFailure | None] = field(default_factory=asyncio.Future)
     """None if it never started."""
     node: str | None = None
@@ -55,7 +55,7 @@ class Dispatcher:
         self._objectors: set[str | None] = set()
         self._lanes: dict[_Lane, Slots] = {}
         self._deserted = 0.0
-        """For how long there has been no node to compile on."""
+        """How long the cluster has had no node to compile on."""
         self._watching = asyncio.create_task(self._watch())
 
     async def run(self, task: Task, needs: Needs) -> list[Trail]:

@@ -25,7 +25,7 @@ class Membership:
         self._requirements, self._timeout, self.notify = requirements, timeout, notify
         self.nodes: dict[str, Node] = {}
         self.machines: dict[str, Machine] = {}
-        """Of the nodes that are in use."""
+        """The machine of each node that is in use."""
         self.rejections: dict[str, Rejection] = {}
         self.losses = 0
         """Goes up whenever a node can no longer be counted on."""

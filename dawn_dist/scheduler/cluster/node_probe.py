@@ -55,7 +55,7 @@ class NodeRequirements:
         return NodeRequirements(store, token, versions)
 
     def rejection(self) -> Rejection | None:
-        """To the machine that this is called on."""
+        """Why the machine that this is called on does not meet the requirements, if it does not."""
         if self.token in _met:
             return None
         here = _versions(set(self.versions) - {"python", _SOURCE})

@@ -53,7 +53,7 @@ class Beat:
 
 
 def _in_background(function: Callable[..., Any], *arguments: object) -> Future[Any]:
-    """In a thread that cannot keep the process from ending."""
+    """Calls the function in a daemon thread, which cannot keep the process from ending."""
     result: Future[Any] = Future()
     result.set_running_or_notify_cancel()
 
@@ -180,7 +180,7 @@ def _muted() -> Iterator[None]:
 
 
 def nodes() -> list[Node]:
-    """Those that are alive and have something to work with."""
+    """The nodes that are alive and have resources."""
     found = []
     for node in ray.nodes():  # type: ignore[no-untyped-call]
         cpus, gpus, memory = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU", "memory"))

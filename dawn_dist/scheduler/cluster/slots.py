@@ -25,7 +25,7 @@ class Slots:
             self.admit()
 
     def admit(self) -> None:
-        """To be called when the size may have grown."""
+        """Lets waiting tasks in. Call it when the size may have grown."""
         size = self._size()
         while self._queue and self._taken < size:
             if not (turn := self._queue.popleft()).cancelled():

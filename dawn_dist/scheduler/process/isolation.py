@@ -63,7 +63,7 @@ class ProcessEnvironment:
 
 @dataclass
 class Usage:
-    """Of one stage."""
+    """The time and memory that one stage has used."""
 
     pid: int | None = None
     """None until its libraries are loaded."""
@@ -86,7 +86,7 @@ class _StoppedError(Exception):
 
 class Child:
     def __init__(self, process_environment: ProcessEnvironment, expected: Sequence[str] = ()) -> None:
-        """It starts to load the `expected` modules at once."""
+        """The child starts to load the `expected` modules at once."""
         self._socket, far_end = socket.socketpair()
         self._socket.settimeout(_LOADING_SECONDS)
         self._channel = Channel(self._socket)
@@ -112,7 +112,7 @@ class Child:
             )
         self._ended = False
         self.usage = Usage()
-        """Of the stage that ran last."""
+        """What the last stage to run has used."""
 
     @property
     def alive(self) -> bool:

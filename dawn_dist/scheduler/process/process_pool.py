@@ -61,7 +61,7 @@ def start_compilers(count: int, source: Code, modules: Sequence[str]) -> None:
 def start_importer(
     framework: str, source: Code, process_environment: ProcessEnvironment, modules: Sequence[str]
 ) -> None:
-    """For `for_import` to find."""
+    """Prewarms a child, which `for_import` then finds idle."""
     with _lock:
         _idle.append(
             _Idle(

@@ -30,7 +30,7 @@ class Arena:
         return Shared(done)
 
     def borrow(self, packed: bytes | Shared) -> bytes | memoryview:
-        """It holds only until the next blob is packed."""
+        """The view is valid only until the next blob is packed."""
         if isinstance(packed, bytes):
             return packed
         return memoryview(mmap.mmap(self._descriptor, packed.size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ))

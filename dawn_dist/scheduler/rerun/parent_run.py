@@ -26,7 +26,7 @@ def kept_pin(rerun: Rerun, kernels: KernelPins, stage: Stage, kernel: str | None
 
 
 class ParentRun:
-    """Its methods read the store."""
+    """The run that a rerun starts from. Its methods read the store."""
 
     def __init__(self, store: Store, rerun: Rerun) -> None:
         self._store, self._rerun = store, rerun
@@ -93,7 +93,7 @@ class ParentRun:
         return replace(job, changed=(), products=carried)
 
     def _output(self, pin: Digest | None) -> object:
-        """Without a latency, which is never the same twice."""
+        """A stage's output without its latency, which is never the same twice."""
         if pin is None:
             return None
         try:

@@ -26,7 +26,7 @@ _OWN_KEYS = ("tolerance", "plugin")
 class RerunRequest:
     stage: str
     order: RunOptions
-    """Its last stage, name and limits."""
+    """The new run's last stage, name and limits."""
     kernel: str | None = None
     """A whole id."""
     ir: Path | None = None

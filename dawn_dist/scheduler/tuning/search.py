@@ -43,7 +43,7 @@ class Search:
     attempts: list[Attempt] = field(default_factory=list)
     """One for each candidate."""
     pins: dict[str, Digest] = field(default_factory=dict)
-    """Of `candidates` and `tune`."""
+    """The pinned records of `candidates` and `tune`."""
     winner: tuple[str, Attempt] | None = None
     cause: str | None = None
     """Why nothing was measured."""
@@ -153,7 +153,7 @@ def _machine_code(attempt: Attempt, prefix: str, suffix: str = "") -> dict[str, 
 
 
 def _cause(failure: Failure) -> str:
-    """It enters a key, so it names no node."""
+    """The cause enters a cache key, so it names no node."""
     return f"it failed in {failure.stage}: {failure.message}"
 
 

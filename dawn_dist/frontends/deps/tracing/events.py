@@ -15,7 +15,7 @@ class Found(StrEnum):
     FILE = "file"
     FOLDER = "folder"
     DEVICE = "device"
-    """Or a pipe or a socket."""
+    """A device, a pipe or a socket."""
 
 
 class Access(StrEnum):
@@ -44,7 +44,7 @@ class Event(NamedTuple):
     found: Found = Found.NOTHING
     stamp: str = ""
     names: frozenset[str] = frozenset()
-    """Of a folder that was listed."""
+    """The members of a folder that was listed."""
 
 
 class Report(NamedTuple):

@@ -29,7 +29,7 @@ class Tracee:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def system_call(self) -> tuple[int, ...]:
-        """Its calling convention, its number and its six arguments."""
+        """The system call's calling convention, number and six arguments."""
         self.ptrace(GET_SYSCALL_INFO, _SYSCALL_INFO.size, _info)
         return _SYSCALL_INFO.unpack(_info)
 
