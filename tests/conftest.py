@@ -1,9 +1,25 @@
+import gc
+import os
+
 import pytest
 
 from dawn_dist.targets.cpu.chips import CHIPS
 from tests.required_tools import HARDWARE
 
 _VENDORS = ["cuda:sm_80", "rocm:gfx90a"]
+
+
+def pytest_collection_finish():
+    """Every framework is loaded by now. A collection that walked them all would take longer than most tests."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    """An import's warm process serves only the environment that it started in, so no test's name may be part of that."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    return (yield)
 
 
 def _runnable(name):

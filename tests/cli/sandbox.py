@@ -15,6 +15,8 @@ from functools import partial
 
 import psutil
 
+from dawn_dist.scheduler.process import child
+
 FOREIGN = "cpu:aarch64" if platform.machine() == "x86_64" else "cpu:x86-64-v3"
 
 _QUIET = {
@@ -102,11 +104,14 @@ class Sandbox:
             self.events = [json.loads(line) for line in done.stderr.splitlines()]
         return json.loads(done.stdout)
 
-    def processes(self):
+    def processes(self, running=""):
         """Those that descend from a command of this sandbox, whoever their parent is now."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("SANDBOX_MARK") == self.mark:
+                if process.environ().get("SANDBOX_MARK") == self.mark and running in " ".join(process.cmdline()):
                     found.append(process)
         return found
+
+    def stage_processes(self):
+        return self.processes(running=child.__name__)

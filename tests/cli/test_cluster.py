@@ -97,7 +97,7 @@ def test_a_run_uses_the_cluster_at_the_address(sandbox, address):
     # The worker is this machine, so its results hold without the cluster.
     second = sandbox.json(*line)
     assert (second["results"][0], second["stages"]["executed"]) == (first["results"][0], 0)
-    eventually(lambda: not any("scheduler.child" in " ".join(process.cmdline()) for process in sandbox.processes()))
+    eventually(lambda: not sandbox.stage_processes())
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_ctrl_c_on_a_cluster_and_then_two_runs_at_once(sandbox, ends_well):
         driver.send_signal(signal.SIGCONT)
         os.killpg(driver.pid, signal.SIGINT)
         assert sandbox.finish(driver).returncode == 130
-        eventually(lambda: not any("scheduler.child" in " ".join(p.cmdline()) for p in sandbox.processes()))
+        eventually(lambda: not sandbox.stage_processes())
         assert sandbox.json("status", status=1)["state"] == "interrupted"
 
         drivers = [sandbox.start_dawn("resume", "--json"), sandbox.start_dawn("compile", "zoo.toml", "--json")]

@@ -89,8 +89,6 @@ def files(tmp_path):
 
 
 def imported(store, source, executor, **options):
-    # With the same variables, one process that has loaded PyTorch serves every test.
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
     order = run_options.make([source], to="import", **options)
     snapshot = driver.drive(store, order, run_options.read(order), executor).snapshot
     (job,) = snapshot.jobs
