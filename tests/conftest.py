@@ -17,7 +17,7 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call():
-    """An import's warm process serves only the environment that it started in, so no test's name may be part of that."""
+    """An import's warm process serves only the environment that it started in, which must not name a test."""
     os.environ.pop("PYTEST_CURRENT_TEST", None)
     return (yield)
 

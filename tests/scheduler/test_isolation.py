@@ -81,9 +81,7 @@ def test_a_leak_ends_at_the_memory_limit(child):
 
 
 def test_a_child_dies_with_its_parent():
-    script = (
-        f"from {__name__} import *; act(Child(ProcessEnvironment()), 'hang', blobs=Announcing())"
-    )
+    script = f"from {__name__} import *; act(Child(ProcessEnvironment()), 'hang', blobs=Announcing())"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         assert [is_running(pid) for pid in pids] == [True, True]
