@@ -80,11 +80,7 @@ class Constraint:
     op: int | None = None
 
     def allows(self, values: Mapping[str, Size]) -> bool:
-        """It may take for granted that a size is not zero, and divide by it."""
-        try:
-            return shapes.substitute(self.holds, values) != 0
-        except ZeroDivisionError:
-            return False
+        return shapes.allows(self.holds, values)
 
 
 @dataclass(frozen=True)

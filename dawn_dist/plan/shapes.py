@@ -33,12 +33,15 @@ class Call(str):
     function: str
     left: Size
     right: Size
+    atoms: frozenset[str]
+    """Those of its operands, at any depth."""
 
     @staticmethod
     def of(function: str, left: Size, right: Size) -> Expr:
         text = f"({_grouped(left)} // {_grouped(right)})" if function == "//" else f"{function}({left}, {right})"
         call = Call(text)
         call.function, call.left, call.right = function, left, right
+        call.atoms = _atoms(left) | _atoms(right)
         return Expr({(call,): 1})
 
 
@@ -50,12 +53,14 @@ class Expr:
         self._hash = hash(frozenset(terms.items()))
 
     @cached_property
+    def atoms(self) -> frozenset[str]:
+        """Those inside its calls too."""
+        own = frozenset().union(*self.terms)
+        return own.union(*(atom.atoms for atom in own if isinstance(atom, Call)))
+
+    @cached_property
     def symbols(self) -> frozenset[str]:
-        found: set[str] = set()
-        for monomial in self.terms:
-            for atom in monomial:
-                found.update(symbols(atom.left) | symbols(atom.right) if isinstance(atom, Call) else (atom,))
-        return frozenset(found)
+        return frozenset(atom for atom in self.atoms if not isinstance(atom, Call))
 
     def __hash__(self) -> int:
         return self._hash
@@ -126,6 +131,10 @@ def symbols(size: Size) -> frozenset[str]:
     return frozenset() if isinstance(size, int) else size.symbols
 
 
+def _atoms(size: Size) -> frozenset[str]:
+    return frozenset() if isinstance(size, int) else size.atoms
+
+
 def terms(size: Size) -> dict[Monomial, int]:
     """Each monomial's factor. The constant term is under `()`."""
     return size.terms if isinstance(size, Expr) else {(): size} if size else {}
@@ -142,6 +151,32 @@ def sole_atom(size: Size) -> str | None:
         ((monomial, factor),) = size.terms.items()
         if factor == 1 and len(monomial) == 1:
             return monomial[0]
+    return None
+
+
+def calls(size: Size) -> list[Call]:
+    """Outer ones first."""
+    return sorted((atom for atom in _atoms(size) if isinstance(atom, Call)), key=lambda call: (-len(call), call))
+
+
+@lru_cache(maxsize=1 << 14)
+def slope(size: Size, atom: str) -> Size | None:
+    """How far `size` moves with each step of `atom`, or None if that differs from step to step."""
+    factors: dict[Monomial, int] = {}
+    for monomial, factor in terms(size).items():
+        others = tuple(other for other in monomial if other != atom)
+        if len(others) < len(monomial) - 1 or any(isinstance(other, Call) and atom in other.atoms for other in others):
+            return None
+        if len(others) < len(monomial):
+            factors[others] = factor
+    return polynomial(factors)
+
+
+def linear(size: Size) -> tuple[str, int, int] | None:
+    """The symbol, the factor and the offset of a size that is `factor * symbol + offset`."""
+    for name in symbols(size):
+        if (factors := terms(size)).keys() - {()} == {(name,)}:
+            return name, factors[name,], factors.get((), 0)
     return None
 
 
@@ -213,20 +248,36 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     return quotient, polynomial(remainder)
 
 
+def exact(size: Size, divisor: Size) -> Size | None:
+    """The quotient, if long division leaves no remainder."""
+    quotient, rest = divide(size, divisor)
+    return quotient if rest == 0 else None
+
+
 FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {"//": operator.floordiv, "min": minimum, "max": maximum}
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
-    """`size` with the symbols in `values` replaced, all at once."""
-    if isinstance(size, int) or size.symbols.isdisjoint(values):
+    """`size` with the symbols and calls in `values` replaced, all at once."""
+    if isinstance(size, int) or size.atoms.isdisjoint(values):
         return size
 
     def replaced(atom: str) -> Size:
+        if atom in values:
+            return values[atom]
         if isinstance(atom, Call):
             return FUNCTIONS[atom.function](substitute(atom.left, values), substitute(atom.right, values))
-        return values[atom] if atom in values else symbol(atom)
+        return symbol(atom)
 
     return map_atoms(size, replaced)
+
+
+def allows(holds: Size, values: Mapping[str, Size]) -> bool:
+    """False if `values` make it 0, or make it divide by 0, as a condition may where an earlier one is broken."""
+    try:
+        return substitute(holds, values) != 0
+    except ZeroDivisionError:
+        return False
 
 
 def map_atoms(size: Size, change: Callable[[str], Size]) -> Size:

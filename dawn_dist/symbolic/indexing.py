@@ -1,20 +1,18 @@
-"""Reasoning about index expressions, given the loops that they run in.
-
-A loop counts from 0 to below its extent. Every other symbol is a dimension, which is at least 1 unless it is
-measured.
-"""
+"""Reasoning about index expressions, given the loops that they run in and the ranges that are assumed."""
 
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
 from typing import TypeAlias
 
-from dawn_dist.plan import measured, shapes
+from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Call, Size, symbol
+from dawn_dist.symbolic import ranges
 
-Extents: TypeAlias = Mapping[str, Size]
+Extents: TypeAlias = ranges.Loops
+stride = shapes.slope
 
 _TYPICAL_DIMENSION = 256
 
@@ -30,19 +28,6 @@ def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 def dot(index: Iterable[Size], strides: Iterable[Size]) -> Size:
     return shapes.total(position * stride for position, stride in zip(index, strides, strict=True))
-
-
-@lru_cache(maxsize=1 << 14)
-def stride(size: Size, loop: str) -> Size | None:
-    """How far `size` moves with each step of `loop`, or None if that differs from step to step."""
-    slope: dict[shapes.Monomial, int] = {}
-    for monomial, factor in shapes.terms(size).items():
-        others = tuple(atom for atom in monomial if atom != loop)
-        if len(others) < len(monomial) - 1 or any(loop in _symbols_of(atom) for atom in others):
-            return None
-        if len(others) < len(monomial):
-            slope[others] = factor
-    return shapes.polynomial(slope)
 
 
 def strides(size: Size, loops: Iterable[str], extents: Extents) -> tuple[Size, ...] | None:
@@ -70,11 +55,7 @@ def divisions(size: Size) -> list[Call]:
 
 def at_most(left: Size, right: Size, extents: Extents) -> bool:
     """True if `left <= right` can be proved."""
-    gap = right - left
-    if isinstance(gap, int):
-        return gap >= 0
-    lowest = _extreme(gap, extents, highest=False)
-    return lowest is not None and _floor(lowest) >= 0
+    return ranges.assumed().at_most(left, right, extents)
 
 
 def in_range(position: Size, size: Size, extents: Extents) -> bool:
@@ -82,14 +63,15 @@ def in_range(position: Size, size: Size, extents: Extents) -> bool:
 
 
 def simplify(size: Size, extents: Extents) -> Size:
-    """Removes the divisions, minima and maxima that the loops' ranges decide."""
+    """Removes the divisions, minima and maxima that the ranges decide. A divisor is taken to be positive."""
     if isinstance(size, int) or not any(isinstance(atom, Call) for monomial in size.terms for atom in monomial):
         return size
-    return _simplify(size, tuple((name, extents[name]) for name in sorted(size.symbols) if name in extents))
+    loops = tuple((name, extents[name]) for name in sorted(size.symbols) if name in extents)
+    return _simplify(size, loops, ranges.assumed())
 
 
 @lru_cache(maxsize=1 << 14)
-def _simplify(size: Size, loops: tuple[tuple[str, Size], ...]) -> Size:
+def _simplify(size: Size, loops: tuple[tuple[str, Size], ...], _assumed: ranges.Ranges) -> Size:
     extents = dict(loops)
 
     def of_atom(atom: str) -> Size:
@@ -125,55 +107,3 @@ def _quotient(size: Size, divisor: Size, extents: Extents) -> Size:
 def _common_factor(terms: Sequence[tuple[shapes.Monomial, int]]) -> Size:
     atoms = reduce(operator.and_, (Counter(monomial) for monomial, _ in terms))
     return shapes.polynomial({tuple(sorted(atoms.elements())): math.gcd(*(factor for _, factor in terms))})
-
-
-def _symbols_of(atom: str) -> frozenset[str]:
-    return shapes.symbols(atom.left) | shapes.symbols(atom.right) if isinstance(atom, Call) else frozenset((atom,))
-
-
-def _extreme(size: Size, extents: Extents, highest: bool) -> Size | None:
-    """A bound on `size` that mentions no loop."""
-
-    def of_atom(atom: str, high: bool) -> Size | None:
-        if not isinstance(atom, Call):
-            return symbol(atom) if atom not in extents else extents[atom] - 1 if high else 0
-        if atom.function == "//" and not (shapes.symbols(atom.right).isdisjoint(extents) and _floor(atom.right) > 0):
-            return None
-        left, right = _extreme(atom.left, extents, high), _extreme(atom.right, extents, high)
-        return None if left is None or right is None else shapes.FUNCTIONS[atom.function](left, right)
-
-    bound: Size = 0
-    for monomial, factor in shapes.terms(size).items():
-        term: Size = factor
-        for atom in monomial:
-            extreme, lowest = of_atom(atom, highest == (factor > 0)), of_atom(atom, False)
-            # A product grows with each factor only while none of them is negative.
-            if extreme is None or lowest is None or (len(monomial) > 1 and _floor(lowest) < 0):
-                return None
-            term = term * extreme
-        bound = bound + term
-    return bound
-
-
-@lru_cache(maxsize=1 << 12)
-def _floor(size: Size) -> float:
-    """A number that `size` is never below, whatever the dimensions."""
-    if isinstance(size, int):
-        return size
-    least = {atom: _floor_of_atom(atom) for monomial in size.terms for atom in monomial}
-    if -math.inf in least.values():
-        return -math.inf
-    # With each atom written as its least value plus something that is not negative, the signs tell.
-    shifted = shapes.terms(shapes.map_atoms(size, lambda atom: shapes.Expr({(atom,): 1}) + int(least[atom])))
-    return shifted.get((), 0) if all(factor > 0 for monomial, factor in shifted.items() if monomial) else -math.inf
-
-
-def _floor_of_atom(atom: str) -> float:
-    if not isinstance(atom, Call):
-        return 0 if measured.is_measured(atom) else 1
-    left, right = _floor(atom.left), _floor(atom.right)
-    if atom.function != "//":
-        return min(left, right) if atom.function == "min" else max(left, right)
-    if left == -math.inf or right < 0:
-        return -math.inf
-    return left // right if isinstance(atom.right, int) else min(left, 0)

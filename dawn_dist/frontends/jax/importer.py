@@ -15,12 +15,13 @@ from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.jax import calls, guards, polymorphism, tracing, xla
 from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.frontends.mlir.graph import ImportedFunction, example_of, import_graph, with_others
+from dawn_dist.frontends.mlir.graph import ImportedFunction, import_graph, with_others
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import Reference
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import solving
 
 _ON_BOUNDS = (
     "a function must be right for every size, unless constraints of `jax.export.symbolic_shape` in `dynamic_shapes` "
@@ -75,7 +76,7 @@ def _dynamic_graph(
             raise
         raise StageError(f"{str(error).rstrip('.')}; {_ON_BOUNDS}", step=error.step) from error.__cause__
     sizes, given = polymorphic.shapes, [array.shape for array in inputs]
-    return graph.sized(sizes, example_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
+    return graph.sized(sizes, solving.values_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
 
 
 def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put) -> Reference:

@@ -13,7 +13,6 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends.jax.calls import FunctionCall
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.frontends.mlir.graph import linear
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir.mlir import builder, modules
 from dawn_dist.ir.mlir.builder import create
@@ -160,15 +159,14 @@ def adapt(module: ir.Module, inputs: Sequence[Sequence[Size]]) -> None:
 
 
 def _measure_dimensions(module: ir.Module, inputs: Sequence[Sequence[Size]]) -> None:
-    """JAX's function takes its dimensions first, in the order of their names. It comes to read them off its inputs."""
+    """JAX's function takes its dimensions as its first arguments, by name. Each is read from an input instead."""
     block = entry.body(module)
     names = sorted({name for shape in inputs for size in shape for name in shapes.symbols(size)})
     tensors = list(block.arguments)[len(block.arguments) - len(inputs) :]
-    places = [
-        (t, axis, linear(size)) for t, shape in zip(tensors, inputs, strict=True) for axis, size in enumerate(shape)
-    ]
+    axes = [(t, axis, size) for t, shape in zip(tensors, inputs, strict=True) for axis, size in enumerate(shape)]
+    places = [(t, axis, form) for t, axis, size in axes if (form := shapes.linear(size))]
     for name in names:
-        found = next(((t, axis, *form[1:]) for t, axis, form in places if form and form[0] == name), None)
+        found = next(((t, axis, *form[1:]) for t, axis, form in places if form[0] == name), None)
         if found is None:
             raise StageError(
                 f"no input's size is a multiple of {name!r} plus a number, so no call could tell its value"

@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.mlir import shape_constraints, types
-from dawn_dist.frontends.mlir.graph import ImportedFunction, example_of, state_shapes
+from dawn_dist.frontends.mlir.graph import ImportedFunction, state_shapes
 from dawn_dist.frontends.mlir.shape_constraints import Equality, ShapeConstraints
 from dawn_dist.frontends.sources import DynamicAxis
 from dawn_dist.ir.mlir import modules
@@ -19,7 +19,8 @@ from dawn_dist.lowerings.linalg.missing import HOW_TO_PIN
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint
 from dawn_dist.plan.shapes import Call, Size, symbol
-from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic import indexing, solving
+from dawn_dist.symbolic.ranges import Condition, Ranges
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -56,7 +57,7 @@ def settle(
         if shapes.symbols(size) and not indexing.at_most(1, size, {})
     )
     constraints = (*positive, *found.constraints)
-    example = _example(unknowns.names, example_of(inputs, examples), constraints, found.sizes)
+    example = _example(unknowns.names, solving.values_of(inputs, examples), constraints, found.sizes)
     return graph.sized(inputs, example, constraints, examples), found.results
 
 
@@ -64,7 +65,7 @@ class _Unknowns:
     def __init__(self, kinds: Mapping[str, types.TensorType], named: Sequence[DynamicAxis]) -> None:
         stated = {(each.input, each.axis): each.symbol for each in named}
         self.chosen = set(stated.values())
-        """The user's names."""
+        """The dimensions that the user has named, which must stay dynamic."""
         self.names: list[str] = []
         self.shapes = {
             name: tuple(
@@ -93,7 +94,7 @@ class _Unknowns:
     def learn(self, equality: Equality) -> None:
         """A broadcast never makes two of the user's dimensions one, since either may then be 1."""
         for right in [equality.right] if equality.is_needed else _candidates(equality.right):
-            solutions = self.solutions(equality.left - right)
+            solutions = solving.solutions(equality.left - right, reversed(self.names), Ranges())
             if options := [(n, size) for n, size in solutions if equality.is_needed or n not in self.chosen]:
                 name, size = min(options, key=lambda o: (not indexing.at_most(1, o[1], {}), o[0] in self.chosen))
                 if isinstance(size, int) and (name in self.chosen or size < 1):
@@ -107,18 +108,13 @@ class _Unknowns:
         """A size that must divide evenly becomes a product, so that a reshape of it is a plain view."""
         for call in indexing.divisions(gap):
             name, unit = str(call.left), call.right
-            if name in self.names and isinstance(unit, int) and _is_nonzero(_exact(gap, call.left % unit) or 0):
+            if name not in self.names or not isinstance(unit, int):
+                continue
+            if Ranges().proves(Condition("ne", shapes.exact(gap, call.left % unit) or 0, 0)):
                 self.replace(name, self.add(self.unused(f"{name}_over_{unit}")) * unit)
 
-    def solutions(self, gap: Size) -> Iterator[tuple[str, Size]]:
-        """What each unknown must be for `gap` to be 0, where a polynomial says that. Later ones come first."""
-        for name in reversed(self.names):
-            slope = indexing.stride(gap, name) or 0
-            if _is_nonzero(slope) and (size := _exact(slope * symbol(name) - gap, slope)) is not None:
-                yield name, size
-
     def replace(self, name: str, size: Size) -> None:
-        """Always raises."""
+        """Writes an unknown in terms of the others, and raises `_LearntError`."""
         if name in self.chosen:
             self.chosen |= shapes.symbols(size)
         self.names.remove(name)
@@ -135,15 +131,6 @@ def _candidates(size: Size) -> list[Size]:
     return [size]
 
 
-def _exact(size: Size, divisor: Size) -> Size | None:
-    quotient, rest = shapes.divide(size, divisor)
-    return quotient if rest == 0 else None
-
-
-def _is_nonzero(size: Size) -> bool:
-    return indexing.at_most(1, size, {}) or indexing.at_most(size, -1, {})
-
-
 def _example(
     names: Sequence[str], fixed: Mapping[str, int], constraints: Sequence[Constraint], sizes: frozenset[Size]
 ) -> dict[str, int]:
@@ -156,9 +143,8 @@ def _example(
     for conditions in ([*needed, *wished], needed):
         for choice in _choices(len(free)):
             values = dict(zip(free, choice, strict=True)) | dict(fixed)
-            with suppress(ZeroDivisionError):
-                if all(shapes.evaluate(holds, values) for holds in conditions):
-                    return {name: values[name] for name in names}
+            if all(shapes.allows(holds, values) for holds in conditions):
+                return {name: values[name] for name in names}
     raise StageError(
         f"found no sizes for {', '.join(free)} that the model allows; give some with `inputs`, and name the axes that "
         "vary in `dynamic`",

@@ -1,11 +1,10 @@
 """A function in any dialect becomes imported IR: its weights are its first arguments, and each op has an id."""
 
-import bisect
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
 
 from torch_mlir import ir
 
@@ -18,25 +17,17 @@ from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
 from dawn_dist.ir.passes import retyping
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import (
-    Constraint,
-    Dimension,
-    DType,
-    OpTable,
-    Reference,
-    Signature,
-    TensorSpec,
-    Weights,
-)
-from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.plan.model import Constraint, Dimension, DType, OpTable, Reference, Signature, TensorSpec, Weights
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime import inputs as binding
 from dawn_dist.runtime.errors import InputShapeError
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import solving
+from dawn_dist.symbolic.ranges import Condition
 
 _DIALECT = "dawn.dialect"
 """Not imported from `lowerings.dialects`, which would put every lowering into the key of every import."""
 
-_LARGEST_BOUND = 1 << 40
 _SUMS = re.compile(r"reduce|sum|mean|norm|var|softmax|pool|dot|mm$|matmul|linear|conv(?!ert)|linalg\.generic")
 """In the name of an op of any dialect."""
 
@@ -140,25 +131,6 @@ def state_shapes(module: ir.Module, arguments: Sequence[Sequence[Size]]) -> None
     modules.main_function(module).attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, stated)))
 
 
-def linear(size: Size) -> tuple[str, int, int] | None:
-    """The dimension, the factor and the offset of a size from which a call can tell that dimension's value."""
-    for name in shapes.symbols(size):
-        if (terms := shapes.terms(size)).keys() - {()} == {(name,)}:
-            return name, terms[name,], terms.get((), 0)
-    return None
-
-
-def example_of(inputs: Sequence[Sequence[Size]], given: Sequence[Sequence[int] | None]) -> dict[str, int]:
-    """The dimensions that examples of the `given` shapes tell the value of."""
-    values: dict[str, int] = {}
-    for shape, example in zip(inputs, given, strict=True):
-        for size, found in zip(shape, example or (), strict=False):
-            if form := linear(size):
-                name, factor, offset = form
-                values.setdefault(name, (found - offset) // factor)
-    return values
-
-
 def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) -> None:
     example = signature.example_sizes
     made = ([shapes.evaluate(size, example) for size in spec.shape] for spec in signature.inputs)
@@ -178,20 +150,10 @@ def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) 
 
 def _bounded(dimension: Dimension, constraints: Sequence[Constraint]) -> Dimension:
     """With the bounds that follow from the constraints on it alone."""
-    name, limits = dimension.name, []
-    own = [each.holds for each in constraints if shapes.symbols(each.holds) == {name}]
-
-    def fails(holds: Size, size: int) -> bool:
-        try:
-            return not shapes.evaluate(holds, {name: size})
-        except ZeroDivisionError:
-            return True
-
-    for holds in own:
-        limit = bisect.bisect(range(_LARGEST_BOUND), False, dimension.example, key=partial(fails, holds)) - 1
-        limits += [limit] * (holds == shapes.truth("le", symbol(name), limit))
-    least = next(size for size in itertools.count(1) if not any(fails(holds, size) for holds in own))
-    return replace(dimension, minimum=least, maximum=min(limits, default=None))
+    own = [each for each in constraints if shapes.symbols(each.holds) == {dimension.name}]
+    least = next(size for size in itertools.count(1) if all(each.allows({dimension.name: size}) for each in own))
+    conditions = (Condition("ne", each.holds, 0) for each in own)
+    return reduce(solving.narrowed, conditions, replace(dimension, minimum=least))
 
 
 def import_graph(

@@ -6,13 +6,10 @@ then translated again, with simpler shapes and better messages than a constraint
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import keyword
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from onnx import GraphProto
@@ -20,14 +17,12 @@ from onnx import GraphProto
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing
 from dawn_dist.frontends.sources import Source
-from dawn_dist.lowerings.ops.sizes import Condition
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size, symbol
-from dawn_dist.symbolic import bounds
+from dawn_dist.symbolic import solving
+from dawn_dist.symbolic.ranges import Condition, Ranges
 
-_LARGEST = 1 << 48
-"""No bound beyond this is looked for."""
 _FARTHEST = 512
 """A default example moves by less than this."""
 
@@ -77,7 +72,7 @@ class InputShapes:
             if condition.relation == "le":
                 now = now._bounded(gap)
             elif condition.relation == "eq" and (found := now._solution(gap, subject)):
-                # What gives the size of a stated input is a default no longer.
+                # A dimension that a stated input's size now follows from must keep its example.
                 held = () if found.keys() <= now.made_up else shapes.symbols(*found.values())
                 now = replace(now._with(found), made_up=now.made_up.difference(held))
                 solved = {name: shapes.substitute(size, found) for name, size in solved.items()} | found
@@ -90,21 +85,17 @@ class InputShapes:
         for distance, sign, moved in itertools.product(range(1, _FARTHEST), (1, -1), [*([d] for d in free), free]):
             changed = [replace(each, example=resizing.allowed(each, each.example + sign * distance)) for each in moved]
             trial = example | {each.name: each.example for each in changed}
-            with suppress(ZeroDivisionError):
-                if all(shapes.substitute(holds, trial) != 0 for holds in tests):
-                    return self._replacing(changed)
+            if all(shapes.allows(holds, trial) for holds in tests):
+                return self._replacing(changed)
         return self
 
     def _solution(self, gap: Size, subject: str) -> dict[str, Size]:
         """One dimension in terms of the others, where `gap` is zero."""
-        gap = _without_common_factor(gap)
-        is_met = shapes.evaluate(gap, self.example) == 0
+        ranges, is_met = Ranges(self.dimensions), shapes.evaluate(gap, self.example) == 0
         latest_first = list(self.example)[::-1]
-        for name in sorted(latest_first, key=lambda name: (name in self.asked, name not in self.made_up)):
-            if (factor := bounds.factor_of(name, gap)) not in (1, -1) or not (is_met or name in self.made_up):
-                continue
-            value = symbol(name) - gap * factor
-            if not bounds.never_negative(value - 1, self.dimensions):
+        names = sorted(latest_first, key=lambda name: (name in self.asked, name not in self.made_up))
+        for name, value in solving.solutions(gap, names, ranges):
+            if not ((is_met or name in self.made_up) and ranges.proves(Condition("le", 1, value))):
                 continue
             if isinstance(value, int) and name in self.asked:
                 raise StageError(
@@ -115,17 +106,11 @@ class InputShapes:
         return {}
 
     def _bounded(self, gap: Size) -> InputShapes:
-        """With the range that keeps `gap` from being negative, if it only ever moves one way with one dimension."""
+        """With the range that keeps `gap` from being negative, if it mentions only one dimension."""
         if len(involved := [each for each in self.dimensions if each.name in shapes.symbols(gap)]) != 1:
             return self
         (old,) = involved
-        slope = shapes.substitute(gap, {old.name: symbol(old.name) + 1}) - gap
-        rises, falls = (bounds.never_negative(slope * sign, self.dimensions) for sign in (1, -1))
-        allowed = range(old.minimum, (old.maximum or _LARGEST) + 1)
-        turn = bisect.bisect(allowed, False, key=lambda n: (shapes.evaluate(gap, {old.name: n}) >= 0) == rises)
-        if rises == falls or not 0 < turn < len(allowed):
-            return self
-        new = replace(old, minimum=allowed[turn]) if rises else replace(old, maximum=allowed[turn - 1])
+        new = solving.narrowed(old, Condition("le", 0, gap))
         example = resizing.allowed(new, new.example)
         if example != old.example and old.name not in self.made_up:
             return self
@@ -187,11 +172,3 @@ def _unused(text: str, taken: Collection[str]) -> str:
     while keyword.iskeyword(name) or measured.is_measured(name) or name in taken:
         name += "_"
     return name
-
-
-def _without_common_factor(size: Size) -> Size:
-    """Zero where `size` is, since no dimension is zero."""
-    for name in shapes.symbols(size):
-        while size != 0 and (parts := shapes.divide(size, symbol(name)))[1] == 0:
-            size = parts[0]
-    return size // (math.gcd(*shapes.terms(size).values()) or 1)

@@ -42,11 +42,11 @@ class _InexpressibleError(Exception):
 class Ratio:
     top: Size
     bottom: Size
-    """Positive."""
+    """It is always positive."""
 
 
 def array(elements: Any, dtype: DType) -> Array:
-    """Of numbers, if none is an expression."""
+    """An array of `dtype` if no element is an expression, and otherwise one of objects."""
     found = np.array(elements, object)
     if symbols(found):
         return found
@@ -146,8 +146,7 @@ def _exact(element: Any) -> Size | Ratio:
 
 
 def _reduced(top: Size, bottom: Size) -> Size | Ratio:
-    quotient, rest = shapes.divide(top, bottom)
-    return quotient if rest == 0 else Ratio(top, bottom)
+    return Ratio(top, bottom) if (quotient := shapes.exact(top, bottom)) is None else quotient
 
 
 def _ratio(number: Size | Ratio) -> Ratio:
@@ -188,7 +187,7 @@ def _quotient(left: Size | Ratio, right: Size | Ratio) -> Size | Ratio:
 
 
 def _divisor(size: Size) -> Size:
-    """An integer's, which may not be zero. A dynamic one is taken to be positive."""
+    """The divisor of an integer division. A dynamic one is required to be positive."""
     if isinstance(size, int) or not sizes.insist("le", 1, size):
         return size
     return sizes.maximum(size, 1)

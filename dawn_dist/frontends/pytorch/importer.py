@@ -25,6 +25,7 @@ from dawn_dist.frontends.pytorch.signatures import SignatureTypes, effects_of
 from dawn_dist.frontends.pytorch.sizes import branches, paths
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan.model import Signature, StoredTensor, Weights
+from dawn_dist.symbolic import solving
 
 
 def import_loaded(loaded: Loaded, source: Source, put: Put) -> Imported:
@@ -88,7 +89,8 @@ def _as_called(signature: Signature, call: ModuleCall, exported: Exported) -> Si
     if ranks != [len(spec.shape) for spec in signature.inputs]:
         wanted = ", ".join(f"{spec.name}{list(spec.shape)}" for spec in signature.inputs)
         raise StageError(f"the example inputs are not those that the model was exported with: {wanted}", step="inputs")
-    sizes = reference.example_sizes(call, signature)
+    # Export may have been given larger sizes than the example's.
+    sizes = solving.values_of((spec.shape for spec in signature.inputs), (x.shape for x in call.tensors))
     dimensions = tuple(dataclasses.replace(d, example=sizes.get(d.name, d.example)) for d in signature.dimensions)
     for dimension in dimensions:
         if dimension.example < dimension.minimum:

@@ -103,19 +103,6 @@ def _answers(model: _Eager, signature: Signature) -> Iterator[tuple[list[Array],
         yield inputs, outputs
 
 
-def example_sizes(call: ModuleCall, signature: Signature) -> dict[str, int]:
-    """Each dimension's value in the example inputs, which export may have been given larger."""
-    sizes: dict[str, int] = {}
-    for tensor, spec in zip(call.tensors, signature.inputs, strict=False):
-        for actual, size in zip(tensor.shape, spec.shape, strict=True):
-            if len(shapes.symbols(size)) == 1:
-                (name,) = shapes.symbols(size)
-                offset = shapes.evaluate(size, {name: 0})
-                if step := shapes.evaluate(size, {name: 1}) - offset:
-                    sizes.setdefault(name, (actual - offset) // step)
-    return sizes
-
-
 def _output_shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[Size, ...]]:
     return [tuple(shapes.substitute(size, sizes) for size in spec.shape) for spec in signature.outputs]
 

@@ -94,7 +94,7 @@ class Reading:
                 name: shapes.minimum(sizes[0] + chance.randrange(200), sizes[-1] if sizes[1:] else 1 << 30)
                 for name, sizes in self.dimensions.items()
             }
-            if not all(Constraint(holds, "").allows(trial) for holds in assumed):
+            if not all(shapes.allows(holds, trial) for holds in assumed):
                 continue
             if [shapes.substitute(s, trial) for s in derived] != [shapes.substitute(s, trial) for s in expected]:
                 raise self.fail(f"lowering gave the shape {list(derived)}, but {source} has {list(expected)}")

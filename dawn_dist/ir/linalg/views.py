@@ -11,16 +11,16 @@ from dawn_dist.ir.graph.expressions import Apply, Number, Scalar
 from dawn_dist.ir.linalg import bodies
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
-from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic import indexing, ranges
 
 
 def reshaped(old: Sequence[Size], new: Sequence[Size]) -> tuple[Size, ...]:
     """The index in a tensor of shape `old` of each element of its row-major reshape to `new`."""
-    return _reshaped(tuple(old), tuple(new))
+    return _reshaped(tuple(old), tuple(new), ranges.assumed())
 
 
 @lru_cache(maxsize=1024)
-def _reshaped(old: tuple[Size, ...], new: tuple[Size, ...]) -> tuple[Size, ...]:
+def _reshaped(old: tuple[Size, ...], new: tuple[Size, ...], _assumed: ranges.Ranges) -> tuple[Size, ...]:
     extents, index = tensors.axes(new), tensors.identity(new)
     groups = _groups(old, new)
     return tuple(position for was, now in groups for position in _regrouped(old[was], new[now], index[now], extents))

@@ -18,37 +18,11 @@ from dawn_dist.lowerings.ops import data_dependent
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
 from dawn_dist.plan.shapes import Size
-from dawn_dist.symbolic import bounds
+from dawn_dist.symbolic import solving
+from dawn_dist.symbolic.ranges import Condition, Ranges
 
-_SIGNS = {"eq": "==", "ne": "!=", "le": "<="}
-_BEYOND_ANY_SIZE = 1 << 62
-"""A slice that runs to the end says so with a number like this."""
-_MOST_CLAMPS = 6
 _TYPICAL_COUNT = 1 << 20
 """Stands in for the example of a dimension that depends on data."""
-
-
-@dataclass(frozen=True)
-class Condition:
-    relation: str
-    """`eq`, `ne` or `le`."""
-    left: Size
-    right: Size
-    is_choice: bool = False
-    """The model would also do without it, but in another way than with the example."""
-
-    @property
-    def holds(self) -> Size:
-        return shapes.truth(self.relation, self.left, self.right)
-
-    @property
-    def opposite(self) -> "Condition":
-        if self.relation == "le":
-            return Condition("le", self.right + 1, self.left, self.is_choice)
-        return Condition("ne" if self.relation == "eq" else "eq", self.left, self.right, self.is_choice)
-
-    def __str__(self) -> str:
-        return f"{self.left} {_SIGNS[self.relation]} {self.right}"
 
 
 class UnmetError(Exception):
@@ -65,17 +39,18 @@ class NotStaticError(Exception):
 
 @dataclass
 class Knowledge:
-    """About the model that is being lowered."""
+    """What is known of the sizes of the model that is being lowered, and what its rules have required of them."""
 
     declarations: Declarations
     dimensions: tuple[Dimension, ...]
     values: dict[str, Value] = field(default_factory=dict)
-    """Each dimension in the IR."""
+    """Each dimension's value in the IR."""
     conditions: dict[Condition, str] = field(default_factory=dict)
     """Each with the `subject` that first needed it."""
     subject: str = ""
+    """The op that is being lowered, as an error names it."""
     zeros: set[Size] = field(default_factory=set)
-    """What the conditions make zero."""
+    """The differences of sizes that the conditions make equal."""
 
 
 _knowledge: ContextVar[Knowledge] = ContextVar("knowledge")
@@ -106,7 +81,7 @@ def are_static(*sizes: object) -> bool:
 
 
 def fixed(size: Size) -> int:
-    """For a rule that cannot do with an expression."""
+    """For a rule that needs a number. The front end then pins the dimensions, or refuses the model."""
     if isinstance(size, shapes.Expr):
         raise NotStaticError(size.symbols)
     return size
@@ -114,15 +89,11 @@ def fixed(size: Size) -> int:
 
 def at_most(left: Size, right: Size, loops: Mapping[str, Size] | None = None) -> bool:
     """True if it can be proved."""
-    if isinstance(gap := right - left, int):
-        return gap >= 0
-    if isinstance(constant := right if isinstance(right, int) else -left, int) and abs(constant) >= _BEYOND_ANY_SIZE:
-        return constant > 0
-    return bounds.never_negative(gap, _knowledge.get().dimensions, tuple((loops or {}).items()))
+    return _ranges().proves(Condition("le", left, right), loops)
 
 
 def are_equal(left: Size, right: Size) -> bool:
-    """In form, or by a condition."""
+    """Whether they are the same expression, or a rule has insisted that they are equal."""
     return left == right or (not are_static(left, right) and left - right in _knowledge.get().zeros)
 
 
@@ -202,11 +173,14 @@ def _stretched(left: Size, right: Size) -> Size | None:
     return common(left, right)
 
 
+def _ranges() -> Ranges:
+    """Outside `knowing`, any size may be 0."""
+    knowledge = _knowledge.get(None)
+    return Ranges(knowledge.dimensions) if knowledge else Ranges(least_unlisted=0)
+
+
 def _is_proved(condition: Condition) -> bool:
-    left, right = condition.left, condition.right
-    if condition.relation == "ne":
-        return at_most(left + 1, right) or at_most(right, left - 1)
-    return at_most(left, right) and (condition.relation == "le" or at_most(right, left))
+    return _ranges().proves(condition)
 
 
 def _in_example(condition: Condition) -> bool:
@@ -224,18 +198,6 @@ def _note(condition: Condition) -> None:
 
 
 def _unclamped(gap: Size) -> list[Condition]:
-    """Inequalities that make `gap` zero, if there are any: `min(seq, 512) == seq` says that `seq <= 512`."""
-
-    def ways(gap: Size) -> Iterator[list[Condition]]:
-        clamps = [call for call in bounds.calls(gap) if call.function != "//"]
-        if gap == 0:
-            yield []
-        elif 0 < len(clamps) <= _MOST_CLAMPS:
-            call = clamps[-1]
-            for sides in ((call.left, call.right), (call.right, call.left)):
-                needed = Condition("le", *(sides if call.function == "min" else (sides[1], sides[0])))
-                if not _is_proved(needed.opposite):
-                    yield from ([needed, *rest] for rest in ways(bounds.replaced(gap, call, sides[0])))
-
-    best = max(ways(gap), key=lambda way: all(map(_in_example, way)), default=[])
+    """Inequalities that make `gap` 0, if there are any. Those that the example meets are preferred."""
+    best = max(solving.unclamped(gap, _ranges()), key=lambda way: all(map(_in_example, way)), default=[])
     return [condition for condition in best if not _is_proved(condition)]

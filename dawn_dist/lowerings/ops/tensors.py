@@ -26,7 +26,6 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
-from dawn_dist.symbolic import bounds
 
 Index: TypeAlias = tuple[Size, ...]
 Shape: TypeAlias = tuple[Size, ...]
@@ -300,7 +299,7 @@ class _Nest:
         return True
 
     def _is_affine(self, size: Size) -> bool:
-        plain = all(call.function == "//" and isinstance(call.right, int) for call in bounds.calls(size))
+        plain = all(call.function == "//" and isinstance(call.right, int) for call in shapes.calls(size))
         return plain and shapes.symbols(size) <= self.extents.keys()
 
     def operand(self, tensor: Tensor, index: Index) -> Value:

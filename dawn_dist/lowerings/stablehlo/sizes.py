@@ -20,7 +20,7 @@ from dawn_dist.lowerings.linalg.missing import name_of, static_only
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.runtime.tensors import Array
-from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic.ranges import Ranges
 
 _FOLLOWED = ("index", "i64", "i32", "i1")
 """Sizes are taken not to wrap around, which only holds for wide integers."""
@@ -69,7 +69,7 @@ class Sizes:
         return [shapes.upright(term.size) for term in self._read(tensor).flat]
 
     def listed(self, tensor: ir.Value) -> list[Size]:
-        """The same, where they must not."""
+        """The elements, in row-major order, which must not depend on data."""
         return self.known(self.numbers(tensor))
 
     def known(self, sizes: Sequence[Size]) -> list[Size]:
@@ -80,7 +80,7 @@ class Sizes:
         return list(sizes)
 
     def result(self, derived: Sequence[Size]) -> list[Size]:
-        """The op's shape. What its type states goes before what was derived."""
+        """The op's shape. A size that its type states is taken in place of the derived one."""
         kind = self._op.results[0].type
         return self.known([size if kind.is_dynamic_dim(a) else kind.shape[a] for a, size in enumerate(derived)])
 
@@ -90,7 +90,7 @@ class Sizes:
         return size
 
     def emit(self, sizes: Iterable[Size]) -> list[Operand]:
-        """At the insertion point."""
+        """Builds each size as an index, at the insertion point."""
         return [
             size
             if isinstance(size, int)
@@ -241,7 +241,7 @@ def _magnitude(size: Size) -> Size:
 
 def _is_natural(size: Size) -> bool:
     """A tensor may be empty, so a symbol here is at least 0, and not 1 as a dimension is."""
-    return indexing.at_most(0, shapes.substitute(size, {name: symbol(name) - 1 for name in shapes.symbols(size)}), {})
+    return Ranges(least_unlisted=0).at_most(0, size, {})
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size:

@@ -14,16 +14,15 @@ from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.partition import blocks, fusion, kv_caches
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.lowering import Lowering
-from dawn_dist.stages.partition.shifting import Shift
+from dawn_dist.symbolic import ranges
 from dawn_dist.targets import registry
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
-    shift = Shift(codec.decode(blobs.get(request.inputs["import.signature"]), Signature))
-    with modules.context():
+    signature = codec.decode(blobs.get(request.inputs["import.signature"]), Signature)
+    with modules.context(), ranges.assuming(ranges.loosened(signature.dimensions)):
         module = modules.parse(blobs.get(request.inputs["linalg.ir"]))
         activity.begin("read-linalg")
-        signature = shift.apply(module)
         graph = read_graph(module)
         outputs = _outputs(graph, signature)
         counts = _counts(graph, signature, request.resolved_target)
@@ -36,11 +35,11 @@ def run(request: Request, blobs: Blobs) -> Parts:
         activity.begin("make-kernels")
         lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target), found)
         lowering.lower(order, outputs)
-    activity.begin("share-buffers")
-    buffers, (load, call) = lowering.buffers.share(lowering.load, lowering.call)
+        activity.begin("share-buffers")
+        buffers, (load, call) = lowering.buffers.share(lowering.load, lowering.call)
     texts = lowering.kernels.texts
     constraints = tuple(dict.fromkeys(signature.constraints + graph.constraints))
-    plan = shift.undo(Plan(signature, tuple(texts), buffers, load, call, constraints, tuple(lowering.appends)))
+    plan = Plan(signature, tuple(texts), buffers, load, call, constraints, tuple(lowering.appends))
     kernels = {f"kernel/{kernel.id}": blobs.put(text.encode()) for kernel, text in texts.items()}
     return {"plan": blobs.put(codec.encode(plan)), **kernels}
 

@@ -41,5 +41,7 @@ def without_terms(nest: Nest) -> Nest:
 
 def excess(dimension: str, when: Sequence[Size]) -> int:
     """What to add to a dimension so that it is at least 1 in a launch that runs `when` these are positive."""
+    if not measured.is_measured(dimension):
+        return int(not indexing.at_most(1, shapes.symbol(dimension), {}))
     at_zero = (shapes.substitute(size, {dimension: 0}) for size in when)
-    return int(measured.is_measured(dimension) and not any(isinstance(size, int) and size <= 0 for size in at_zero))
+    return int(not any(isinstance(size, int) and size <= 0 for size in at_zero))

@@ -21,12 +21,12 @@ from dawn_dist.frontends.pytorch.sizes import branches, equivalence, guards, sym
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint, Dimension, Signature
 from dawn_dist.plan.shapes import Size
-from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic import indexing, ranges
 
 _MOST_PATHS = 16
 """Each costs an export, and independent branches multiply."""
 _MOST_SIZES = 81
-"""That are tried for one condition: every way to make four dimensions 0 or 1."""
+"""The sizes that are tried for one condition. This covers every way to make four dimensions 0 or 1."""
 
 
 def constraints(call: ModuleCall, exported: Exported, signature: Signature) -> tuple[Constraint, ...]:
@@ -92,7 +92,7 @@ class _Trace:
         return self._constraints([*taken, *branches.requirements(self._exported.program.graph)])
 
     def _constraints(self, taken: Sequence[branches.Branch]) -> list[Constraint]:
-        """For those that some size within the dimensions' bounds may take the other way."""
+        """One for each branch that some size within the dimensions' bounds may take the other way."""
         found: dict[Size, Constraint | None] = {}
         for branch in dict.fromkeys(taken):
             for holds, text in self._conditions(branch.condition):
@@ -121,25 +121,21 @@ def _always(holds: Size, dimensions: Sequence[Dimension]) -> bool:
     involved = [d for d in dimensions if d.name in shapes.symbols(holds)]
     if 3 ** len(involved) > _MOST_SIZES:
         return False
-    # The prover counts a bounded symbol from 0, and any other from 1.
-    least = {d.name: max(d.minimum, 2) for d in involved}
-    extents = {d.name: d.maximum - least[d.name] + 1 for d in involved if d.maximum is not None}
-    cases = [[*range(d.minimum, 2), shapes.symbol(d.name) + least[d.name] - (d.name not in extents)] for d in involved]
-    return all(
-        indexing.simplify(shapes.substitute(holds, dict(zip(least, case, strict=True))), extents) == 1
-        for case in itertools.product(*cases)
-    )
+    larger = ranges.Ranges(tuple(dataclasses.replace(d, minimum=max(d.minimum, 2)) for d in involved))
+    cases = itertools.product(*([(d.name, n) for n in (*range(d.minimum, 2), shapes.symbol(d.name))] for d in involved))
+    with ranges.assuming(larger):
+        return all(indexing.simplify(shapes.substitute(holds, dict(case)), {}) == 1 for case in cases)
 
 
 def _equivalent_paths(call: ModuleCall, main: _Trace, signature: Signature, own: list[Constraint]) -> Iterator[Size]:
-    """The condition of each."""
+    """The condition on sizes of each other path whose graph is proved to equal the first."""
     seen = [[each.holds for each in own]]
     pending = [(signature.example_sizes, seen[0])]
     for start, conditions in pending:
         for sizes in itertools.chain.from_iterable(map(partial(_smaller, signature, start), conditions)):
             if len(seen) > _MOST_PATHS:
                 return
-            if any(all(Constraint(holds, "").allows(sizes) for holds in path) for path in seen):
+            if any(all(shapes.allows(holds, sizes) for holds in path) for path in seen):
                 continue
             fixed = {name: size for name, size in sizes.items() if size <= 1}
             free = [dataclasses.replace(d, example=sizes[d.name]) for d in signature.dimensions if d.name not in fixed]
