@@ -2,13 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, Signature
 from dawn_dist.runtime.tensors import Array
+
+T = TypeVar("T")
+_Errors = tuple[type[Exception], ...]
 
 _PRIMES = (5, 7, 11, 13)
 """No tile or vector divides these, and no two dimensions are mistaken for each other."""
@@ -33,17 +37,26 @@ def other_sizes(signature: Signature) -> list[dict[str, int]]:
     return [sizes for sizes in others if all(each.allows(sizes) for each in signature.constraints)]
 
 
-def other_inputs(signature: Signature, arrays: Sequence[Array]) -> Iterator[list[Array]]:
-    """`arrays`, which are the signature's inputs, at each of the other sizes."""
+def answers(
+    signature: Signature, arrays: Sequence[Array], answer: Callable[[list[Array]], T], errors: _Errors = (Exception,)
+) -> Iterator[tuple[list[Array], T]]:
+    """`arrays`, which are the signature's inputs, at each of the other sizes, and the answer to them there.
+
+    Resized values may mean nothing to the model, so sizes at which it raises one of `errors` are left out.
+    """
     for sizes in other_sizes(signature):
-        yield [
-            resize(array, [shapes.evaluate(size, sizes) for size in spec.shape])
-            for array, spec in zip(arrays, signature.inputs, strict=True)
-        ]
+        wanted = ([shapes.evaluate(size, sizes) for size in spec.shape] for spec in signature.inputs)
+        try:
+            found = answer(inputs := list(map(resize, arrays, wanted)))
+        except errors:
+            continue
+        yield inputs, found
 
 
 def resize(array: Array, shape: Sequence[int]) -> Array:
     """An array of `shape` with only values of `array`, so indices stay in range. A mask's padding stays at its end."""
+    if tuple(shape) == array.shape:
+        return array
     if not array.size:
         return made_up(shape, is_float=array.dtype.kind == "f").astype(array.dtype)
     is_mask = bool(((array == 0) | (array == 1)).all())

@@ -18,10 +18,10 @@ from dawn_dist.runtime.tensors import Array
 Run: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 
 _LONG_SUM = 1 << 14
-"""Terms. In float32, adding 0.1 to a total this many times is off by about the tolerance."""
+"""A number of terms. In float32, adding 0.1 to a total this many times is off by about the tolerance."""
 _NEGLIGIBLE = comparison.TOLERANCE / 16
 _FEW = 8
-"""Elements of an output. Among so few, the framework's largest error may be next to none by luck."""
+"""Among so few elements of an output, the framework's largest error may be next to none by luck."""
 _LEAST_TRIALS, _USUAL_TRIALS, _MOST_TRIALS = 3, 8, 32
 """The example is one of them. Of two equally precise programs with one output, one has twice the other's mean error
 over the most trials about once in 5,000 times."""
@@ -43,7 +43,7 @@ class Framework:
 
 
 def is_long_sum(operands: Sequence[Sequence[int]], result: Sequence[int]) -> bool:
-    """From the shapes of an op that sums: a reduction, a product, or a scan or normalisation along an axis."""
+    """From the shapes of an op that sums: a reduction, a matmul, or a scan or normalisation along an axis."""
     sizes, results = [math.prod(shape) for shape in operands[:3]], max(math.prod(result), 1)
     terms = [size / results for size in sizes]
     terms += [math.sqrt(math.prod(sorted(sizes)[-2:]) / results)] * (len(sizes) > 1)
@@ -51,17 +51,13 @@ def is_long_sum(operands: Sequence[Sequence[int]], result: Sequence[int]) -> boo
     return max(terms, default=0) >= _LONG_SUM
 
 
-def plain(inputs: Sequence[Array], outputs: Sequence[Array], put: Put) -> Example:
-    return Example(_stored(inputs, put), _stored(outputs, put))
-
-
 @np.errstate(all="ignore")
-def example(inputs: Sequence[Array], own: Sequence[Array], framework: Framework, put: Put) -> Example:
-    """`own` is the framework's answer to `inputs`. Where there is no exact answer, as after a cast of bits, a program
-    is held to `own` alone.
+def example(inputs: Sequence[Array], own: Sequence[Array], framework: Framework | None, put: Put) -> Example:
+    """`own` is the framework's answer to `inputs`, and `framework` is given where rounding may matter. Without it, or
+    where there is no exact answer, as after a cast of bits, a program is held to `own` alone.
     """
-    if (first := _answer(inputs, framework, own)) is None:
-        return plain(inputs, own, put)
+    if framework is None or (first := _answer(inputs, framework, own)) is None:
+        return Example(_stored(inputs, put), _stored(own, put))
     others = _answers_near(inputs, framework)
     if framework.dtype.is_half:
         halves = (_half_output(*pair, framework) for pair in zip(own, first.exact, strict=True))
@@ -71,7 +67,7 @@ def example(inputs: Sequence[Array], own: Sequence[Array], framework: Framework,
         is_precise = all(_agree(each.own, each.exact, _NEGLIGIBLE) for each in (first, *probes))
         # An answer that changes from call to call is not off by rounding.
         if is_precise or not _agree(own, framework.own(inputs), 0):
-            return plain(inputs, own, put)
+            return example(inputs, own, None, put)
         outputs, errors, others = tuple(own), (), chain(probes, others)
     trials = _trials(chain([first], others), framework.dtype, put)
     return Example(trials[0].inputs, _stored(outputs, put), errors, trials)

@@ -1,6 +1,6 @@
 """From a jitted JAX function to all that `import` leaves: IR, signature, ops, weights and reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -44,14 +44,15 @@ def import_live(
         graph, shapes = _dynamic_graph(call, inputs, polymorphic) if polymorphic else _graph(call, inputs)
         with blamed("running the function", "reference"):
             reference = _reference(call, graph, inputs, put)
-        reference = with_others(reference, _at_other_sizes(call, graph, inputs, put))
+        others = resizing.answers(graph.signature, inputs, lambda resized: _reference(call, graph, resized, put))
+        reference = with_others(reference, (other for _, other in others))
     return graph.imported(reference, shapes, put)
 
 
 def _graph(
     call: calls.FunctionCall, inputs: Sequence[Array], polymorphic: Polymorphic | None = None
 ) -> tuple[ImportedFunction, list[tuple[Size, ...]]]:
-    """And the shapes of its outputs."""
+    """The traced function, and the shapes of its outputs."""
     with blamed("tracing the function", "export"):
         text, weights, outputs = tracing.to_stablehlo(call, polymorphic.inputs if polymorphic else inputs)
     with modules.context() as context:
@@ -96,15 +97,6 @@ def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequen
 
     given = _at_border(inputs)
     return graph.reference(given, own(given), f"jax {jax.__version__}", (own, exact), put)
-
-
-def _at_other_sizes(
-    call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put
-) -> Iterator[Reference]:
-    for resized in resizing.other_inputs(graph.signature, inputs):
-        # The values were made up, and may mean nothing at this size.
-        with suppress(Exception):
-            yield _reference(call, graph, resized, put)
 
 
 def _at_border(arrays: Sequence[Array]) -> list[Array]:

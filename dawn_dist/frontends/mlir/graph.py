@@ -88,9 +88,10 @@ class ImportedFunction:
         put: Put,
     ) -> Reference:
         """`outputs` are the framework's own. Where rounding may matter, it is asked for more."""
-        if not own_and_exact or not (self.dtype.is_half or self._has_long_sum(inputs)):
-            return Reference((rounding.plain(inputs, outputs, put),), name)
-        example = rounding.example(inputs, outputs, rounding.Framework(*own_and_exact, self.dtype), put)
+        framework = None
+        if own_and_exact and (self.dtype.is_half or self._has_long_sum(inputs)):
+            framework = rounding.Framework(*own_and_exact, self.dtype)
+        example = rounding.example(inputs, outputs, framework, put)
         return Reference((example,), name, self.dtype if example.trials else DType.F32)
 
     def _has_long_sum(self, inputs: Sequence[Array]) -> bool:

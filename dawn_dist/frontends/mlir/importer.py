@@ -1,7 +1,7 @@
 """From a file of MLIR to all that `import` leaves: IR, signature, ops, weights and reference."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,9 @@ from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import OWN_LOWERING, DType, Reference, TensorSpec
 from dawn_dist.runtime.tensors import Array
+
+_AT_OTHER_SIZES = (StageError, ValueError, OverflowError, MemoryError)
+"""Where a window is wider than its axis, upstream's unsigned arithmetic gives a size that cannot be allocated."""
 
 
 def preload() -> None:
@@ -56,7 +59,8 @@ def import_source(source: Source, put: Put) -> Imported:
         known = sizes or [kind.known_sizes for _, kind in graph.outputs]
         return graph.imported(Reference((), OWN_LOWERING), known, put)
     sizes = sizes or [output.shape for output in reference.examples[0].outputs]
-    others = list(_at_other_sizes(graph, arrays, uses_xla, put))
+    answers = resizing.answers(graph.signature, arrays, lambda x: _reference(graph, x, uses_xla, put), _AT_OTHER_SIZES)
+    others = [other for _, other in answers if other]
     if reference.framework != OWN_LOWERING and (rest := {other.framework for other in others} - {reference.framework}):
         reference = replace(
             reference, framework=f"{reference.framework}, or at other sizes {' or '.join(sorted(rest))}"
@@ -77,18 +81,10 @@ def _reference(graph: ImportedFunction, arrays: Sequence[Array], uses_xla: bool,
     return by(_unfused().answer, OWN_LOWERING)
 
 
-def _at_other_sizes(graph: ImportedFunction, arrays: Sequence[Array], uses_xla: bool, put: Put) -> Iterator[Reference]:
-    for resized in resizing.other_inputs(graph.signature, arrays):
-        # The values were made up, and may mean nothing at this size. Where a window is wider than its axis, upstream's
-        # unsigned arithmetic gives the result a size that cannot be allocated.
-        with suppress(StageError, ValueError, OverflowError, MemoryError):
-            yield from filter(None, [_reference(graph, resized, uses_xla, put)])
-
-
 def _inputs(
     stated: Mapping[str, tuple[DType, types.TensorType]], source: Source, given: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Those in the examples file, or of the zoo file's shapes."""
+    """The inputs that the examples file has, and made-up ones where the zoo file gives a shape."""
     names = list(stated)
     # `numpy.savez` names arrays that it is given by position.
     places = {f"arr_{number}": name for number, name in enumerate(names)}
@@ -121,7 +117,7 @@ def _pinned(
 
 
 def _made_up(spec: TensorSpec, graph: ImportedFunction) -> Array:
-    example = {dimension.name: dimension.example for dimension in graph.dimensions}
+    example = graph.signature.example_sizes
     return examples.generate(Input(spec.name, spec.dtype, tuple(shapes.evaluate(size, example) for size in spec.shape)))
 
 

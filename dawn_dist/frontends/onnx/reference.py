@@ -3,6 +3,7 @@ dynamic, also ONNX Runtime's at other sizes.
 """
 
 import copy
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +24,7 @@ from dawn_dist.frontends.imported import Put
 from dawn_dist.frontends.onnx import departures, files
 from dawn_dist.frontends.onnx.graphs import OnnxGraph, Value
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import DType, Example, Reference, Signature
+from dawn_dist.plan.model import DType, Reference, Signature
 from dawn_dist.runtime.tensors import Array
 
 _Run: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
@@ -68,11 +69,6 @@ def make(
         feeds = dict(zip(inputs, arrays, strict=True))
         return engine()[0](_wide_inputs(feeds) if dtype.is_half else feeds)
 
-    def example(arrays: Sequence[Array], outputs: list[Array]) -> Example:
-        if not dtype.is_half and not long_sums:
-            return rounding.plain(arrays, outputs, put)
-        return rounding.example(arrays, outputs, rounding.Framework(answer, partial(answer, engine=wide), dtype), put)
-
     first = list(inputs.values())
     names = [output.name for output in model.graph.output]
     if lacking := [name for name in names if name not in given]:
@@ -82,16 +78,13 @@ def make(
             outputs, framework = answer(first), own()[1]
     else:
         outputs, framework = [given[name] for name in names], "the examples file"
-    found = [example(first, outputs)]
-    for arrays in resizing.other_inputs(signature, first):
-        try:
-            outputs = answer(arrays)
-        except Exception:
-            continue  # The values were made up, and may mean nothing at this size.
-        found.append(example(arrays, outputs))
+    may_round = dtype.is_half or long_sums
+    both = rounding.Framework(answer, partial(answer, engine=wide), dtype) if may_round else None
+    answers = itertools.chain([(first, outputs)], resizing.answers(signature, first, answer))
+    found = tuple(rounding.example(*each, both, put) for each in answers)
     if not lacking and found[1:]:
         framework += f", and {own()[1]} at other sizes"
-    return Reference(tuple(found), framework, dtype)
+    return Reference(found, framework, dtype)
 
 
 def _declare_dynamic(model: ModelProto, signature: Signature) -> bool:
@@ -115,7 +108,7 @@ def _sort_top_k(model: ModelProto) -> bool:
 
 
 def _long_sums(graph: OnnxGraph, signature: Signature) -> set[str]:
-    """The kinds of op that have one at the example's sizes."""
+    """The kinds of op that have a long sum at the example's sizes."""
 
     def shapes_of(values: Iterable[Value | None]) -> list[list[int]]:
         sizes = ((shapes.substitute(n, signature.example_sizes) for n in v.shape) for v in filter(None, values))

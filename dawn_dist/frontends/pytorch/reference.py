@@ -1,6 +1,7 @@
 """What eager PyTorch answers: on the example inputs, and on the same at other sizes of the dynamic dimensions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +11,10 @@ from dawn_dist.errors import StageError
 from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put
-from dawn_dist.frontends.pytorch import eager, precision, values
+from dawn_dist.frontends.pytorch import eager, precision
 from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.plan import measured, shapes
-from dawn_dist.plan.model import DType, Example, Reference, Signature
+from dawn_dist.plan.model import DType, Reference, Signature
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
 
@@ -31,11 +32,12 @@ def make(
     model = _Eager(call, original, dtype, eager.has_ties(exported))
     framework = rounding.Framework(model.own, model.exact, dtype, call is not original, state=len(original.first_state))
     may_round = dtype.is_half or eager.needs_exact_sums(decomposed)
-
-    def example(inputs: list[Array], outputs: list[Array]) -> Example:
-        return rounding.example(inputs, outputs, framework, put) if may_round else rounding.plain(inputs, outputs, put)
-
-    examples = tuple(example(*answer) for answer in _answers(model, signature))
+    with blamed("forward()", "reference"):
+        inputs = _arrays((*original.tensors, *original.first_state))
+        outputs = model.own(inputs)
+    _check_shapes(outputs, signature)
+    answers = itertools.chain([(inputs, outputs)], resizing.answers(signature, inputs, model.own))
+    examples = tuple(rounding.example(*each, framework if may_round else None, put) for each in answers)
     return Reference(examples, f"torch {torch.__version__}", dtype)
 
 
@@ -75,36 +77,15 @@ def _arrays(tensors: Sequence[torch.Tensor]) -> list[Array]:
     return [x.to(precision.at_border(x.dtype), copy=True).contiguous().numpy(force=True) for x in tensors]
 
 
-def _answers(model: _Eager, signature: Signature) -> Iterator[tuple[list[Array], list[Array]]]:
-    """Inputs and outputs."""
-    original = model.original
-    with blamed("forward()", "reference"):
-        inputs = _arrays((*original.tensors, *original.first_state))
-        outputs = model.own(inputs)
-    given = signature.example_sizes
-    found, traced = [array.shape for array in outputs], _output_shapes(signature, given)
+def _check_shapes(outputs: Sequence[Array], signature: Signature) -> None:
+    found, example = [array.shape for array in outputs], signature.example_sizes
+    traced = [tuple(shapes.substitute(size, example) for size in spec.shape) for spec in signature.outputs]
     if len(found) != len(traced) or not all(map(_fits, found, traced)):
         raise StageError(
             f"forward() returns the shapes {found}, but {traced} when it is exported; it must not depend on how it "
             "is run",
             step="reference",
         )
-    yield inputs, outputs
-    for sizes in resizing.other_sizes(signature):
-        try:
-            resized = [
-                values.resize(tensor, [shapes.evaluate(size, sizes) for size in spec.shape])
-                for tensor, spec in zip(original.tensors, signature.inputs, strict=False)
-            ]
-            inputs = _arrays((*resized, *original.first_state))
-            outputs = model.own(inputs)
-        except Exception:
-            continue  # The values were made up, and may mean nothing at this size.
-        yield inputs, outputs
-
-
-def _output_shapes(signature: Signature, sizes: Mapping[str, int]) -> list[tuple[Size, ...]]:
-    return [tuple(shapes.substitute(size, sizes) for size in spec.shape) for spec in signature.outputs]
 
 
 def _fits(found: tuple[int, ...], traced: tuple[Size, ...]) -> bool:
