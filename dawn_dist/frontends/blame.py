@@ -1,7 +1,8 @@
 """An exception in a model's code becomes an error that names the user's line, and one in Dawn's own a fault."""
 
+import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from dawn_dist.errors import FaultError, StageError
 from dawn_dist.frontends.deps.installed import Owner, owner
 
 _PACKAGE = Path(__file__).parents[1]
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LONGEST_MESSAGE = 600
 _SLIPS = frozenset({
     AssertionError, AttributeError, IndexError, KeyError, NameError, NotImplementedError, OverflowError, RecursionError,
@@ -36,6 +38,14 @@ def blamed(doing: str, step: str, *, given: bool = False) -> Iterator[None]:
             raise FaultError(f"{doing} met a fault in Dawn at {line}: {_summary(error)}", step=step) from error
         where = _user_line(error)
         raise StageError(f"{doing} failed{f' at {where}' if where else ''}: {_summary(error)}", step=step) from error
+
+
+def source_line(trace: str, is_pytorchs: Callable[[str], bool]) -> str:
+    """An op's `file:line`, from the stack trace that PyTorch's exporters note for it. Empty if that has no frames."""
+    frames = [frame for frame in _FRAME.findall(trace) if "<eval_with_key>" not in frame[0]]
+    # The line that calls `nn.Linear` tells more than the line inside it, which every model shares.
+    own = [frame for frame in frames if not is_pytorchs(frame[0])] or frames
+    return f"{own[-1][0].rpartition('site-packages/')[2]}:{own[-1][1]}" if own else ""
 
 
 def _own_line(error: BaseException) -> str | None:

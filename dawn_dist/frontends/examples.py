@@ -1,10 +1,12 @@
 """Example inputs: those in a user's file, and seeded values where only a name, a shape and a type are known."""
 
+import inspect
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +53,31 @@ def by_name(given: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array
             f"there are more example inputs than the model's {len(names)}: {', '.join(names)}", step="inputs"
         )
     return {places.get(name, name): array for name, array in given.items()}
+
+
+def as_arguments(example_inputs: object, is_array: bool, wanted: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """From a tuple or list of arguments, a mapping of keywords, or one array. `wanted` starts the error otherwise."""
+    if is_array:
+        return (example_inputs,), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    raise StageError(f"{wanted}, not {type(example_inputs).__name__}", step="inputs")
+
+
+def bind(name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of the function `name`, by parameter."""
+    try:
+        return signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        message = f"the example inputs do not fit {name}({', '.join(signature.parameters)}): {error}"
+        raise StageError(message, step="inputs") from None
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    """A name for an input or a dimension, with as many underscores added as it takes to be new."""
+    return unused(f"{name}_", taken) if name in taken else name
 
 
 def generate(spec: Input, below: int = SMALL_INDEX, *, token_types: int = 2, pad: int | None = None) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from dawn_dist.errors import StageError
+from dawn_dist.frontends import examples
 from dawn_dist.frontends.mlir.entry import as_name
 
 
@@ -24,21 +24,10 @@ class FunctionCall:
     @classmethod
     def of(cls, function: Any, example_inputs: object) -> Self:
         """`example_inputs` is a tuple or list of arguments, a mapping of keywords, or one array."""
-        if _is_array(example_inputs):
-            example_inputs = (example_inputs,)
-        if not isinstance(example_inputs, tuple | list | Mapping):
-            raise StageError(
-                "a JAX function needs example inputs: an array, a tuple of arguments or a dict of keywords, "
-                f"not {type(example_inputs).__name__}",
-                step="inputs",
-            )
-        args, kwargs = ((), example_inputs) if isinstance(example_inputs, Mapping) else (example_inputs, {})
-        signature = inspect.signature(function)
-        try:
-            return cls(function, signature, signature.bind(*args, **kwargs).arguments)
-        except TypeError as error:
-            name, parameters = getattr(function, "__name__", "the function"), ", ".join(signature.parameters)
-            raise StageError(f"the example inputs do not fit {name}({parameters}): {error}", step="inputs") from None
+        wanted = "a JAX function needs example inputs: an array, a tuple of arguments or a dict of keywords"
+        args, kwargs = examples.as_arguments(example_inputs, _is_array(example_inputs), wanted)
+        name, signature = getattr(function, "__name__", "the function"), inspect.signature(function)
+        return cls(function, signature, examples.bind(name, signature, args, kwargs))
 
     @property
     def arrays(self) -> list[Any]:
@@ -51,7 +40,7 @@ class FunctionCall:
 
     @property
     def paths(self) -> list[list[Any]]:
-        """To each of `arrays`: its parameter, and then the keys, indices and attributes."""
+        """The path to each of `arrays`: its parameter, and then the keys, indices and attributes."""
         return [
             [parameter, *(getattr(key, next(a for a in ("key", "idx", "name") if hasattr(key, a))) for key in path)]
             for parameter, value in self.arguments.items()
@@ -61,16 +50,13 @@ class FunctionCall:
 
     @property
     def names(self) -> list[str]:
-        """Of `arrays`. One inside an argument is named after the way to it, as in `batch_ids` or `states_0`."""
+        """The names of `arrays`. One inside an argument is named after its path, as in `batch_ids` or `states_0`."""
         names: list[str] = []
         for parameter, value in self.arguments.items():
             start = "" if self.signature.parameters[parameter].kind is inspect.Parameter.VAR_KEYWORD else parameter
             for path, leaf in jax.tree.leaves_with_path(value):
                 if _is_array(leaf):
-                    name = as_name(start + jax.tree_util.keystr(path)) or "_"
-                    while name in names:
-                        name += "_"
-                    names.append(name)
+                    names.append(examples.unused(as_name(start + jax.tree_util.keystr(path)) or "_", names))
         return names
 
     def __call__(self, *arrays: Any) -> list[Any]:
@@ -84,7 +70,7 @@ class FunctionCall:
 
 
 def plain(array: Any) -> Any:
-    """A random key crosses the border as its words."""
+    """A program takes and gives a random key as the integers that it consists of."""
     return jax.random.key_data(array) if _is_key(array) else array
 
 

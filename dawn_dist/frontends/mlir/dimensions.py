@@ -8,6 +8,7 @@ from contextlib import suppress
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError, UnsupportedError
+from dawn_dist.frontends.examples import unused
 from dawn_dist.frontends.mlir import shape_constraints, types
 from dawn_dist.frontends.mlir.graph import ImportedFunction, state_shapes
 from dawn_dist.frontends.mlir.shape_constraints import Equality, ShapeConstraints
@@ -76,10 +77,7 @@ class _Unknowns:
         }
 
     def unused(self, name: str) -> str:
-        name = name if name.isidentifier() else f"_{name}"
-        while name in (*self.chosen, *self.names):
-            name += "_"
-        return name
+        return unused(name if name.isidentifier() else f"_{name}", (*self.chosen, *self.names))
 
     def add(self, name: str) -> Size:
         self.names += [name] * (name not in self.names)

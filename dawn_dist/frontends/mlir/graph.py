@@ -14,7 +14,7 @@ from dawn_dist.frontends import rounding
 from dawn_dist.frontends.imported import Imported, Put, stored
 from dawn_dist.frontends.mlir import constants, entry, half_precision, identities, types
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
+from dawn_dist.ir.mlir.attributes import SHAPE, sizes_attribute, state_dimensions
 from dawn_dist.ir.passes import retyping
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Constraint, Dimension, DType, OpTable, Reference, Signature, TensorSpec, Weights
@@ -68,9 +68,7 @@ class ImportedFunction:
         with modules.context():
             module = modules.parse(self.ir)
             state_shapes(module, [*(spec.shape for spec, _ in self.weights), *inputs])
-            attributes = modules.main_function(module).attributes
-            attributes[DIMENSIONS] = dimensions_attribute(dimensions)
-            attributes[CONSTRAINTS] = sizes_attribute(constraint.holds for constraint in constraints)
+            state_dimensions(modules.main_function(module), dimensions, constraints)
             text = modules.text(module)
         return replace(self, ir=text, inputs=specs, dimensions=dimensions, constraints=tuple(constraints))
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from onnx import GraphProto
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends import resizing
+from dawn_dist.frontends import examples, resizing
 from dawn_dist.frontends.sources import Source
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import Dimension
@@ -169,6 +169,4 @@ def _is_name(text: str) -> bool:
 
 def _unused(text: str, taken: Collection[str]) -> str:
     name = re.sub(r"\W+|^(?=\d)", "_", text, flags=re.ASCII)
-    while keyword.iskeyword(name) or measured.is_measured(name) or name in taken:
-        name += "_"
-    return name
+    return examples.unused(name + "_" * measured.is_measured(name), (*keyword.kwlist, *taken))

@@ -4,9 +4,8 @@ import re
 
 from onnx import NodeProto
 
+from dawn_dist.frontends.blame import source_line
 from dawn_dist.frontends.onnx.graphs import Origin
-
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
 def of(node: NodeProto, call: Origin | None) -> Origin:
@@ -16,11 +15,7 @@ def of(node: NodeProto, call: Origin | None) -> Origin:
     # The last of PyTorch's scopes is the op itself. Other exporters write a path as the node's name.
     scopes = re.findall(r"'([^']*)'", stated.get("name_scopes", ""))[:-1]
     scope = scopes[-1] if scopes else node.name.rpartition("/")[0].strip("/").replace("/", ".")
-    frames = [
-        (file.rpartition("site-packages/")[2], line) for file, line in _FRAME.findall(stated.get("stack_trace", ""))
-    ]
-    own = [frame for frame in frames if not frame[0].startswith("torch/")] or frames
-    source = ":".join(own[-1]) if own else ""
+    source = source_line(stated.get("stack_trace", ""), lambda file: bool(re.search("(^|site-packages/)torch/", file)))
     if call is None:
         return Origin(name, scope, source)
     return Origin(f"{call.name}/{name}", scope or call.scope, source or call.source)

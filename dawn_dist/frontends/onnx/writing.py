@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from dawn_dist.frontends.onnx.graphs import OnnxGraph, Operation, Value
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.attributes import DIMENSIONS, SHAPES, dimensions_attribute, layout_attributes, sizes_attribute
+from dawn_dist.ir.mlir.attributes import SHAPES, layout_attributes, sizes_attribute, state_dimensions
 from dawn_dist.ir.mlir.builder import create
 from dawn_dist.lowerings import dialects
 from dawn_dist.lowerings.onnx import dialect
@@ -26,7 +26,7 @@ def write(
         function = create("func.func", regions=1, sym_name=ir.StringAttr.get("main"), function_type=kind)
     if dimensions:
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([layout_attributes(each.shape) for each in arguments])
-        function.attributes[DIMENSIONS] = dimensions_attribute(dimensions)
+        state_dimensions(function, dimensions)
         function.attributes[dialect.LEAST] = ir.DictAttr.get(
             {d.name: dialect.write_attribute(d.minimum) for d in dimensions}
         )

@@ -14,6 +14,7 @@ from torch.func import functional_call
 from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import examples
 from dawn_dist.frontends.pytorch.rewrites import flex
 
 _NUMBERS = (
@@ -28,7 +29,7 @@ class Effects:
     """What a call changes in place."""
 
     inputs: tuple[int, ...] = ()
-    """Places among its tensors."""
+    """The positions of the changed inputs among its tensors."""
     state: tuple[str, ...] = ()
     """The module's own tensors, by name."""
 
@@ -46,35 +47,18 @@ class ModuleCall:
     @classmethod
     def of(cls, module: torch.nn.Module, example_inputs: object) -> Self:
         """`example_inputs` is a tuple or list of arguments, a mapping of keywords, or one tensor or array."""
-        args: tuple[Any, ...] = ()
-        kwargs = {}
-        if isinstance(example_inputs, torch.Tensor | np.ndarray | np.generic):
-            args = (example_inputs,)
-        elif isinstance(example_inputs, tuple | list):
-            args = tuple(example_inputs)
-        elif isinstance(example_inputs, Mapping):
-            kwargs = dict(example_inputs)
-        elif example_inputs is None:
+        if example_inputs is None:
             raise StageError(
                 "a module needs example inputs, as in dawn_dist.compile(model, (torch.randn(1, 16),))", step="inputs"
             )
-        else:
-            raise StageError(
-                "example inputs are a tensor, a tuple of arguments or a dict of keywords, "
-                f"not {type(example_inputs).__name__}",
-                step="inputs",
-            )
-        return cls.from_arguments(module, args, kwargs)
+        is_array = isinstance(example_inputs, torch.Tensor | np.ndarray | np.generic)
+        wanted = "example inputs are a tensor, a tuple of arguments or a dict of keywords"
+        return cls.from_arguments(module, *examples.as_arguments(example_inputs, is_array, wanted))
 
     @classmethod
     def from_arguments(cls, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Self:
         signature = inspect.signature(module.forward)
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError as error:
-            parameters = ", ".join(signature.parameters)
-            message = f"the example inputs do not fit {type(module).__name__}.forward({parameters}): {error}"
-            raise StageError(message, step="inputs") from None
+        examples.bind(f"{type(module).__name__}.forward", signature, args, kwargs)
         flex.allow_as_inputs((args, dict(kwargs)))
         ordered = {name: kwargs[name] for name in signature.parameters if name in kwargs} | dict(kwargs)
         args, ordered = pytree.tree_map_only((np.ndarray, np.generic), _from_numpy, (args, ordered))
@@ -93,17 +77,14 @@ class ModuleCall:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of `tensors`. A tensor inside an argument is named after the way to it, as in `batch_ids` or `states_0`."""
+        """The names of `tensors`. One inside an argument is named after its path, as in `batch_ids` or `states_0`."""
         parameters = inspect.signature(self.module.forward).parameters
         names: list[str] = []
         for path, leaf in pytree.tree_flatten_with_path(self.arguments)[0]:
             if isinstance(leaf, torch.Tensor):
                 steps = [re.sub(r"\W+", "_", str(key).strip("[]'.")) for key in path]
                 is_keyword = parameters[steps[0]].kind is inspect.Parameter.VAR_KEYWORD
-                name = "_".join(steps[1:] if is_keyword else steps)
-                while name in names:
-                    name += "_"
-                names.append(name)
+                names.append(examples.unused("_".join(steps[1:] if is_keyword else steps), names))
         return tuple(names)
 
     @property

@@ -18,26 +18,20 @@ from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, FxImporterHooks, create_mlir_tensor_type
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends import examples
+from dawn_dist.frontends.blame import source_line
 from dawn_dist.frontends.pytorch import precision, primitives, refusals, signatures
 from dawn_dist.frontends.pytorch.rewrites import control, custom_ops, widening
 from dawn_dist.frontends.pytorch.signatures import SignatureTypes
 from dawn_dist.frontends.pytorch.sizes import data_dependent, guards, kv_caches, slices, symbols
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.attributes import (
-    CONSTRAINTS,
-    DIMENSIONS,
-    SHAPES,
-    dimensions_attribute,
-    layout_attributes,
-    sizes_attribute,
-)
+from dawn_dist.ir.mlir.attributes import SHAPES, layout_attributes, sizes_attribute, state_dimensions
 from dawn_dist.ir.passes import handwritten
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
 
 DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 """What export gives as the module of a node that it added itself."""
 _TORCH_FOLDER = Path(torch.__file__).parent
@@ -101,7 +95,7 @@ class _Sizes:
         names: Mapping[tuple[int, int], str],
         lengths: Collection[sympy.Symbol],
     ) -> None:
-        """`lengths` are those of caches."""
+        """`lengths` are the symbols of KV caches, which may be 0."""
         self._named: dict[sympy.Symbol, Dimension] = {}
         self.found: dict[sympy.Symbol, Size] = {}
         """The symbols that depend on data."""
@@ -139,10 +133,8 @@ class _Sizes:
         return tuple(self.convert(s.node.expr) if isinstance(s, torch.SymInt) else s for s in tensor.shape)
 
     def _unused(self, name: str) -> str:
-        name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-        while keyword.iskeyword(name) or any(name == other.name for other in self._named.values()):
-            name += "_"
-        return name
+        taken = (*keyword.kwlist, *(each.name for each in self.dimensions))
+        return examples.unused(re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII), taken)
 
     def convert(self, size: sympy.Expr) -> Size:
         return symbols.convert(size, self._known)
@@ -168,12 +160,7 @@ def _describe(node: Node, name: str, op_id: int, sizes: _Sizes) -> Op:
     kind = str(target) if hasattr(target, "_schema") else getattr(target, "__name__", node.name)
     paths = (path for path, _ in reversed((node.meta.get("nn_module_stack") or {}).values()))
     module = next((path for path in paths if path != _NO_MODULE), "")
-    frames = [
-        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if "<eval_with_key>" not in frame[0]
-    ]
-    # The line that calls `nn.Linear` tells more than the line inside it, which every model shares.
-    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH_FOLDER)] or frames
-    source = f"{own[-1][0].rpartition('site-packages/')[2]}:{own[-1][1]}" if own else ""
+    source = source_line(node.meta.get("stack_trace") or "", lambda file: Path(file).is_relative_to(_TORCH_FOLDER))
     try:
         if refusal := refusals.reason(node):
             raise StageError(refusal)
@@ -248,9 +235,7 @@ def _attach_kernels(function: Any, ops: Mapping[Node, Op]) -> None:
 def _record_shapes(function: Any, signature: Signature, ops: list[Op]) -> None:
     """Writes each symbolic shape beside its value, where `linalg` checks it. A type holds a static one."""
     function.arg_attrs = [layout_attributes(spec.shape) for spec in (*signature.weights, *signature.inputs)]
-    function.attributes[DIMENSIONS] = dimensions_attribute(signature.dimensions)
-    if signature.constraints:
-        function.attributes[CONSTRAINTS] = sizes_attribute(each.holds for each in signature.constraints)
+    state_dimensions(function, signature.dimensions, signature.constraints)
     final = {modules.line(operation.location): operation for operation in function.entry_block.operations}
     for op in ops:
         if op.id in final and any(shapes.symbols(size) for shape in op.shapes for size in shape):

@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import Dimension
+from dawn_dist.plan.model import Constraint, Dimension
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 
@@ -30,8 +30,13 @@ def sizes_attribute(sizes: Iterable[Size]) -> ir.StringAttr:
     return ir.StringAttr.get("; ".join(map(str, sizes)))
 
 
-def dimensions_attribute(dimensions: Iterable[Dimension]) -> ir.Attribute:
-    return ir.DictAttr.get({d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions})
+def state_dimensions(
+    function: ir.OpView, dimensions: Iterable[Dimension], constraints: Sequence[Constraint] = ()
+) -> None:
+    ends = {d.name: sizes_attribute(filter(None, (d.example, d.maximum))) for d in dimensions}
+    function.attributes[DIMENSIONS] = ir.DictAttr.get(ends)
+    if constraints:
+        function.attributes[CONSTRAINTS] = sizes_attribute(each.holds for each in constraints)
 
 
 def read_sizes(attribute: ir.StringAttr) -> tuple[Size, ...]:
