@@ -92,7 +92,7 @@ def polymorphic(wanted: Mapping[str, Any], arrays: Sequence[Array]) -> Polymorph
 
 
 def _text(name: str, shape: Any, rank: int, bounds: dict[str, None]) -> str:
-    """In JAX's notation. What the sizes bring with them is added to `bounds`."""
+    """The shape in JAX's notation. The constraints that its sizes carry are added to `bounds`."""
     if shape is None or isinstance(shape, str):
         return "..." if shape is None else shape
     sizes = getattr(shape, "shape", shape)
@@ -133,7 +133,7 @@ def shape_of(shape: Sequence[object]) -> tuple[Size, ...]:
 
 
 def _size_of(size: object) -> Size:
-    """Of a symbolic size, or of its text."""
+    """The shape expression for one of JAX's symbolic sizes, or for its text."""
     tree = _Respelling().visit(ast.parse(str(size).strip().replace("^", "**"), mode="eval"))
     return shapes.upright(shapes.parse(ast.unparse(tree)))
 

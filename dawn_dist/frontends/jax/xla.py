@@ -21,7 +21,7 @@ NAME = f"the XLA of jax {jax.__version__}"
 
 
 def answer(graph: ImportedFunction, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
-    """`wide` is for `halves.widen`. Raises `StageError` if XLA has no answer."""
+    """`wide` widens its floats, as `half_precision.widen` does. Raises `StageError` if XLA has no answer."""
     arguments = graph.arguments(inputs, wide=wide)
     if not wide:
         kinds = (spec.dtype for spec in (*graph.signature.weights, *graph.inputs))

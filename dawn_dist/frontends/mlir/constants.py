@@ -18,7 +18,7 @@ HOLDERS = {
     "torch.vtensor.literal": "value",
     "tosa.const": "values",
 }
-"""Each with the attribute that has the data."""
+"""The ops that are constants, each with the attribute that has its data."""
 _MOST_INLINE = 16
 """So few integers may be sizes or axes, which a lowering has to see."""
 _NEEDED_INLINE = ("tosa.rescale",)

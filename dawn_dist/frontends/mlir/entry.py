@@ -16,7 +16,8 @@ from dawn_dist.ir.passes import retyping, steps
 _NAMES = ("main", "forward")
 _PLACEMENTS = ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard")
 _FOREIGN = ("sdy.", "called_computations")
-"""Without the last, the functions that a custom call names go too, and `linalg` refuses the call by its name."""
+"""Without `called_computations`, the functions that a custom call names are dropped,
+and `linalg` refuses the call by its name."""
 _SIZED_WINDOW = '"stablehlo.dynamic_reduce_window"'
 
 
@@ -124,7 +125,7 @@ def as_name(path: str) -> str:
 
 
 def forget_shapes(module: ir.Module) -> None:
-    """What `Graph.sized` stated."""
+    """Removes the attributes that `ImportedFunction.sized` added."""
     function = modules.main_function(module)
     _keep_attributes(function, [name for name in function.attributes if not name.startswith(("dawn.", "arg_attrs"))])
 

@@ -29,7 +29,7 @@ _DIALECT = "dawn.dialect"
 """Not imported from `lowerings.dialects`, which would put every lowering into the key of every import."""
 
 _SUMS = re.compile(r"reduce|sum|mean|norm|var|softmax|pool|dot|mm$|matmul|linear|conv(?!ert)|linalg\.generic")
-"""In the name of an op of any dialect."""
+"""Matches the name of an op that sums, in any dialect."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ImportedFunction:
 
     @property
     def signature(self) -> Signature:
-        """Without its outputs."""
+        """It has no outputs, since their shapes may not be known yet."""
         return Signature(tuple(spec for spec, _ in self.weights), self.inputs, (), self.dimensions, self.constraints)
 
     @property
@@ -73,7 +73,7 @@ class ImportedFunction:
         return replace(self, ir=text, inputs=specs, dimensions=dimensions, constraints=tuple(constraints))
 
     def arguments(self, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
-        """The weights and the inputs. `wide` is for `halves.widen`."""
+        """The weights and the inputs. With `wide`, in the types that `half_precision.widen` gives."""
         given = (*self.weights, *zip(self.inputs, inputs, strict=True))
         return [half_precision.widened(array, spec.dtype, self.dtype) if wide else array for spec, array in given]
 
@@ -124,7 +124,7 @@ def with_others(first: Reference, others: Iterable[Reference]) -> Reference:
 
 
 def state_shapes(module: ir.Module, arguments: Sequence[Sequence[Size]]) -> None:
-    """A type may leave open what is known to be a number."""
+    """States the shape of each argument whose type has a `?`, even one that has turned out to be a number."""
     kinds = (types.at_border("an input", argument.type)[1] for argument in entry.body(module).arguments)
     stated = [{} if k.is_static else {SHAPE: sizes_attribute(shape)} for k, shape in zip(kinds, arguments, strict=True)]
     modules.main_function(module).attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, stated)))
@@ -159,7 +159,7 @@ def import_graph(
     module: ir.Module, dialect: str, names: Sequence[str], weights: Sequence[Array] = (), file: str | None = None
 ) -> ImportedFunction:
     """The module is one function, which takes `weights` and then inputs of these `names`. If their shapes are
-    dynamic, `Graph.sized` must follow.
+    dynamic, `ImportedFunction.sized` must follow.
     """
     activity.begin("import-graph")
     block = entry.body(module)
@@ -187,7 +187,7 @@ def _spec(name: str, value: ir.Value) -> TensorSpec:
 
 
 def _keep_arguments(module: ir.Module, kept: Sequence[ir.Value]) -> None:
-    """In this order."""
+    """Makes `kept` the function's only arguments, in that order."""
     block = entry.body(module)
     count = len(block.arguments)
     for argument in kept:

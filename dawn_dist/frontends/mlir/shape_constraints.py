@@ -27,7 +27,7 @@ class Equality:
     right: Size
     op: int | None
     is_needed: bool = True
-    """A broadcast would also take a size of 1."""
+    """False for sizes that are broadcast together, since either may also be 1."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class ShapeConstraints:
     constraints: tuple[Constraint, ...]
     results: tuple[tuple[Size, ...], ...]
     sizes: frozenset[Size]
-    """Of every tensor along every axis."""
+    """The size of every tensor along every axis."""
 
 
 def read(module: ir.Module, found: Callable[[Equality], None]) -> ShapeConstraints:
     """Each equality is given to `found` first, which may raise an exception to end the reading."""
-    graph = _Survey(module, found).read()
+    graph = _ConstraintReader(module, found).read()
     results = tuple(result.shape for result in graph.results)
     sizes = frozenset(size for tensor in graph.tensors for size in tensor.shape)
     return ShapeConstraints(
@@ -48,7 +48,7 @@ def read(module: ir.Module, found: Callable[[Equality], None]) -> ShapeConstrain
     )
 
 
-class _Survey(Reader):
+class _ConstraintReader(Reader):
     def __init__(self, module: ir.Module, found: Callable[[Equality], None]) -> None:
         super().__init__(module)
         self.found = found
@@ -165,7 +165,7 @@ class _Survey(Reader):
         # A size that depends on the loop's counter ends the reading.
         with suppress(StageError):
             for block in (block for region in op.regions for block in region.blocks):
-                inner = _Survey(self.module, self.found_inside)
+                inner = _ConstraintReader(self.module, self.found_inside)
                 inner.tensors.update(self.tensors)
                 inner.scope.values.update(self.scope.values)
                 for argument, shape in zip(block.arguments, given, strict=False):

@@ -38,7 +38,7 @@ _ADVICE = "give its inputs and expected outputs in an examples file"
 
 
 def answer(graph: ImportedFunction, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
-    """Empty if the model has no lowering: `linalg` will say why, and name the op. `wide` is for `halves.widen`."""
+    """Empty if the model has no lowering: `linalg` will say why, and name the op. `wide` widens its floats."""
     arguments = graph.arguments(inputs, wide=wide)
     with modules.context():
         module = modules.parse(graph.ir)
@@ -99,7 +99,7 @@ _SPELL_ATTENTION = (*steps.function_passes("canonicalize"), steps.Step("refine-a
 
 
 def _fix_shapes(module: ir.Module) -> list[tuple[int, ...]]:
-    """Those of the results, which follow from the inputs' even where a type leaves them open."""
+    """Makes the results' shapes static, and gives them. They follow from the inputs' where a type has a `?`."""
     results = entry.results(module)
     if not all(result.type.has_static_shape for result in results):
         with ir.InsertionPoint(entry.body(module).operations[-1]):

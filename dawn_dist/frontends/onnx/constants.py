@@ -15,7 +15,7 @@ from dawn_dist.frontends.onnx.graphs import Value
 from dawn_dist.runtime.tensors import Array
 
 _SETTINGS = {"Pow": (1,), "Where": (1, 2), "Clip": (1, 2), "Pad": (2,)}
-"""The operands that are not learnt, if they are scalars."""
+"""For each op, the operands that are settings and not trained weights, if they are scalars."""
 _SHAPE_ARITHMETIC = frozenset(
     """Abs Add And Cast Ceil Clip Concat ConstantOfShape CumSum Div Equal Expand Flatten Floor Gather GatherElements
     Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg NonZero Not Or Pad Pow Range Reciprocal ReduceMax
@@ -29,9 +29,9 @@ def literals(graph: GraphProto) -> set[str]:
     """Exporters make initializers of the scalars in a model's code too, so these are told by their use."""
     weights = {tensor.name for tensor in graph.initializer}
     nodes = list(files.nested(graph.node))
-    # A scalar on either side of a product of two activations is attention's scale.
-    products = [node for node in nodes if node.op_type == "MatMul" and weights.isdisjoint(node.input)]
-    factors, scores = ({name for node in products for name in getattr(node, side)} for side in ("input", "output"))
+    # A scalar on either side of a matmul of two activations is attention's scale.
+    matmuls = [node for node in nodes if node.op_type == "MatMul" and weights.isdisjoint(node.input)]
+    factors, scores = ({name for node in matmuls for name in getattr(node, side)} for side in ("input", "output"))
     found: set[str] = set()
     for node in nodes:
         found.update(name for place, name in enumerate(node.input) if place in _SETTINGS.get(node.op_type, ()))

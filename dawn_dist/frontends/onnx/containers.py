@@ -13,7 +13,7 @@ from dawn_dist.lowerings.ops.sizes import NotStaticError, fixed
 Translate = Callable[[NodeProto, list[Any]], Sequence[Any]]
 
 OPSET = 13
-"""That of the nodes which these ops become."""
+"""The opset of the nodes that these ops become."""
 OPS = (
     *("SequenceEmpty", "SequenceConstruct", "SequenceLength", "SequenceAt", "SequenceInsert", "SequenceErase"),
     *("SplitToSequence", "ConcatFromSequence", "Optional", "OptionalHasElement", "OptionalGetElement"),

@@ -14,7 +14,7 @@ from dawn_dist.frontends import formats
 
 _POINTER = b"version https://git-lfs"
 _LARGE = 1 << 10
-"""Bytes. Shape inference reads the elements of a smaller tensor."""
+"""A tensor of fewer bytes is loaded at once, since shape inference reads its elements."""
 
 
 def load(path: Path) -> ModelProto:
@@ -43,7 +43,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def length(tensor: TensorProto) -> int:
-    """Of its raw data, in a model that `load` gave."""
+    """The bytes of its raw data, in a model that `load` gave."""
     return int(tensor.external_data[-1].value) if is_external(tensor) else len(tensor.raw_data)
 
 

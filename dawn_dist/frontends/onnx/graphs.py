@@ -16,7 +16,7 @@ from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
 
 MOST_INLINE = 64
-"""Elements. A larger constant is a weight, and arithmetic that makes one is left to the program's load."""
+"""A constant of more elements is a weight, and arithmetic that makes one is left to the program's load."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dawn_dist.runtime.tensors import Array
 _BY_NAME = (("batch", 1), ("channel", 3), ("height|width", 224), ("samples", 16_000), ("seq|len|time|token", 128))
 _IMAGE, _LENGTH = (1, 3, 224, 224), 128
 _PASSING = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-"""Indices are the same after these."""
+"""These ops keep the values of indices, so a table that their result indexes also bounds their operand."""
 
 
 def names(graph: GraphProto) -> list[str]:

@@ -309,7 +309,7 @@ class _Translator:
         return operation.results
 
     def lowered(self, node: Node, operands: Sequence[Tensor | None], has_bodies: bool) -> _Types:
-        """A node of one layer is like that of the next. With sizes that vary, a rule also adds to the knowledge."""
+        """Remembered for equal nodes, except with dynamic sizes, where a rule also records conditions."""
         seen = (x and (x.shape, x.dtype, None if x.known is None else repr(x.known.tolist())) for x in operands)
         key = None if has_bodies or self.knowledge.values else (repr(node), *seen)
         if key is None or key not in self.result_types:
@@ -358,7 +358,7 @@ def _sizes(name: str, listed: Any) -> Value:
 
 
 def _are_exact(values: Iterable[Value]) -> bool:
-    """Of the floats that these come from."""
+    """Whether the floats that these values come from can be held to sizes at which they do not round."""
     return all(expressions.hold_within(x.ratios, x.dtype) for x in graphs.ancestors(values) if x.ratios is not None)
 
 

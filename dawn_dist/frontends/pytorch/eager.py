@@ -29,9 +29,9 @@ _SUMS = frozenset({
     "_scaled_dot_product_flash_attention_for_cpu",
 })  # fmt: skip
 _SPELT_SUMS = _SUMS | {"reduce", "scan", "scaled_dot_product_attention"}
-"""As a decomposed graph has them."""
+"""The same ops, under the names that a decomposed graph has for them."""
 _SMALL = 1 << 20
-"""Elements in all of a graph's tensors. So small a model runs in a millisecond or two."""
+"""A model with so few elements in all its tensors runs in a millisecond or two."""
 
 
 def _name(op: object) -> str:

@@ -32,13 +32,13 @@ _SPECIALISED = re.compile(r"You marked L\[('\w+')\]\.size\(\)\[(\d+)\] as dynami
 class Exported:
     program: ExportedProgram
     names: dict[tuple[int, int], str]
-    """Of the dynamic dimensions, by the input's place and the axis."""
+    """The names of the dynamic dimensions, by the input's place and the axis."""
     taken: Sequence[branches.Branch] = ()
     """What the model's Python asked about sizes."""
 
     @property
     def inputs(self) -> tuple[torch.Tensor, ...]:
-        """With their symbolic sizes."""
+        """The traced inputs, which have symbolic sizes."""
         nodes = {node.name: node for node in self.program.graph.find_nodes(op="placeholder")}
         names = self.program.graph_signature.user_inputs
         return tensors_in([nodes[name].meta["val"] for name in names if name in nodes])

@@ -24,7 +24,7 @@ class SignatureTypes:
 
 
 def effects_of(program: ExportedProgram) -> Effects:
-    """Of a program that has been decomposed."""
+    """What a program changes in place. It must have been decomposed."""
     signature = program.graph_signature
     changed = {spec.target for spec in signature.output_specs if spec.kind is OutputKind.USER_INPUT_MUTATION}
     tensors = [

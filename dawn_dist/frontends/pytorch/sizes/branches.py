@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 _COMPARISONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
 _MESSENGERS = re.compile(rf"torch|torch\.fx\.experimental\.(sym_node|symbolic_shapes)|{re.escape(__name__)}")
-"""Modules that only pass a question on."""
+"""Modules whose frames only forward a comparison of sizes, and never make one."""
 _TRACER = re.compile(r"dawn_dist\.|torch\.(?!nn\.|functional$|distributions\.|_dynamo\.variables\.tensor$)")
 """These choose between layouts, which are all the same at a size of 1. The exceptions are written on top of the ops, as
 a model is. Dynamo asks for the model inside `torch.cond` and `flex_attention`."""
@@ -40,7 +40,7 @@ _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 @dataclass(frozen=True)
 class Branch:
     condition: sympy.Basic
-    """It held in the trace."""
+    """What was true of the sizes while the model was traced."""
     place: str
     is_required: bool = False
     """Where it does not hold, PyTorch raises an error."""
@@ -129,7 +129,7 @@ def copies(graph: Graph) -> Iterator[Branch]:
 
 
 def requirements(graph: Graph) -> Iterator[Branch]:
-    """Those of Python's division, and of a circular pad, whose C++ makes a plain test and not a check."""
+    """The requirements of Python's division, and of a circular pad, whose C++ makes a plain test and not a check."""
     for node in _nodes(graph):
         if node.target is aten.pad.default and node.args[2:3] == ("circular",):
             for place, amount in enumerate(node.args[1]):

@@ -60,7 +60,7 @@ class Export:
         self.names: dict[Node, object] = {
             node: spec.target or node.name for node, spec in pairs if spec.kind is not InputKind.CONSTANT_TENSOR
         }
-        """Of the arguments. A constant has none, since export numbers those as it meets them."""
+        """The names of the arguments. A constant has none, since export numbers those as it meets them."""
         self._stored = {node: stored[spec.target] for node, spec in pairs if spec.target in stored.keys() - written}
         self._aliases: dict[Node, Any] = {}
         self._constants: set[Node] = set()
@@ -122,7 +122,7 @@ class Export:
             node = whole[0]
 
     def ancestors(self, roots: Sequence[Any]) -> list[Node]:
-        """Of constants, operands first."""
+        """The nodes that these constants are computed from, operands first."""
         found: dict[Node, None] = {}
 
         def visit(node: Any) -> None:
@@ -216,7 +216,7 @@ class _Proof:
         return self._operands((a.args, dict(a.kwargs)), (b.args, dict(b.kwargs)))
 
     def _is_spelt_alike(self, a: Node, b: Node) -> bool:
-        """Of constants, which then need not be computed."""
+        """Whether two constants match op for op, so that they need not be computed."""
         if (a, b) not in self._alike:
             claims = self._same_op(a, b)
             if claims is None or not all(

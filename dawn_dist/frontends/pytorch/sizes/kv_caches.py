@@ -1,4 +1,4 @@
-"""Finds the dimensions that count what a cache holds. They may be 0, which export cannot say."""
+"""Finds the dimensions that are the length of a KV cache. They may be 0, which export cannot say."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -28,7 +28,7 @@ _FUNCTIONS: Mapping[str, Any] = {
 
 
 def expression(value: Any) -> sympy.Expr:
-    """Of a number, a `SymInt`, or a node that gives one."""
+    """Sympy's expression for a number, a `SymInt`, or a node that gives one."""
     value = value.meta["val"] if isinstance(value, Node) else value
     return sympy.Integer(value) if isinstance(value, int) else value.node.expr
 
