@@ -30,6 +30,7 @@ from dawn_dist.ir.passes import handwritten
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import Dimension, DType, Op, OpTable, Signature, TensorSpec
 from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import ranges
 
 DTYPES = {getattr(torch, dtype.long_name): dtype for dtype in DType}
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
@@ -62,7 +63,8 @@ def import_graph(
     results = signatures.convert_at_border(graph, inputs, results, border)
     signatures.store_state_as_taken(weights, inputs, effects)
     sizes = _Sizes(program, inputs, names or {}, kv_caches.lengths(inputs, results))
-    asserted = data_dependent.mark(graph, sizes.found, sizes.convert)
+    with ranges.assuming(loosened := ranges.loosened(sizes.dimensions)):
+        asserted = data_dependent.mark(graph, sizes.found, sizes.convert)
     # The ops go before the signature, so that a size that cannot be expressed is blamed on the op that made it.
     every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]
@@ -76,9 +78,9 @@ def import_graph(
         state=tuple([name for name, _ in weights.values()].index(name) for name in effects.state),
     )
     own = {node: op for node, op in ops.items() if node.graph is graph}
-    signature = replace(
-        signature, constraints=signature.constraints + slices.constraints(own, signature, sizes.convert)
-    )
+    with ranges.assuming(loosened):
+        sliced = slices.constraints(own, signature, sizes.convert)
+    signature = replace(signature, constraints=signature.constraints + sliced)
     for each in control.with_bodies(graph):
         widening.hold_as_signed(each)
     tensors = tuple(tensor for _, tensor in weights.values())

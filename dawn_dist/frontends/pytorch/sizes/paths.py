@@ -38,7 +38,8 @@ def constraints(call: ModuleCall, exported: Exported, signature: Signature) -> t
     guarded |= {each.holds for each in required}
     own = [each for each in trace.tests() if each.holds not in guarded]
     allowed = dataclasses.replace(signature, constraints=signature.constraints + required)
-    others = list(_equivalent_paths(call, trace, allowed, own))
+    with ranges.assuming(ranges.loosened(signature.dimensions)):
+        others = list(_equivalent_paths(call, trace, allowed, own))
     widened = (dataclasses.replace(each, holds=reduce(shapes.maximum, others, each.holds)) for each in own)
     return required + tuple(each for each in widened if not _always(each.holds, signature.dimensions))
 
