@@ -16,8 +16,7 @@ from dawn_dist.ir.passes import retyping, steps
 _NAMES = ("main", "forward")
 _PLACEMENTS = ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard")
 _FOREIGN = ("sdy.", "called_computations")
-"""Without `called_computations`, the functions that a custom call names are dropped,
-and `linalg` refuses the call by its name."""
+"""Dropping `called_computations` drops the functions that a custom call names. `linalg` refuses the call itself."""
 _SIZED_WINDOW = '"stablehlo.dynamic_reduce_window"'
 
 
