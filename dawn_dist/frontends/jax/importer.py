@@ -1,6 +1,6 @@
 """From a jitted JAX function to all that `import` leaves: IR, signature, ops, weights and reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,12 +15,13 @@ from dawn_dist.frontends.imported import Imported, Put
 from dawn_dist.frontends.jax import calls, guards, polymorphism, tracing, xla
 from dawn_dist.frontends.jax.polymorphism import Polymorphic
 from dawn_dist.frontends.mlir import entry
-from dawn_dist.frontends.mlir.graph import ImportedFunction, example_of, import_graph, with_others
+from dawn_dist.frontends.mlir.graph import ImportedFunction, import_graph, with_others
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan.model import Reference
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import solving
 
 _ON_BOUNDS = (
     "a function must be right for every size, unless constraints of `jax.export.symbolic_shape` in `dynamic_shapes` "
@@ -43,14 +44,15 @@ def import_live(
         graph, shapes = _dynamic_graph(call, inputs, polymorphic) if polymorphic else _graph(call, inputs)
         with blamed("running the function", "reference"):
             reference = _reference(call, graph, inputs, put)
-        reference = with_others(reference, _at_other_sizes(call, graph, inputs, put))
+        others = resizing.answers(graph.signature, inputs, lambda resized: _reference(call, graph, resized, put))
+        reference = with_others(reference, (other for _, other in others))
     return graph.imported(reference, shapes, put)
 
 
 def _graph(
     call: calls.FunctionCall, inputs: Sequence[Array], polymorphic: Polymorphic | None = None
 ) -> tuple[ImportedFunction, list[tuple[Size, ...]]]:
-    """And the shapes of its outputs."""
+    """The traced function, and the shapes of its outputs."""
     with blamed("tracing the function", "export"):
         text, weights, outputs = tracing.to_stablehlo(call, polymorphic.inputs if polymorphic else inputs)
     with modules.context() as context:
@@ -75,7 +77,7 @@ def _dynamic_graph(
             raise
         raise StageError(f"{str(error).rstrip('.')}; {_ON_BOUNDS}", step=error.step) from error.__cause__
     sizes, given = polymorphic.shapes, [array.shape for array in inputs]
-    return graph.sized(sizes, example_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
+    return graph.sized(sizes, solving.values_of(sizes, given), (*polymorphic.constraints, *assumed), given), outputs
 
 
 def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put) -> Reference:
@@ -95,15 +97,6 @@ def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequen
 
     given = _at_border(inputs)
     return graph.reference(given, own(given), f"jax {jax.__version__}", (own, exact), put)
-
-
-def _at_other_sizes(
-    call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequence[Array], put: Put
-) -> Iterator[Reference]:
-    for resized in resizing.other_inputs(graph.signature, inputs):
-        # The values were made up, and may mean nothing at this size.
-        with suppress(Exception):
-            yield _reference(call, graph, resized, put)
 
 
 def _at_border(arrays: Sequence[Array]) -> list[Array]:

@@ -16,7 +16,7 @@ from dawn_dist.ir.passes import retyping, steps
 _NAMES = ("main", "forward")
 _PLACEMENTS = ("sdy.mesh", "sdy.sharding_constraint", "sdy.reshard")
 _FOREIGN = ("sdy.", "called_computations")
-"""Without the last, the functions that a custom call names go too, and `linalg` refuses the call by its name."""
+"""Dropping `called_computations` drops the functions that a custom call names. `linalg` refuses the call itself."""
 _SIZED_WINDOW = '"stablehlo.dynamic_reduce_window"'
 
 
@@ -124,7 +124,7 @@ def as_name(path: str) -> str:
 
 
 def forget_shapes(module: ir.Module) -> None:
-    """What `Graph.sized` stated."""
+    """Removes the attributes that `ImportedFunction.sized` added."""
     function = modules.main_function(module)
     _keep_attributes(function, [name for name in function.attributes if not name.startswith(("dawn.", "arg_attrs"))])
 

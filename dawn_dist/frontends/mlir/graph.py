@@ -1,11 +1,10 @@
 """A function in any dialect becomes imported IR: its weights are its first arguments, and each op has an id."""
 
-import bisect
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
 
 from torch_mlir import ir
 
@@ -15,30 +14,22 @@ from dawn_dist.frontends import rounding
 from dawn_dist.frontends.imported import Imported, Put, stored
 from dawn_dist.frontends.mlir import constants, entry, half_precision, identities, types
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, SHAPE, dimensions_attribute, sizes_attribute
+from dawn_dist.ir.mlir.attributes import SHAPE, sizes_attribute, state_dimensions
 from dawn_dist.ir.passes import retyping
 from dawn_dist.plan import shapes
-from dawn_dist.plan.model import (
-    Constraint,
-    Dimension,
-    DType,
-    OpTable,
-    Reference,
-    Signature,
-    TensorSpec,
-    Weights,
-)
-from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.plan.model import Constraint, Dimension, DType, OpTable, Reference, Signature, TensorSpec, Weights
+from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime import inputs as binding
 from dawn_dist.runtime.errors import InputShapeError
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.symbolic import solving
+from dawn_dist.symbolic.ranges import Condition
 
 _DIALECT = "dawn.dialect"
 """Not imported from `lowerings.dialects`, which would put every lowering into the key of every import."""
 
-_LARGEST_BOUND = 1 << 40
 _SUMS = re.compile(r"reduce|sum|mean|norm|var|softmax|pool|dot|mm$|matmul|linear|conv(?!ert)|linalg\.generic")
-"""In the name of an op of any dialect."""
+"""Matches the name of an op that sums, in any dialect."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class ImportedFunction:
 
     @property
     def signature(self) -> Signature:
-        """Without its outputs."""
+        """It has no outputs, since their shapes may not be known yet."""
         return Signature(tuple(spec for spec, _ in self.weights), self.inputs, (), self.dimensions, self.constraints)
 
     @property
@@ -77,14 +68,12 @@ class ImportedFunction:
         with modules.context():
             module = modules.parse(self.ir)
             state_shapes(module, [*(spec.shape for spec, _ in self.weights), *inputs])
-            attributes = modules.main_function(module).attributes
-            attributes[DIMENSIONS] = dimensions_attribute(dimensions)
-            attributes[CONSTRAINTS] = sizes_attribute(constraint.holds for constraint in constraints)
+            state_dimensions(modules.main_function(module), dimensions, constraints)
             text = modules.text(module)
         return replace(self, ir=text, inputs=specs, dimensions=dimensions, constraints=tuple(constraints))
 
     def arguments(self, inputs: Sequence[Array], *, wide: bool = False) -> list[Array]:
-        """The weights and the inputs. `wide` is for `halves.widen`."""
+        """The weights and the inputs. With `wide`, in the types that `half_precision.widen` gives."""
         given = (*self.weights, *zip(self.inputs, inputs, strict=True))
         return [half_precision.widened(array, spec.dtype, self.dtype) if wide else array for spec, array in given]
 
@@ -97,9 +86,10 @@ class ImportedFunction:
         put: Put,
     ) -> Reference:
         """`outputs` are the framework's own. Where rounding may matter, it is asked for more."""
-        if not own_and_exact or not (self.dtype.is_half or self._has_long_sum(inputs)):
-            return Reference((rounding.plain(inputs, outputs, put),), name)
-        example = rounding.example(inputs, outputs, rounding.Framework(*own_and_exact, self.dtype), put)
+        framework = None
+        if own_and_exact and (self.dtype.is_half or self._has_long_sum(inputs)):
+            framework = rounding.Framework(*own_and_exact, self.dtype)
+        example = rounding.example(inputs, outputs, framework, put)
         return Reference((example,), name, self.dtype if example.trials else DType.F32)
 
     def _has_long_sum(self, inputs: Sequence[Array]) -> bool:
@@ -134,29 +124,10 @@ def with_others(first: Reference, others: Iterable[Reference]) -> Reference:
 
 
 def state_shapes(module: ir.Module, arguments: Sequence[Sequence[Size]]) -> None:
-    """A type may leave open what is known to be a number."""
+    """States the shape of each argument whose type has a `?`, even one that has turned out to be a number."""
     kinds = (types.at_border("an input", argument.type)[1] for argument in entry.body(module).arguments)
     stated = [{} if k.is_static else {SHAPE: sizes_attribute(shape)} for k, shape in zip(kinds, arguments, strict=True)]
     modules.main_function(module).attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, stated)))
-
-
-def linear(size: Size) -> tuple[str, int, int] | None:
-    """The dimension, the factor and the offset of a size from which a call can tell that dimension's value."""
-    for name in shapes.symbols(size):
-        if (terms := shapes.terms(size)).keys() - {()} == {(name,)}:
-            return name, terms[name,], terms.get((), 0)
-    return None
-
-
-def example_of(inputs: Sequence[Sequence[Size]], given: Sequence[Sequence[int] | None]) -> dict[str, int]:
-    """The dimensions that examples of the `given` shapes tell the value of."""
-    values: dict[str, int] = {}
-    for shape, example in zip(inputs, given, strict=True):
-        for size, found in zip(shape, example or (), strict=False):
-            if form := linear(size):
-                name, factor, offset = form
-                values.setdefault(name, (found - offset) // factor)
-    return values
 
 
 def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) -> None:
@@ -178,27 +149,17 @@ def _check_example(signature: Signature, given: Sequence[Sequence[int] | None]) 
 
 def _bounded(dimension: Dimension, constraints: Sequence[Constraint]) -> Dimension:
     """With the bounds that follow from the constraints on it alone."""
-    name, limits = dimension.name, []
-    own = [each.holds for each in constraints if shapes.symbols(each.holds) == {name}]
-
-    def fails(holds: Size, size: int) -> bool:
-        try:
-            return not shapes.evaluate(holds, {name: size})
-        except ZeroDivisionError:
-            return True
-
-    for holds in own:
-        limit = bisect.bisect(range(_LARGEST_BOUND), False, dimension.example, key=partial(fails, holds)) - 1
-        limits += [limit] * (holds == shapes.truth("le", symbol(name), limit))
-    least = next(size for size in itertools.count(1) if not any(fails(holds, size) for holds in own))
-    return replace(dimension, minimum=least, maximum=min(limits, default=None))
+    own = [each for each in constraints if shapes.symbols(each.holds) == {dimension.name}]
+    least = next(size for size in itertools.count(1) if all(each.allows({dimension.name: size}) for each in own))
+    conditions = (Condition("ne", each.holds, 0) for each in own)
+    return reduce(solving.narrowed, conditions, replace(dimension, minimum=least))
 
 
 def import_graph(
     module: ir.Module, dialect: str, names: Sequence[str], weights: Sequence[Array] = (), file: str | None = None
 ) -> ImportedFunction:
     """The module is one function, which takes `weights` and then inputs of these `names`. If their shapes are
-    dynamic, `Graph.sized` must follow.
+    dynamic, `ImportedFunction.sized` must follow.
     """
     activity.begin("import-graph")
     block = entry.body(module)
@@ -226,7 +187,7 @@ def _spec(name: str, value: ir.Value) -> TensorSpec:
 
 
 def _keep_arguments(module: ir.Module, kept: Sequence[ir.Value]) -> None:
-    """In this order."""
+    """Makes `kept` the function's only arguments, in that order."""
     block = entry.body(module)
     count = len(block.arguments)
     for argument in kept:
