@@ -70,9 +70,9 @@ def _problems(linked: Linked) -> Iterator[str]:
     plan, signature = linked.plan, linked.plan.signature
     if len(linked.weights) != len(signature.weights):
         yield f"it has {len(linked.weights)} weights for a signature with {len(signature.weights)}"
-    borders = {Space.WEIGHT: signature.weights, Space.INPUT: signature.inputs, Space.OUTPUT: signature.outputs}
+    specs_of = {Space.WEIGHT: signature.weights, Space.INPUT: signature.inputs, Space.OUTPUT: signature.outputs}
     for index, buffer in enumerate(plan.buffers):
-        if (specs := borders.get(buffer.space)) is None:
+        if (specs := specs_of.get(buffer.space)) is None:
             continue
         if buffer.slot is None or not 0 <= buffer.slot < len(specs):
             yield f"buffer {index} is {buffer.space} {buffer.slot}, which the signature does not have"

@@ -11,7 +11,7 @@ _ASSEMBLY = re.compile(r'(?P<type>\{[^}]*\}) asm sideeffect "(?P<ptx>[^"]*)", "(
 _WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned (\d+);")
 _MULTIPLY = re.compile(
     r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<columns>\d+)k16\.f32\.(?P<element>b?f16)\.(?P=element) "
-    r"\{(?P<sums>[^}]*)\}, (?:\{(?P<fragment>[^}]*)\}|(?P<left>\$\d+)), (?P<right>\$\d+), 1, 1, 1, "
+    r"\{(?P<accumulators>[^}]*)\}, (?:\{(?P<fragment>[^}]*)\}|(?P<left>\$\d+)), (?P<right>\$\d+), 1, 1, 1, "
     r"(?(left)(?P<left_transposed>[01]), )(?P<right_transposed>[01]);"
 )
 
@@ -28,7 +28,7 @@ def translate(result: str, call: str, shared: Sequence[int], fresh: Callable[[],
     )
     tied = {int(constraints[number]): value for number, value in given.items() if constraints[number].isdecimal()}
     if sorted(tied) != list(range(count)):
-        raise UnmodelledError("a wgmma whose sums are not both read and written")
+        raise UnmodelledError("a wgmma whose accumulators are not both read and written")
     stores = [f"store {tied[n]}, ptr getelementptr (float, ptr @sim.value, i64 {n})" for n in range(count)]
     load = f"{result or fresh() + ' = '}load {found['type']}, ptr @sim.value"
     if form.re is _WAIT:
@@ -40,8 +40,8 @@ def translate(result: str, call: str, shared: Sequence[int], fresh: Callable[[],
     def operands(part: str) -> str:
         return ", ".join(str(given[number]) for number in numbers(part))
 
-    if numbers("sums") != list(range(count)) or int(form["columns"]) != 2 * count:
-        raise UnmodelledError("a wgmma whose sums are not its first operands")
+    if numbers("accumulators") != list(range(count)) or int(form["columns"]) != 2 * count:
+        raise UnmodelledError("a wgmma whose accumulators are not its first operands")
     if len(shared) != 1:
         raise UnmodelledError("wgmma in a kernel that has not exactly one shared array")
     base, is_bfloat = shared[0] & -_DESCRIPTOR_RANGE, form["element"] == "bf16"

@@ -20,16 +20,16 @@ from dawn_dist.stages.contract import Blobs, Request, plugin_texts
 
 def customised(own: Sequence[Step], request: Request, blobs: Blobs) -> Sequence[Step]:
     """A step whose name comes several times is changed at each."""
-    wishes = {key: value for key, value in request.options.items() if overrides.is_passes(key)}
-    if not wishes:
+    requested = {key: value for key, value in request.options.items() if overrides.is_passes(key)}
+    if not requested:
         return own
     with _plugin_code("loading the plugins", "load-plugins"):
         loading.load(plugin_texts(request, blobs))
     known = {step.name: step for step in own}
-    listed = {key: [_step(text, known) for text in _split(value)] for key, value in wishes.items()}
+    listed = {key: [_step(text, known) for text in _split(value)] for key, value in requested.items()}
     middle = listed.get("passes", own)
     names = {step.name for step in middle}
-    for key in wishes:
+    for key in requested:
         if (name := key.partition(".")[2]) and name not in names:
             raise StageError(f"{key}: {unknown('step', name, names, list_all=True)}", step="customise")
     beside = (

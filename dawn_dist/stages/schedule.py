@@ -50,7 +50,7 @@ def _split_panels(kernel: ir.Module) -> None:
     nest = nests.read_kernel(kernel)
     if not isinstance(nest, nests.Nest) or not nest.contraction:
         return
-    split, border = canonicalise.split(nest)[0], read_signature(kernel)
+    split, signature = canonicalise.split(nest)[0], read_signature(kernel)
     if split.loops != nest.loops:
-        border = replace(border, writes=(whole_view(border.writes[0], split.address, split.loops),))
-        modules.refill(kernel, modules.parse(writer.write_nest(split, border)))
+        signature = replace(signature, writes=(whole_view(signature.writes[0], split.address, split.loops),))
+        modules.refill(kernel, modules.parse(writer.write_nest(split, signature)))

@@ -35,7 +35,7 @@ ULPS = {"arith.remf": 0, "math.powf": 16, "math.erfc": 8, "math.tan": 6}
 
 
 def in_c(op, *operands):
-    function = ctypes.CFUNCTYPE(*[ctypes.c_double] * (1 + len(operands)))((float32_maths.LIBRARY[op], LIBM))
+    function = ctypes.CFUNCTYPE(*[ctypes.c_double] * (1 + len(operands)))((float32_maths.LIBM[op], LIBM))
     return np.array([function(*arguments) for arguments in zip(*operands, strict=True)])
 
 
@@ -47,7 +47,7 @@ def samples(seed):
 
 
 def test_no_function_is_left_to_a_library():
-    assert float64_maths.FUNCTIONS.keys() == float32_maths.LIBRARY.keys()
+    assert float64_maths.FUNCTIONS.keys() == float32_maths.LIBM.keys()
 
 
 @pytest.mark.parametrize(("op", "vendor"), [(op, VENDORS[n % 2]) for n, op in enumerate(float64_maths.FUNCTIONS)])

@@ -11,7 +11,7 @@ from dawn_dist.plan.launches import Space
 from dawn_dist.plan.model import DType
 from dawn_dist.runtime import archive, errors, inputs
 from dawn_dist.runtime.check import matmuls
-from dawn_dist.runtime.check.benchmark import race
+from dawn_dist.runtime.check.benchmark import time_matmuls
 from dawn_dist.runtime.check.examination import examine
 from dawn_dist.runtime.check.matmuls import Matmul
 from dawn_dist.runtime.gpu import vendors
@@ -36,7 +36,9 @@ def audit(gpu, path):
                 outputs = program(*arrays)
                 books.check_outputs(outputs if isinstance(outputs, tuple) else [outputs])
         gpu.machine.images = kernels.compiled(lambda *_: kernels.KERNEL_MS)
-        return race(linked, file.read, Sizes(dimensions), vendors.connect(linked.target, vendors.find(linked.target)))
+        return time_matmuls(
+            linked, file.read, Sizes(dimensions), vendors.connect(linked.target, vendors.find(linked.target))
+        )
 
 
 @pytest.fixture

@@ -147,11 +147,11 @@ class _Matcher:
     def scores(self, node: Scalar, steps: int) -> _Scores:
         _require(steps >= 0)
         match self.opened(node):
-            case Reduce(factors=(first, second)) as product if len(product.loops) == 1:
+            case Reduce(factors=(first, second)) as matmul if len(matmul.loops) == 1:
                 pair = sorted((first, second), key=lambda load: self.key in self.viewed(load).symbols)
                 (query, early), (key, late) = map(self.unscaled, pair)
                 _require(self.key not in query.symbols)
-                return _Scores(query, key, product.loops, early * late)
+                return _Scores(query, key, matmul.loops, early * late)
             case Apply(op="arith.select", arguments=(mask, then, otherwise)):
                 if (fill := self.constant(otherwise)) is not None:
                     return self.scores(then, steps - 1).masked(self.viewed(mask), fill)

@@ -48,11 +48,11 @@ def tensor_type(shape: Sequence[Size], element: str) -> ir.Type:
 
 
 @contextmanager
-def _function(border: KernelSignature) -> Iterator[_Function]:
+def _function(signature: KernelSignature) -> Iterator[_Function]:
     module = ir.Module.create(ir.Location.unknown())
-    dimensions = [ir.IndexType.get()] * border.dimensions
-    reads, writes = ([tensor_type(m.shape, m.element) for m in side] for side in (border.reads, border.writes))
-    views = zip(border.reads + border.writes, border.alignments, strict=True)
+    dimensions = [ir.IndexType.get()] * signature.dimensions
+    reads, writes = ([tensor_type(m.shape, m.element) for m in side] for side in (signature.reads, signature.writes))
+    views = zip(signature.reads + signature.writes, signature.alignments, strict=True)
     layouts = [layout_attributes(view.shape, view.strides, alignment) for view, alignment in views]
     with ir.InsertionPoint(module.body):
         function = create(
@@ -60,7 +60,7 @@ def _function(border: KernelSignature) -> Iterator[_Function]:
             regions=1,
             sym_name=ir.StringAttr.get(ENTRY),
             function_type=ir.TypeAttr.get(ir.FunctionType.get(reads + dimensions, writes)),
-            arg_attrs=ir.ArrayAttr.get(layouts[: len(reads)] + [ir.DictAttr.get({})] * border.dimensions),
+            arg_attrs=ir.ArrayAttr.get(layouts[: len(reads)] + [ir.DictAttr.get({})] * signature.dimensions),
             res_attrs=ir.ArrayAttr.get(layouts[len(reads) :]),
         )
     block = function.regions[0].blocks.append(*reads, *dimensions)
@@ -70,9 +70,9 @@ def _function(border: KernelSignature) -> Iterator[_Function]:
     module.operation.verify()
 
 
-def write_nest(nest: Nest, border: KernelSignature) -> str:
+def write_nest(nest: Nest, signature: KernelSignature) -> str:
     """The position of a node is its place in `expressions.walk`."""
-    with _function(border) as function:
+    with _function(signature) as function:
         create("func.return", [_NestWriter(nest, function).tensor(nest.value, nest.loops)])
     return modules.text(function.module)
 
@@ -81,7 +81,7 @@ def write_attention(
     scale: float | None,
     causal: bool,
     masking: calls.Masking,
-    border: KernelSignature,
+    signature: KernelSignature,
     fused: Sequence[Nest] = (),
     has_blocks: bool = False,
 ) -> str:
@@ -89,7 +89,7 @@ def write_attention(
 
     The call has the first position, and the nodes of `fused` have those after it.
     """
-    with _function(border) as function:
+    with _function(signature) as function:
         declarations, operands = calls.Declarations(function.module), list(function.arguments)
         attributes = calls.attention_attributes(scale, causal) | masking.attributes()
         if fused:
@@ -104,7 +104,7 @@ def write_attention(
             attributes[calls.MODIFIED] = ir.UnitAttr.get()
         if has_blocks:
             attributes[calls.BLOCKS] = ir.UnitAttr.get()
-        results = [tensor_type(written.shape, written.element) for written in border.writes]
+        results = [tensor_type(written.shape, written.element) for written in signature.writes]
         create("func.return", declarations.call(calls.ATTENTION, operands, results, attributes).results)
     return modules.text(function.module)
 
@@ -115,9 +115,11 @@ def opaque_origins(operation: ir.Operation) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([modules.lines(operation.location), *filter(None, inner)]))
 
 
-def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | Number], border: KernelSignature) -> str:
+def write_opaque(
+    operation: ir.Operation, captures: Mapping[ir.Value, Tensor | Number], signature: KernelSignature
+) -> str:
     """A copy of one op of the model. The tensors among `captures` are the kernel's reads, in order."""
-    with _function(border) as function:
+    with _function(signature) as function:
         arguments, values = iter(function.arguments), {}
         for value, capture in captures.items():
             if isinstance(capture, Number):
@@ -143,7 +145,7 @@ def write_opaque(operation: ir.Operation, captures: Mapping[ir.Value, Tensor | N
                 values[value] = copied(value.owner.operation).result
         clone = copied(operation)
         results = []
-        for result, written in zip(clone.results, border.writes, strict=True):
+        for result, written in zip(clone.results, signature.writes, strict=True):
             wanted = tensor_type(written.shape, written.element)
             convert = "tensor.cast" if isinstance(result.type, ir.ShapedType) else "tensor.from_elements"
             results.append(result if result.type == wanted else create(convert, [result], [wanted]).result)

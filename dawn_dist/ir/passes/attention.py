@@ -63,8 +63,8 @@ def as_nest(nest: AttentionNest) -> Nest:
         scale = apply("math.rsqrt", apply("arith.sitofp", Number("i64", attention.depth)))
     else:
         scale = Number(element, attention.scale)
-    product = total(depth, apply("arith.mulf", operand(0, query, term), operand(1, key, term)))
-    score = apply("arith.mulf", product, scale)
+    matmul = total(depth, apply("arith.mulf", operand(0, query, term), operand(1, key, term)))
+    score = apply("arith.mulf", matmul, scale)
     if attention.modifier:
         score = at(attention.modifier, query, key, score)
     unmasked, score = score, masked(score, [at(mask, query, key) for mask in attention.masks], attention.masking)

@@ -127,7 +127,7 @@ _SAME_NAME = (
     "expm1", "log", "log10", "log1p", "log2", "sin", "sinh", "tan", "tanh",
 )
 # fmt: on
-LIBRARY = {"arith.remf": "fmod", "math.powf": "pow", **{f"math.{name}": name for name in _SAME_NAME}}
+LIBM = {"arith.remf": "fmod", "math.powf": "pow", **{f"math.{name}": name for name in _SAME_NAME}}
 """The ops that no chip has an instruction for, with their names in C's library."""
 
 

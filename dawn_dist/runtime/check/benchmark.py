@@ -37,7 +37,7 @@ class Timed:
     """Why the library has no time."""
 
 
-def race(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, hardware: Hardware) -> list[Timed]:
+def time_matmuls(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, hardware: Hardware) -> list[Timed]:
     """Closes `hardware`."""
     alike: dict[object, list[Launch]] = {}
     for launch in matmuls.contractions(linked.plan):
@@ -48,19 +48,19 @@ def race(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, hardware
         resources = Resources(hardware)
         stack.callback(resources.close)
         stack.enter_context(resources.held())
-        track = _Track(resources, hardware)
-        library = track.open(blas.LIBRARIES[linked.target.kind], stack)
+        timer = _Timer(resources, hardware)
+        library = timer.open(blas.LIBRARIES[linked.target.kind], stack)
         for launch, *others in alike.values():
             function = resources.load(launch.kernel, linked.kernels[launch.kernel], read)
-            ours = track.time_kernel(linked, launch, sizes, function)
-            product = matmuls.recognise(launch, sizes)
-            theirs = track.time_library(library, product) if product else "not a plain matrix product"
+            ours = timer.time_kernel(linked, launch, sizes, function)
+            matmul = matmuls.recognise(launch, sizes)
+            theirs = timer.time_library(library, matmul) if matmul else "not a plain matrix product"
             outcome = (None, theirs) if isinstance(theirs, str) else (theirs, None)
-            results.append(Timed(launch.kernel, 1 + len(others), product, ours, *outcome))
+            results.append(Timed(launch.kernel, 1 + len(others), matmul, ours, *outcome))
     return results
 
 
-class _Track:
+class _Timer:
     def __init__(self, resources: Resources, hardware: Hardware) -> None:
         self._resources, self._hardware = resources, hardware
 
@@ -84,15 +84,15 @@ class _Track:
             addresses = dict(zip(wanted, found, strict=True))
             return self._time(partial(launches.issue, self._hardware, {launch.kernel: function}, addresses))
 
-    def time_library(self, library: blas.Blas | str, product: Matmul) -> float | str:
+    def time_library(self, library: blas.Blas | str, matmul: Matmul) -> float | str:
         if isinstance(library, str):
             return library
-        areas = (product.rows * product.depth, product.depth * product.columns, product.rows * product.columns)
-        types = (product.dtype, product.dtype, product.result)
-        wanted = [(product.batch * area * dtype.itemsize, dtype) for area, dtype in zip(areas, types, strict=True)]
+        areas = (matmul.rows * matmul.depth, matmul.depth * matmul.columns, matmul.rows * matmul.columns)
+        types = (matmul.dtype, matmul.dtype, matmul.result)
+        wanted = [(matmul.batch * area * dtype.itemsize, dtype) for area, dtype in zip(areas, types, strict=True)]
         try:
             with self._filled(wanted) as found:
-                return self._time(partial(library.multiply, product, *found))
+                return self._time(partial(library.multiply, matmul, *found))
         except ProgramError as error:
             return str(error)
 

@@ -53,21 +53,19 @@ class Blas(ABC):
     @abstractmethod
     def _gemm(self, dtype: DType, *arguments: object, result: _Matrix, batch: int) -> None: ...
 
-    def multiply(self, product: Matmul, left: int, right: int, result: int) -> None:
+    def multiply(self, matmul: Matmul, left: int, right: int, result: int) -> None:
         """Of dense matrices. A row-major product is the column-major one with its factors exchanged."""
-        rows, columns, depth, kind = product.rows, product.columns, product.depth, self._types[product.dtype]
-        first = _Matrix(
-            c_void_p(right), kind, depth if product.right_along_depth else columns, c_int64(depth * columns)
-        )
-        second = _Matrix(c_void_p(left), kind, depth if product.left_along_depth else rows, c_int64(rows * depth))
-        scalar = c_double if product.dtype is DType.F64 else c_float
+        rows, columns, depth, kind = matmul.rows, matmul.columns, matmul.depth, self._types[matmul.dtype]
+        first = _Matrix(c_void_p(right), kind, depth if matmul.right_along_depth else columns, c_int64(depth * columns))
+        second = _Matrix(c_void_p(left), kind, depth if matmul.left_along_depth else rows, c_int64(rows * depth))
+        scalar = c_double if matmul.dtype is DType.F64 else c_float
         self._gemm(
-            product.dtype,
-            self._transposed if product.right_along_depth else self._plain,
-            self._plain if product.left_along_depth else self._transposed,
+            matmul.dtype,
+            self._transposed if matmul.right_along_depth else self._plain,
+            self._plain if matmul.left_along_depth else self._transposed,
             *(columns, rows, depth, byref(scalar(1)), *first, *second, byref(scalar(0))),
-            result=_Matrix(c_void_p(result), self._types[product.result], columns, c_int64(rows * columns)),
-            batch=product.batch,
+            result=_Matrix(c_void_p(result), self._types[matmul.result], columns, c_int64(rows * columns)),
+            batch=matmul.batch,
         )
 
     def close(self) -> None:

@@ -102,16 +102,16 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _row(timed: Timed) -> tuple[str, ...]:
-    product, ours, theirs = timed.product, timed.microseconds, timed.library_microseconds
+    matmul, ours, theirs = timed.product, timed.microseconds, timed.library_microseconds
 
     def figures(microseconds: float | None) -> tuple[str, str]:
-        rate = f"{product.operations / microseconds / 1e6:.1f}" if product and microseconds else "-"
+        rate = f"{matmul.operations / microseconds / 1e6:.1f}" if matmul and microseconds else "-"
         return "-" if microseconds is None else f"{microseconds:.1f}", rate
 
     shape = "-"
-    if product:
-        batch = f"{product.batch} of " if product.batch > 1 else ""
-        shape = f"{batch}{product.rows}x{product.columns}x{product.depth} {product.dtype}"
-        shape += "" if product.result is product.dtype else f" to {product.result}"
+    if matmul:
+        batch = f"{matmul.batch} of " if matmul.batch > 1 else ""
+        shape = f"{batch}{matmul.rows}x{matmul.columns}x{matmul.depth} {matmul.dtype}"
+        shape += "" if matmul.result is matmul.dtype else f" to {matmul.result}"
     share = f"{theirs / ours:.0%}" if theirs and ours else "-"
     return timed.kernel, shape, str(timed.launches), *figures(ours), *figures(theirs), share

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dawn_dist.plan.verdict import Latency, Status
 from dawn_dist.runtime import archive, comparison, host, inputs, timing
 from dawn_dist.runtime.check import blas, thin
-from dawn_dist.runtime.check.benchmark import Timed, race
+from dawn_dist.runtime.check.benchmark import Timed, time_matmuls
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.gpu import vendors
 from dawn_dist.runtime.program import Program
@@ -60,7 +60,7 @@ def examine(
                 report = replace(report, latency=latency)
             if card:
                 sizes = Sizes(inputs.bind(linked.plan.signature, tuple(array.shape for array in arrays)))
-                timed = race(linked, read, sizes, vendors.connect(target, card))
+                timed = time_matmuls(linked, read, sizes, vendors.connect(target, card))
                 report = replace(report, library=blas.LIBRARIES[target.kind].name, products=tuple(timed))
         except ProgramError as failure:
             return replace(report, reason=str(failure))

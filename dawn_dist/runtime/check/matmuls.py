@@ -47,10 +47,10 @@ def recognise(launch: Launch, sizes: Sizes) -> Matmul | None:
     found = []
     for left, right in permutations([_Axes.of(view, sizes) for view in launch.reads], 2):
         for summed in range(1, min(len(left.shape), len(right.shape)) + 1):
-            if product := _product(left, right, summed, result):
+            if matmul := _matmul(left, right, summed, result):
                 # Where sizes coincide, an epilogue's operands fit too. A read with an axis of its own cannot be one.
                 doubtful = sum(_make_up(result.shape, result.shape, factor.shape) for factor in (left, right))
-                found.append(((doubtful, product.batch), product))
+                found.append(((doubtful, matmul.batch), matmul))
     return min(found, key=lambda ranked: ranked[0])[1] if found else None
 
 
@@ -67,7 +67,7 @@ class _Axes(NamedTuple):
         return _Axes(view.dtype, tuple(n for n, _ in axes), tuple(stride for _, stride in axes))
 
 
-def _product(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Matmul | None:
+def _matmul(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Matmul | None:
     result = written.shape
     lefts, rights, depths = left.shape[:-summed], right.shape[:-summed], left.shape[-summed:]
     if left.dtype is not right.dtype or not left.dtype.is_float or depths != right.shape[-summed:]:

@@ -68,9 +68,9 @@ def layout(nest: Nest, index: Sequence[Size]) -> list[int]:
     follows its input, so that a layout carries from kernel to kernel.
     """
     order = list(range(len(index)))
-    product, convolution = nest.contraction, nest.depthwise
-    if product and (not convolution or is_wide(nest, product.left, product.right)):
-        return sorted(order, key=lambda axis: not shapes.symbols(index[axis]).isdisjoint(product.columns))
+    matmul, convolution = nest.contraction, nest.depthwise
+    if matmul and (not convolution or is_wide(nest, matmul.left, matmul.right)):
+        return sorted(order, key=lambda axis: not shapes.symbols(index[axis]).isdisjoint(matmul.columns))
     leader = convolution.image if convolution else _widest(nest.value, nest.loops)
     if leader is None or not (convolution or leader.symbols >= nest.loops.keys()):
         return order

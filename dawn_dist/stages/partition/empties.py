@@ -30,8 +30,8 @@ def none_left(extents: Sequence[Size]) -> Size:
 
 def terms(nest: Nest) -> tuple[Size, ...]:
     """The extents at risk in a contraction's sum. The schedule of any other reduction copes with no terms."""
-    product = nest.contraction or nest.depthwise
-    return at_risk(product.sum.loops.values()) if product else ()
+    matmul = nest.contraction or nest.depthwise
+    return at_risk(matmul.sum.loops.values()) if matmul else ()
 
 
 def without_terms(nest: Nest) -> Nest:

@@ -31,10 +31,10 @@ class Kernels:
         binder = _Binder(self._parameters, self._alignment, (*empties.at_risk(nest.loops.values()), *when))
         loops, value = binder.loops(nest), binder.value(nest)
         written = whole_view(output, nest.address, nest.loops)
-        border = binder.border([written])
-        canonical = Nest(loops, value, indexing.dot(map(symbol, loops), border.writes[0].strides))
+        signature = binder.signature([written])
+        canonical = Nest(loops, value, indexing.dot(map(symbol, loops), signature.writes[0].strides))
         kernel = self._kernel(
-            (expressions.structure(value), border), canonical.kind, lambda: writer.write_nest(canonical, border)
+            (expressions.structure(value), signature), canonical.kind, lambda: writer.write_nest(canonical, signature)
         )
         origins = [node.origins for node in expressions.walk(value)]
         # The result's position also stands for the store, and so for the op that wanted it stored.
@@ -52,10 +52,10 @@ class Kernels:
         bound = [Nest(binder.loops(nest), binder.value(nest), 0) for nest in fused]
         if has_blocks:
             binder.read(operands[-1])
-        border, flags = binder.border([output]), (attention.scale, attention.causal, attention.masking)
-        structure = (flags, border, has_blocks, *(expressions.structure(nest.value) for nest in bound))
+        signature, flags = binder.signature([output]), (attention.scale, attention.causal, attention.masking)
+        structure = (flags, signature, has_blocks, *(expressions.structure(nest.value) for nest in bound))
         kernel = self._kernel(
-            structure, KernelClass.ATTENTION, lambda: writer.write_attention(*flags, border, bound, has_blocks)
+            structure, KernelClass.ATTENTION, lambda: writer.write_attention(*flags, signature, bound, has_blocks)
         )
         origins = attention.origins + tuple(origin for operand in operands for origin in operand.origins)
         inner = [node.origins or attention.origins for nest in bound for node in expressions.walk(nest.value)]
@@ -71,7 +71,7 @@ class Kernels:
             else capture
             for value, capture in opaque.captures.items()
         }
-        text = writer.write_opaque(opaque.operation, captures, binder.border(outputs))
+        text = writer.write_opaque(opaque.operation, captures, binder.signature(outputs))
         origins = [opaque.origins, *writer.opaque_origins(opaque.operation)[1:]]
         return binder.launch(self._kernel(text, KernelClass.GENERAL, lambda: text), outputs, origins)
 
@@ -136,7 +136,7 @@ class _Binder:
             node = self._bind_load(node, extents)
         return node.map(lambda operand: operand, self.rename)
 
-    def border(self, writes: Sequence[Memory]) -> writer.KernelSignature:
+    def signature(self, writes: Sequence[Memory]) -> writer.KernelSignature:
         written = tuple(self._parameter(view, len(self._reads) + number) for number, view in enumerate(writes))
         views = (*(view for view, _ in self._reads), *writes)
         starts = (shapes.terms(view.offset * elements.itemsize(view.element)).values() for view in views)

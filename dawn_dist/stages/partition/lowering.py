@@ -262,31 +262,31 @@ class Lowering:
 
     def _packs(self, nest: Nest) -> bool:
         """Packing pays for a weight, and for any operand that is used by more than one row."""
-        if (product := nest.contraction) is None or not canonicalise.is_wide(nest, product.left, product.right):
+        if (matmul := nest.contraction) is None or not canonicalise.is_wide(nest, matmul.left, matmul.right):
             return False
-        is_weight = self.buffers.is_constant(tensors.memory_of(product.right.tensor))
-        return is_weight or not product.right.symbols >= nest.loops.keys()
+        is_weight = self.buffers.is_constant(tensors.memory_of(matmul.right.tensor))
+        return is_weight or not matmul.right.symbols >= nest.loops.keys()
 
     def _packed(self, nest: Nest) -> Nest:
         """The contraction, reading its right operand from panels in which it walks straight through memory."""
-        product, width = nest.contraction, self.panel
-        assert product is not None
-        address = tensors.address(product.right)
-        is_strided = is_flat(product.right) and indexing.strides(address, nest.extents, nest.extents) is not None
-        if width == 1 and is_strided and indexing.stride(address, list(product.sum.loops)[-1]) == 1:
+        matmul, width = nest.contraction, self.panel
+        assert matmul is not None
+        address = tensors.address(matmul.right)
+        is_strided = is_flat(matmul.right) and indexing.strides(address, nest.extents, nest.extents) is not None
+        if width == 1 and is_strided and indexing.stride(address, list(matmul.sum.loops)[-1]) == 1:
             return nest
-        column = max(reversed(product.columns), key=lambda loop: min(indexing.estimate(nest.loops[loop]), width))
-        others = {loop: extent for loop, extent in nest.loops.items() if loop in product.right.symbols - {column}}
+        column = max(reversed(matmul.columns), key=lambda loop: min(indexing.estimate(nest.loops[loop]), width))
+        others = {loop: extent for loop, extent in nest.loops.items() if loop in matmul.right.symbols - {column}}
         columns = nest.loops[column]
-        loops = {**others, "%panel": shapes.ceildiv(columns, width), **product.sum.loops, "%lane": width}
+        loops = {**others, "%panel": shapes.ceildiv(columns, width), **matmul.sum.loops, "%lane": width}
         # A last panel that is not full repeats the last column.
         source = shapes.minimum(symbol("%panel") * width + symbol("%lane"), columns - 1)
-        element = expressions.Rewriter(loops).rewrite(product.right, {column: source})
+        element = expressions.Rewriter(loops).rewrite(matmul.right, {column: source})
         assert isinstance(element, Load)
         panels = self._copy(element, loops)
         place = {"%panel": symbol(column) // width, "%lane": symbol(column) % width}
         index = [place.get(loop, symbol(loop)) for loop in loops]
-        return canonicalise.with_factors(nest, product.left, panels.at(index, product.right.origins))
+        return canonicalise.with_factors(nest, matmul.left, panels.at(index, matmul.right.origins))
 
     def _dense(self, load: Load, extents: indexing.Extents) -> Load:
         """The same elements, from a row-major copy with an axis for each loop that they depend on."""

@@ -46,7 +46,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
                 sound[tile] = candidate
         activity.begin("time")
         kernels = sound | dict.fromkeys((selection.DEFAULT, selection.TWIN), default)
-        found = selection.hold(
+        found = selection.choose(
             list(sound), lambda names: harness.turns({n: kernels[n] for n in names}, weights, int(options["footprint"]))
         )
     trials = (*found.trials, *(Trial(tile, dropped=cause) for tile, cause in sorted(dropped.items())))

@@ -40,7 +40,7 @@ class Outcome:
     """The finalists and then the others, each the fastest first."""
 
 
-def hold(tiles: Sequence[str], turns: Turns) -> Outcome:
+def choose(tiles: Sequence[str], turns: Turns) -> Outcome:
     heat = _ranked(tiles, _round(turns([DEFAULT, *tiles]), *_HEAT))
     finalists = [trial.tile for trial in heat[:_FINALISTS]]
     final = _round(turns([DEFAULT, TWIN, *finalists]), *_FINAL)

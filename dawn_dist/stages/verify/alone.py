@@ -31,18 +31,18 @@ def _difference(request: Request, blobs: Blobs, span: tuple[float, float]) -> st
     kernel = host_kernels.read(blobs.get(request.inputs["partition.kernel"]).decode())
     report = codec.decode(blobs.get(request.inputs["codegen.report"]), KernelReport)
     random = np.random.default_rng(0)
-    reads = [View.of(memory, dims).noise(random, span) for memory in kernel.border.reads]
+    reads = [View.of(memory, dims).noise(random, span) for memory in kernel.signature.reads]
     what: str | None = None
     if report.gpu is None:
         if refusal := host.why_not(target):
             raise StageError(f"it cannot run here: {refusal}")
-        buffers = [*reads, *(np.zeros(View.of(memory, dims).nbytes, np.uint8) for memory in kernel.border.writes)]
+        buffers = [*reads, *(np.zeros(View.of(memory, dims).nbytes, np.uint8) for memory in kernel.signature.writes)]
         status = host_kernels.Loaded(report, blobs.get(request.inputs["codegen.binary"])).run(buffers, dims)
         what = None if status else locating.difference(kernel.text, buffers, dims, comparison.TOLERANCE)
     else:
         device = Simulator({"kernel": blobs.get(request.inputs["llvm.ir"]).decode()}, target.chip)
         blocks, scratch = host_kernels.evaluate([report.tiles, report.scratch], dims)
-        like = [alignment or 0 for alignment in kernel.border.alignments] or [0] * len(kernel.views)
+        like = [alignment or 0 for alignment in kernel.signature.alignments] or [0] * len(kernel.views)
         try:
             sample = Sample(device, "kernel", kernel, dims, reads, like, scratch, comparison.TOLERANCE)
             sample.check(blocks, report.gpu.threads, blocks <= _MOST_BLOCKS)

@@ -36,11 +36,14 @@ class HostKernel:
         self.text = text
         with modules.context():
             module = modules.parse(text)
-            self.border = read_signature(module)
+            self.signature = read_signature(module)
             nest = nests.read_kernel(module)
         self.nest = attention.as_nest(nest) if isinstance(nest, AttentionNest) else nest
-        self.views = self.border.reads + self.border.writes
-        rounded = {*re.findall(r"arith\.truncf .* to (b?f16)\b", text), *(view.element for view in self.border.writes)}
+        self.views = self.signature.reads + self.signature.writes
+        rounded = {
+            *re.findall(r"arith\.truncf .* to (b?f16)\b", text),
+            *(view.element for view in self.signature.writes),
+        }
         if isinstance(nest, AttentionNest):
             # A GPU rounds the softmax's weights to the type of the values.
             rounded.add(nest.attention.operands[2].element)
@@ -63,13 +66,15 @@ class HostKernel:
         shape = tuple(span.stop - span.start for span in box)
         loops, index = tensors.by_axis(shape), tensors.identity(shape)
         binding = tensors.by_axis(index[axis] + span.start for axis, span in enumerate(box))
-        written = Memory(shape, self.border.writes[0].element, len(self.border.reads), indexing.row_major(shape))
+        written = Memory(shape, self.signature.writes[0].element, len(self.signature.reads), indexing.row_major(shape))
         part = Nest(
             loops, expressions.Rewriter(loops).rewrite(self.nest.value, binding), indexing.dot(index, written.strides)
         )
-        border = writer.KernelSignature(self.border.reads, (written,), self.border.dimensions, self.border.alignments)
+        signature = writer.KernelSignature(
+            self.signature.reads, (written,), self.signature.dimensions, self.signature.alignments
+        )
         with modules.context():
-            return writer.write_nest(part, border)
+            return writer.write_nest(part, signature)
 
 
 @lru_cache(maxsize=256)

@@ -57,8 +57,8 @@ def first(
 
 def difference(text: str, buffers: list[Array], dims: tuple[int, ...], tolerance: float) -> str | None:
     kernel = host_kernels.read(text)
-    count = len(kernel.border.reads)
-    results = [View.of(memory, dims) for memory in kernel.border.writes]
+    count = len(kernel.signature.reads)
+    results = [View.of(memory, dims) for memory in kernel.signature.writes]
     expected = [np.zeros(view.nbytes, np.uint8) for view in results]
     if status := host_kernels.run(text, [*buffers[:count], *expected], dims, general=True):
         return f"it passes a check that fails on the general path with status {status}"

@@ -59,7 +59,7 @@ class Sampler(Simulator):
         if fault := host_kernels.run(kernel.text, buffers, dims):
             self.upload(status, np.array([fault], np.int32))
         elif (name, dims) not in self.sampled:
-            reads = buffers[: len(kernel.border.reads)]
+            reads = buffers[: len(kernel.signature.reads)]
             scratch = self.room_from(arguments[count])
             sample = Sample(self._fresh_device(), name, kernel, dims, reads, addresses, scratch, self._tolerance)
             self.sampled[name, dims] = sample.check(blocks, threads, self._whole)

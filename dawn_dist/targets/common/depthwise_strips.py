@@ -48,16 +48,16 @@ class DepthwiseStrips:
         scope.hoist(self.nest.value)
         with modules.location_of(total.origins):
             zeros = [builder.constant(0.0, total.element, lanes)] * count
-            sums = self._add(scope, [loop for loop in total.loops if loop not in self.taps], places, zeros)
-        for place, value in zip(places, sums, strict=True):
+            acc = self._add(scope, [loop for loop in total.loops if loop not in self.taps], places, zeros)
+        for place, value in zip(places, acc, strict=True):
             inside = scope.bind({self.along: place})
             inside.known[total] = value
             inside.store(output, self.nest.address, inside.value(self.nest.value))
 
-    def _add(self, scope: Scope, loops: Sequence[str], places: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    def _add(self, scope: Scope, loops: Sequence[str], places: Sequence[Value], acc: Sequence[Value]) -> list[Value]:
         if loops:
-            return scope.sweep(loops[0], None, lambda inside, now: self._add(inside, loops[1:], places, now), sums)
-        convolution, sums = self.convolution, list(sums)
+            return scope.sweep(loops[0], None, lambda inside, now: self._add(inside, loops[1:], places, now), acc)
+        convolution, acc = self.convolution, list(acc)
         taps = [{tap: step} for tap, extent in self.taps.items() for step in range(extent)] or [{}]
         scopes = [scope.bind({tap: builder.constant(step) for tap, step in each.items()}) for each in taps]
         users: dict[Hashable, list[tuple[int, Scope]]] = defaultdict(list)
@@ -71,8 +71,8 @@ class DepthwiseStrips:
                 there = inside.bind({self.along: places[offset]})
                 pixel = pixel or there.value(convolution.image).to_float(convolution.sum.element)
                 weight = there.value(convolution.weight).to_float(convolution.sum.element)
-                sums[offset] = builder.multiply_add(pixel, weight, sums[offset])
-        return sums
+                acc[offset] = builder.multiply_add(pixel, weight, acc[offset])
+        return acc
 
     def _element(self, offset: int, tap: dict[str, int]) -> Hashable:
         """Equal where two terms read the same element of the image."""

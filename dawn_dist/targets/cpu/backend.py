@@ -43,7 +43,7 @@ class CpuBackend:
             *self._tiling(None if options.get("path") == "general" else nests.read_kernel(kernel), options.get("tile")),
             Step("expand-composites", composites.expand),
             Step("expand-maths", float32_maths.expand),
-            Step("call-library", libm.call_library),
+            Step("call-library", libm.call_libm),
             *lowering.TIDYING,
         )
 
@@ -79,7 +79,7 @@ class CpuBackend:
             return [factory.step("tile-attention", partial(attention.emit, nest=nest))]
         if blocking := blocks.plan(nest, self.chip, tile):
             if not tile and (cut := winograd_tiles.plan(nest, blocking, self.chip)):
-                emit = partial(winograd.emit, nest=nest, blocking=blocking, squares=cut)
+                emit = partial(winograd.emit, nest=nest, blocking=blocking, winograd=cut)
                 return [factory.step("tile-contraction", emit)]
             return [factory.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:

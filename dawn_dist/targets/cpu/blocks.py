@@ -26,7 +26,7 @@ _MOST_STRIP_COLUMNS = 64
 """A narrow register tile alone would read the left operand faster than the outer caches give it."""
 _PART = 128
 """Terms that are summed from zero before they join the total. One running sum is several times less exact."""
-_MOST_SUMS = 2048
+_MOST_ACCUMULATORS = 2048
 """In a tile that the user chose: four times what any chip's registers hold."""
 
 
@@ -34,7 +34,7 @@ _MOST_SUMS = 2048
 class Blocking:
     """The role of each loop, and the size of each block."""
 
-    product: Contraction
+    contraction: Contraction
     batch: dict[str, Size]
     rows: dict[str, Size]
     """Stepped as one loop, so a register tile may span the end of an image's line."""
@@ -50,7 +50,7 @@ class Blocking:
     """The rows' register tiles are dealt evenly to so many."""
     block: int
     """The most register tiles in a block."""
-    chunk: int
+    kc: int
     """Windows in a chunk, or steps of the run if the sum has no other loop."""
     part: int
     """Windows or steps in a part of a chunk."""
@@ -63,12 +63,12 @@ class Blocking:
 
 def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     """None if the kernel has another form than this schedule needs. `chosen` is the user's ROWSxCOLUMNSxDEPTH."""
-    product = nest.contraction
-    if product is None or product.sum.element not in ("f32", "f64") or isinstance(product.right.tensor, Padded):
+    matmul = nest.contraction
+    if matmul is None or matmul.sum.element not in ("f32", "f64") or isinstance(matmul.right.tensor, Padded):
         return None
-    left, right = product.left, product.right
-    column = next((loop for loop in product.columns if _is_packed(product, loop, nest.extents)), None)
-    *outer, run = product.sum.loops
+    left, right = matmul.left, matmul.right
+    column = next((loop for loop in matmul.columns if _is_packed(matmul, loop, nest.extents)), None)
+    *outer, run = matmul.sum.loops
     steps = [indexing.strides(tensors.address(side), [run], nest.extents) for side in (left, right)]
     if column is None or None in steps:
         return None
@@ -77,9 +77,9 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
 
     rows = {loop: extent for loop, extent in nest.loops.items() if loop not in right.symbols}
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows and loop != column}
-    windows = {loop: product.sum.loops[loop] for loop in outer}
+    windows = {loop: matmul.sum.loops[loop] for loop in outer}
     height, width = shapes.product(rows.values()), nest.loops[column]
-    tile, depth = microkernel.ranked(chip, product.sum.element, height, width, unit=PANEL)[0], None
+    tile, depth = microkernel.ranked(chip, matmul.sum.element, height, width, unit=PANEL)[0], None
     if chosen:
         tile, depth = _parse(chosen, tile)
 
@@ -95,30 +95,30 @@ def plan(nest: Nest, chip: Chip, chosen: str | None = None) -> Blocking | None:
     # Beside the chunk, the cache holds the next one and the block's rows of the left operand.
     most = depth or chip.l2_bytes // 8 // (tile.columns * elements.itemsize(right.element))
     if windows:
-        chunk = _even_part(shapes.product(windows.values()), max(1, most // max(1, estimate(nest.extents[run]))))
-        part = _even_part(chunk, max(1, _PART // max(1, estimate(nest.extents[run]))))
+        kc = _even_part(shapes.product(windows.values()), max(1, most // max(1, estimate(nest.extents[run]))))
+        part = _even_part(kc, max(1, _PART // max(1, estimate(nest.extents[run]))))
     else:
-        chunk = _even_part(ceildiv(nest.extents[run], UNROLL), most // UNROLL) * UNROLL
-        part = _even_part(chunk // UNROLL, _PART // UNROLL) * UNROLL
-    return Blocking(product, batch, rows, column, windows, run, tile, abreast, blocks, block, chunk, part)
+        kc = _even_part(ceildiv(nest.extents[run], UNROLL), most // UNROLL) * UNROLL
+        part = _even_part(kc // UNROLL, _PART // UNROLL) * UNROLL
+    return Blocking(matmul, batch, rows, column, windows, run, tile, abreast, blocks, block, kc, part)
 
 
 def _parse(text: str, like: RegisterTile) -> tuple[RegisterTile, int]:
     rows, columns, depth = map(int, text.split("x"))
-    if columns % PANEL or depth % UNROLL or rows * columns > _MOST_SUMS:
+    if columns % PANEL or depth % UNROLL or rows * columns > _MOST_ACCUMULATORS:
         raise StageError(
             f"the tile {text} does not fit a CPU: its columns are a multiple of {PANEL}, its depth is one of {UNROLL}, "
-            f"and its rows times its columns are at most {_MOST_SUMS}"
+            f"and its rows times its columns are at most {_MOST_ACCUMULATORS}"
         )
     return replace(like, rows=rows, vectors=columns // like.lanes), depth
 
 
-def _is_packed(product: Contraction, column: str, extents: indexing.Extents) -> bool:
+def _is_packed(matmul: Contraction, column: str, extents: indexing.Extents) -> bool:
     lane = "%lane"
-    split = shapes.substitute(tensors.address(product.right), {column: symbol(PANEL_LOOP) * PANEL + symbol(lane)})
+    split = shapes.substitute(tensors.address(matmul.right), {column: symbol(PANEL_LOOP) * PANEL + symbol(lane)})
     within = {**extents, lane: PANEL, PANEL_LOOP: ceildiv(extents[column], PANEL)}
     # A full last panel is what lets a vector be read without a mask.
-    is_whole = product.right.tensor.shape[-1:] == (PANEL,) and product.right.sizes[-1] in (
+    is_whole = matmul.right.tensor.shape[-1:] == (PANEL,) and matmul.right.sizes[-1] in (
         symbol(column) % PANEL,
         symbol(column),
     )

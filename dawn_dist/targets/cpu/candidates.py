@@ -28,12 +28,12 @@ def tiles(nest: Nest, chip: Chip, sizes: Mapping[str, int]) -> list[str]:
         for tile in microkernel.ranked(chip, default.tile.element, rows, columns, unit=PANEL)
         if tile.rows <= rows and tile.columns < columns + PANEL
     ]
-    column_bytes = elements.itemsize(default.product.right.element)
+    column_bytes = elements.itemsize(default.contraction.right.element)
     # A chosen tile sums directly, so it never repeats Winograd's schedule.
-    found = {} if winograd_tiles.plan(nest, default, chip) else {(default.tile, default.chunk): ""}
+    found = {} if winograd_tiles.plan(nest, default, chip) else {(default.tile, default.kc): ""}
     for tile in dict.fromkeys([default.tile, *ranked[:_REGISTER_TILES]]):
         for share in _CACHE_SHARES:
             depth = max(1, chip.l2_bytes // share // (tile.columns * column_bytes) // UNROLL) * UNROLL
             if blocking := blocks.plan(nest, chip, text := f"{tile}x{depth}"):
-                found.setdefault((blocking.tile, blocking.chunk), text)
+                found.setdefault((blocking.tile, blocking.kc), text)
     return list(filter(None, found.values()))

@@ -59,14 +59,16 @@ class _Ahead:
 class _Emitter:
     def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
         self.kernel, self.nest, self.blocking = kernel, nest, blocking
-        self.tile, self.product = blocking.tile, blocking.product
+        self.tile, self.matmul = blocking.tile, blocking.contraction
         self.height = shapes.product(blocking.rows.values())
         self.width = nest.loops[blocking.column]
         self.length = shapes.product(blocking.windows.values()) if blocking.windows else nest.extents[blocking.run]
-        self.is_chunked = not indexing.at_most(self.length, blocking.chunk, {})
+        self.splits_k = not indexing.at_most(self.length, blocking.kc, {})
         self.columns = blocking.abreast * self.tile.columns
         self.area = self.tile.rows * self.columns
-        self.sums = kernel.allocate(self.tile.element, (1 + (blocking.block if self.is_chunked else 1)) * self.area)
+        self.accumulators = kernel.allocate(
+            self.tile.element, (1 + (blocking.block if self.splits_k else 1)) * self.area
+        )
         """One row of register tiles that is ready for the epilogue, and after it those whose sums go on."""
         self.operands = Operands(kernel, nest, blocking)
 
@@ -81,18 +83,18 @@ class _Emitter:
         top, bottom = (end * row_tiles // blocks for end in (block, block + 1))
         pace = self._pace(bottom - top)
 
-        with builder.loop(0, size(self.length), blocking.chunk) as start:
-            stop = builder.minimum(start + blocking.chunk, size(self.length))
+        with builder.loop(0, size(self.length), blocking.kc) as start:
+            stop = builder.minimum(start + blocking.kc, size(self.length))
             is_last = stop.equals(size(self.length))
             # A thread takes adjacent tiles, so after the last chunk comes the first of the next tile.
             upcoming, position = builder.select(is_last, next_strip, strip), builder.select(is_last, 0, stop)
             with builder.loop(top, bottom) as row_tile:
                 row, end = self._first_row(row_tile), builder.minimum(self._first_row(row_tile + 1), size(self.height))
-                saved = (row_tile - top + 1) * self.area if self.is_chunked else builder.constant(self.area)
-                with modules.location_of(self.product.sum.origins), self._across(strip) as offset:
+                saved = (row_tile - top + 1) * self.area if self.splits_k else builder.constant(self.area)
+                with modules.location_of(self.matmul.sum.origins), self._across(strip) as offset:
                     panels = self._panels(scope, upcoming * blocking.abreast + offset, position)
                     ahead = _Ahead(panels, pace, row_tile - top)
-                    group, corner = strip * blocking.abreast + offset, self.sums + offset * tile.columns
+                    group, corner = strip * blocking.abreast + offset, self.accumulators + offset * tile.columns
                     for fitting in self._tiles_for(end - row):
                         self._multiply(scope, fitting, corner, saved, row, group, (start, stop), ahead)
                 with builder.when(is_last):
@@ -104,8 +106,8 @@ class _Emitter:
         """
         by_rows = number // strips, number % strips, (number + 1) % strips
         by_columns = number % blocks, number // blocks, (number + 1) // blocks
-        size, depth = self.kernel.size, shapes.product(self.product.sum.loops.values())
-        left_bytes = self.height * depth * elements.itemsize(self.product.left.element)
+        size, depth = self.kernel.size, shapes.product(self.matmul.sum.loops.values())
+        left_bytes = self.height * depth * elements.itemsize(self.matmul.left.element)
         rows_first = (size(self.height) > size(self.width)) | (size(left_bytes) > _SHARED_CACHE_BYTES)
         return [builder.select(rows_first, *pair) for pair in zip(by_rows, by_columns, strict=True)]
 
@@ -136,7 +138,7 @@ class _Emitter:
 
     def _pace(self, tiles: Value) -> Value | None:
         """Elements of the next chunk's panels to fetch for each step, which spreads them over a block of `tiles`."""
-        most = CACHE_LINE // elements.itemsize(self.product.right.element) // UNROLL
+        most = CACHE_LINE // elements.itemsize(self.matmul.right.element) // UNROLL
         if ceildiv(PANEL, self.blocking.block) > most:
             return None
         return builder.minimum((tiles + (PANEL - 1)) // tiles, most)
@@ -181,17 +183,17 @@ class _Emitter:
         start, stop = span
 
         def add_window(window: Value, current: list[Value]) -> list[Value]:
-            return add_run(window, current, (0, size(run)), (number * blocking.chunk + window - start) * size(run))
+            return add_run(window, current, (0, size(run)), (number * blocking.kc + window - start) * size(run))
 
         with builder.loop(start, stop, blocking.part) as first:
             last = builder.minimum(first + blocking.part, stop)
             if blocking.windows:
-                sums = builder.fold(first, last, 1, tile.zeros(), add_window)
+                acc = builder.fold(first, last, 1, tile.zeros(), add_window)
             else:
-                sums = add_run(0, tile.zeros(), (first, last), number * blocking.chunk - start)
-            sums = builder.choose(first > 0, partial(tile.plus, sums, corner + saved, self.columns), sums)
+                acc = add_run(0, tile.zeros(), (first, last), number * blocking.kc - start)
+            acc = builder.choose(first > 0, partial(tile.plus, acc, corner + saved, self.columns), acc)
             # Given one address for every part, LLVM would carry the total through the loop, and spill it.
-            tile.store(sums, corner + builder.select(last.equals(size(self.length)), 0, saved), self.columns)
+            tile.store(acc, corner + builder.select(last.equals(size(self.length)), 0, saved), self.columns)
 
     def _panels(self, scope: Scope, group: Value, position: Operand) -> list[Pointer]:
         """Where a group's panels are at a position in the sum: a window, or if there is none a step of the run."""
@@ -203,4 +205,4 @@ class _Emitter:
     def _epilogue(self, scope: Scope, top: Value, bottom: Value, first: Value) -> None:
         with builder.loop(top, bottom) as row:
             in_row = scope.bind(scope.unravel(self.blocking.rows, row))
-            self.operands.finish(in_row, self.sums + (row - top) * self.columns, first, self.columns)
+            self.operands.finish(in_row, self.accumulators + (row - top) * self.columns, first, self.columns)

@@ -4,16 +4,16 @@ from torch_mlir import ir
 
 from dawn_dist.ir.mlir import builder, modules
 from dawn_dist.ir.mlir.builder import Value, create
-from dawn_dist.ir.passes.float32_maths import LIBRARY
+from dawn_dist.ir.passes.float32_maths import LIBM
 from dawn_dist.targets.common.facts import SCHEDULE, VECTORIZED
 
 
-def call_library(module: ir.Module) -> None:
+def call_libm(module: ir.Module) -> None:
     declared: set[str] = set()
-    for op in modules.find(module, LIBRARY.__contains__):
+    for op in modules.find(module, LIBM.__contains__):
         operands = [Value.of(operand) for operand in op.operands]
         element, suffix = ("f64", "") if operands[0].element == "f64" else ("f32", "f")
-        name, kind = LIBRARY[op.name] + suffix, builder.type_of(element)
+        name, kind = LIBM[op.name] + suffix, builder.type_of(element)
         if name not in declared:
             declared.add(name)
             signature = ir.TypeAttr.get(ir.FunctionType.get([kind] * len(operands), [kind]))

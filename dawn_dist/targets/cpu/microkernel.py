@@ -47,17 +47,17 @@ class RegisterTile:
     def load(self, corner: Pointer, stride: Operand) -> list[Value]:
         return [place.load(self.lanes) for place in self._places(corner, stride)]
 
-    def plus(self, sums: Sequence[Value], corner: Pointer, stride: Operand) -> list[Value]:
+    def plus(self, acc: Sequence[Value], corner: Pointer, stride: Operand) -> list[Value]:
         """`sums`, each added to the one in memory."""
-        return [saved + value for saved, value in zip(self.load(corner, stride), sums, strict=True)]
+        return [saved + value for saved, value in zip(self.load(corner, stride), acc, strict=True)]
 
-    def store(self, sums: Sequence[Value], corner: Pointer, stride: Operand) -> None:
-        for place, value in zip(self._places(corner, stride), sums, strict=True):
+    def store(self, acc: Sequence[Value], corner: Pointer, stride: Operand) -> None:
+        for place, value in zip(self._places(corner, stride), acc, strict=True):
             place.store(value)
 
     def accumulate(
         self,
-        sums: Sequence[Value],
+        acc: Sequence[Value],
         left: Sequence[Pointer],
         right: Sequence[Pointer],
         strides: tuple[Operand, Operand],
@@ -88,9 +88,9 @@ class RegisterTile:
 
         start, stop = map(builder.index, span)
         if whole_trips:
-            return builder.fold(start, stop, UNROLL, sums, trip)
+            return builder.fold(start, stop, UNROLL, acc, trip)
         middle = stop - (stop - start) % UNROLL
-        return builder.fold(middle, stop, 1, builder.fold(start, middle, UNROLL, sums, trip), step)
+        return builder.fold(middle, stop, 1, builder.fold(start, middle, UNROLL, acc, trip), step)
 
     def _places(self, corner: Pointer, stride: Operand) -> list[Pointer]:
         return [corner + stride * row + self.lanes * n for row in range(self.rows) for n in range(self.vectors)]

@@ -31,11 +31,11 @@ from dawn_dist.targets.cpu.chips import CACHE_LINE
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 from dawn_dist.targets.cpu.microkernel import UNROLL
 from dawn_dist.targets.cpu.operands import Operands
-from dawn_dist.targets.cpu.winograd_tiles import SQUARE, WINDOW, WinogradTiles
+from dawn_dist.targets.cpu.winograd_tiles import OUTPUTS, WINDOW, WinogradTiles
 
-_PATCH = SQUARE + WINDOW - 1
+_PATCH = OUTPUTS + WINDOW - 1
 _POINTS, _TAPS = _PATCH**2, WINDOW**2
-_TOO_FEW_SQUARES = 3
+_TOO_FEW_WINOGRAD_TILES = 3
 """A dynamic image may be so small that direct sums are quicker than transforming the weights."""
 _LOST, _WORN = 2.0**-18, 2.0**-10
 """An output this small beside its points has lost most, or many, of its digits. Ordinary data has a worn output in
@@ -44,22 +44,22 @@ _MOST_WORN = 1 / 4
 """The share of a square's columns."""
 
 
-def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, squares: WinogradTiles) -> None:
-    _Emitter(kernel, nest, blocking, squares).emit()
-    kernel.describe(f"Winograd's F(2x2, 3x3), in {squares.tile} register tiles")
+def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, winograd: WinogradTiles) -> None:
+    _Emitter(kernel, nest, blocking, winograd).emit()
+    kernel.describe(f"Winograd's F(2x2, 3x3), in {winograd.tile} register tiles")
 
 
-def _spread_inputs(d: Sequence[Value]) -> list[Value]:
+def _input_transform(d: Sequence[Value]) -> list[Value]:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
-def _spread_weights(g: Sequence[Value]) -> list[Value]:
+def _filter_transform(g: Sequence[Value]) -> list[Value]:
     """The middle two are twice the algorithm's. `_gather` halves their sums, of which there are far fewer."""
     ends = g[0] + g[2]
     return [g[0], ends + g[1], ends - g[1], g[2]]
 
 
-def _gather(m: Sequence[Value]) -> list[Value]:
+def _output_transform(m: Sequence[Value]) -> list[Value]:
     return [builder.multiply_add(m[1] + m[2], 0.5, m[0]), builder.multiply_add(m[1] - m[2], 0.5, -m[3])]
 
 
@@ -91,61 +91,61 @@ class _Points:
 
 
 class _Emitter:
-    def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, squares: WinogradTiles) -> None:
-        self.kernel, self.nest, self.blocking, self.squares = kernel, nest, blocking, squares
-        self.operands, self.tile = Operands(kernel, nest, blocking), squares.tile
-        self.count = shapes.product(squares.grid.values())
-        self.columns = squares.abreast * self.tile.columns
-        rows, element = squares.block * self.tile.rows, self.tile.element
-        self.patches = _Points.allocate(kernel, element, rows * squares.chunk)
-        self.weights = _Points.allocate(kernel, element, squares.chunk * self.tile.columns)
-        self.sums = _Points.allocate(kernel, element, rows * self.columns)
-        self.outputs = kernel.allocate(element, SQUARE**2 * self.columns)
+    def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, winograd: WinogradTiles) -> None:
+        self.kernel, self.nest, self.blocking, self.winograd = kernel, nest, blocking, winograd
+        self.operands, self.tile = Operands(kernel, nest, blocking), winograd.tile
+        self.count = shapes.product(winograd.grid.values())
+        self.columns = winograd.abreast * self.tile.columns
+        rows, element = winograd.block * self.tile.rows, self.tile.element
+        self.patches = _Points.allocate(kernel, element, rows * winograd.kc)
+        self.weights = _Points.allocate(kernel, element, winograd.kc * self.tile.columns)
+        self.accumulators = _Points.allocate(kernel, element, rows * self.columns)
+        self.outputs = kernel.allocate(element, OUTPUTS**2 * self.columns)
 
     def emit(self) -> None:
-        squares, tile, size = self.squares, self.tile, self.kernel.size
+        winograd, tile, size = self.winograd, self.tile, self.kernel.size
         groups = ceildiv(self.operands.width, tile.columns)
-        strips = ceildiv(groups, squares.abreast)
-        *batch, strip, block = self.kernel.split([*self.blocking.batch.values(), strips, squares.blocks])
-        scope, origins = self.operands.scope(batch), self.blocking.product.sum.origins
+        strips = ceildiv(groups, winograd.abreast)
+        *batch, strip, block = self.kernel.split([*self.blocking.batch.values(), strips, winograd.blocks])
+        scope, origins = self.operands.scope(batch), self.blocking.contraction.sum.origins
         row_tiles = size(ceildiv(self.count, tile.rows))
-        top, bottom = (end * row_tiles // size(squares.blocks) * tile.rows for end in (block, block + 1))
-        first = strip * squares.abreast
-        across = builder.minimum(size(groups) - first, squares.abreast)
-        transforms = size(self.count) > _TOO_FEW_SQUARES
-        depth = builder.select(transforms, squares.channels, 0)
+        top, bottom = (end * row_tiles // size(winograd.blocks) * tile.rows for end in (block, block + 1))
+        first = strip * winograd.abreast
+        across = builder.minimum(size(groups) - first, winograd.abreast)
+        transforms = size(self.count) > _TOO_FEW_WINOGRAD_TILES
+        depth = builder.select(transforms, winograd.channels, 0)
 
-        with modules.location_of(origins), builder.loop(0, depth, squares.chunk) as channel:
-            with builder.loop(top, bottom) as square:
-                self._transform_patch(self._corner(scope, square), channel, square - top)
+        with modules.location_of(origins), builder.loop(0, depth, winograd.kc) as channel:
+            with builder.loop(top, bottom) as number:
+                self._transform_patch(self._corner(scope, number), channel, number - top)
             with builder.loop(0, across) as group:
                 self._transform_weights(scope, first + group, channel)
-                upcoming = first + (group + 1) % across, channel + (group + 1) // across * squares.chunk
+                upcoming = first + (group + 1) % across, channel + (group + 1) // across * winograd.kc
                 self._multiply(scope, bottom - top, group, channel > 0, upcoming)
-        with builder.loop(top, builder.minimum(bottom, size(self.count))) as square:
-            corner = self._corner(scope, square)
+        with builder.loop(top, builder.minimum(bottom, size(self.count))) as number:
+            corner = self._corner(scope, number)
             with modules.location_of(origins):
                 (is_done,) = builder.choose(
-                    transforms, lambda: [self._transform_sums(square - top, across * tile.columns)], [transforms]
+                    transforms, lambda: [self._transform_outputs(number - top, across * tile.columns)], [transforms]
                 )
                 with builder.when(~is_done), builder.loop(0, across) as group:
                     self._sum_directly(corner, first, group)
             self._finish(corner, strip * self.columns)
 
-    def _corner(self, scope: Scope, square: Value) -> Scope:
+    def _corner(self, scope: Scope, number: Value) -> Scope:
         """At a square's first output. A register tile at the edge repeats the last square."""
-        place = scope.unravel(self.squares.grid, builder.minimum(square, scope.size(self.count - 1)))
-        return scope.bind(place | {loop: place[loop] * SQUARE for loop in self.squares.slides})
+        place = scope.unravel(self.winograd.grid, builder.minimum(number, scope.size(self.count - 1)))
+        return scope.bind(place | {loop: place[loop] * OUTPUTS for loop in self.winograd.slides})
 
     def _moved(self, corner: Scope, steps: Sequence[int]) -> Scope:
         """To another output of the square, or as near to it as the image goes."""
-        loops = [loop for loop, step in zip(self.squares.slides, steps, strict=True) if step]
+        loops = [loop for loop, step in zip(self.winograd.slides, steps, strict=True) if step]
         last = {loop: corner.size(self.nest.loops[loop] - 1) for loop in loops}
         return corner.bind({loop: builder.minimum(corner.indices[loop] + 1, last[loop]) for loop in loops})
 
     def _at_term(self, scope: Scope, tap: Operand, channel: Operand) -> Scope:
         tap, in_a_run = builder.index(tap), _TAPS // WINDOW ** len(self.blocking.windows)
-        position = tap % in_a_run * self.squares.channels + channel
+        position = tap % in_a_run * self.winograd.channels + channel
         return scope.bind(scope.unravel(self.blocking.windows, tap // in_a_run) | {self.blocking.run: position})
 
     def _transform_patch(self, corner: Scope, channel: Value, row: Value) -> None:
@@ -155,24 +155,24 @@ class _Emitter:
             down, along = (min(index, WINDOW - 1) for index in place)
             scope = self._moved(corner, [index // WINDOW for index in place])
             runs.append(self.operands.left(self._at_term(scope, down * WINDOW + along, channel)))
-        with builder.loop(0, self.squares.chunk, self.tile.lanes) as k:
+        with builder.loop(0, self.winograd.kc, self.tile.lanes) as k:
             patch = [self._load(run + k) for run in runs]
-            self.patches.store(row * self.squares.chunk + k, _both_ways(_spread_inputs, patch, _PATCH))
+            self.patches.store(row * self.winograd.kc + k, _both_ways(_input_transform, patch, _PATCH))
 
     def _transform_weights(self, scope: Scope, group: Value, channel: Value) -> None:
         columns = self.tile.columns
-        with builder.loop(0, columns // PANEL) as panel, builder.loop(0, self.squares.chunk) as k:
+        with builder.loop(0, columns // PANEL) as panel, builder.loop(0, self.winograd.kc) as k:
             number = builder.minimum(
                 group * (columns // PANEL) + panel, scope.size(ceildiv(self.operands.width, PANEL) - 1)
             )
             taps = [self._panels(scope, number, tap, channel + k, PANEL)[0] for tap in range(_TAPS)]
             with builder.loop(0, PANEL, self.tile.lanes) as lane:
                 window = [self._load(tap + lane) for tap in taps]
-                self.weights.store(k * columns + panel * PANEL + lane, _both_ways(_spread_weights, window, WINDOW))
+                self.weights.store(k * columns + panel * PANEL + lane, _both_ways(_filter_transform, window, WINDOW))
 
     def _multiply(self, scope: Scope, rows: Value, group: Value, adds: Value, upcoming: tuple[Value, Value]) -> None:
         """Each point's product. Meanwhile the `upcoming` group's and channels' weights are fetched, tap by tap."""
-        tile, chunk = self.tile, self.squares.chunk
+        tile, kc = self.tile, self.winograd.kc
         row_tiles = rows // tile.rows
         to_a_tap = row_tiles * _POINTS // _TAPS
         pace = builder.minimum((to_a_tap + (PANEL - 1)) // to_a_tap, PANEL // UNROLL)
@@ -183,22 +183,22 @@ class _Emitter:
 
             def fetch(k: Value) -> None:
                 for panel in ahead:
-                    (panel + (done % to_a_tap * chunk + k) * pace).prefetch()
+                    (panel + (done % to_a_tap * kc + k) * pace).prefetch()
 
-            left = [self.patches.at(point, (row + offset) * chunk) for offset in range(tile.rows)]
+            left = [self.patches.at(point, (row + offset) * kc) for offset in range(tile.rows)]
             right = [self.weights.at(point, lane) for lane in range(0, tile.columns, tile.lanes)]
-            sums = tile.accumulate(
-                tile.zeros(), left, right, (1, tile.columns), (0, chunk), whole_trips=True, each_trip=fetch
+            acc = tile.accumulate(
+                tile.zeros(), left, right, (1, tile.columns), (0, kc), whole_trips=True, each_trip=fetch
             )
-            corner = self.sums.at(point, row * self.columns + group * tile.columns)
-            tile.store(builder.choose(adds, lambda: tile.plus(sums, corner, self.columns), sums), corner, self.columns)
+            corner = self.accumulators.at(point, row * self.columns + group * tile.columns)
+            tile.store(builder.choose(adds, lambda: tile.plus(acc, corner, self.columns), acc), corner, self.columns)
 
-    def _transform_sums(self, row: Value, columns: Value) -> Value:
+    def _transform_outputs(self, row: Value, columns: Value) -> Value:
         """Leaves a square's outputs, and says whether they can be trusted."""
 
         def vector(column: Value, current: list[Value]) -> list[Value]:
-            points = [self._load(self.sums.at(point, row * self.columns + column)) for point in range(_POINTS)]
-            outputs = _both_ways(_gather, points, _PATCH)
+            points = [self._load(self.accumulators.at(point, row * self.columns + column)) for point in range(_POINTS)]
+            outputs = _both_ways(_output_transform, points, _PATCH)
             for number, output in enumerate(outputs):
                 (self.outputs + number * self.columns + column).store(output)
             energy = reduce(lambda total, m: builder.multiply_add(m, m, total), points[1:], points[0] * points[0])
@@ -213,9 +213,9 @@ class _Emitter:
         return worn.reduce("add") < width.cast("index_cast", "i32").cast("sitofp", worn.element) * _MOST_WORN
 
     def _sum_directly(self, corner: Scope, first: Value, group: Value) -> None:
-        tile = replace(self.tile, rows=SQUARE**2)
-        places = [self._moved(corner, steps) for steps in product(range(SQUARE), repeat=2)]
-        span = 0, self.squares.channels
+        tile = replace(self.tile, rows=OUTPUTS**2)
+        places = [self._moved(corner, steps) for steps in product(range(OUTPUTS), repeat=2)]
+        span = 0, self.winograd.channels
 
         def add_tap(tap: Value, current: list[Value]) -> list[Value]:
             left = [self.operands.left(self._at_term(place, tap, 0)) for place in places]
@@ -225,12 +225,12 @@ class _Emitter:
         tile.store(builder.fold(0, _TAPS, 1, tile.zeros(), add_tap), self.outputs + group * tile.columns, self.columns)
 
     def _finish(self, corner: Scope, first: Value) -> None:
-        loops = self.squares.slides
-        down, along = (builder.minimum(corner.size(self.nest.loops[n]) - corner.indices[n], SQUARE) for n in loops)
+        loops = self.winograd.slides
+        down, along = (builder.minimum(corner.size(self.nest.loops[n]) - corner.indices[n], OUTPUTS) for n in loops)
         with builder.loop(0, down) as row, builder.loop(0, along) as column:
             place = {loop: corner.indices[loop] + step for loop, step in zip(loops, (row, column), strict=True)}
-            sums = self.outputs + (row * SQUARE + column) * self.columns
-            self.operands.finish(corner.bind(place), sums, first, self.columns)
+            acc = self.outputs + (row * OUTPUTS + column) * self.columns
+            self.operands.finish(corner.bind(place), acc, first, self.columns)
 
     def _panels(self, scope: Scope, group: Value, tap: Operand, channel: Operand, columns: int) -> list[Pointer]:
         return self.operands.panels(self._at_term(scope, tap, channel), group, columns)

@@ -15,13 +15,13 @@ from dawn_dist.targets.cpu.blocks import PANEL, Blocking
 from dawn_dist.targets.cpu.chips import Chip
 from dawn_dist.targets.cpu.microkernel import RegisterTile
 
-SQUARE, WINDOW = 2, 3
+OUTPUTS, WINDOW = 2, 3
 """Their sides."""
 _FEWEST_CHANNELS = 32
 """Of the input and of the output. With fewer, the transforms cost what the products save."""
-_FEWEST_SQUARES = 12
+_FEWEST_WINOGRAD_TILES = 12
 """With fewer, transforming the weights does."""
-_MOST_SQUARES = 56
+_MOST_WINOGRAD_TILES = 56
 _MOST_COLUMNS = 64
 _MOST_CHANNELS = 64
 """With these three, a tile's patches and sums stay in the second-level cache."""
@@ -42,7 +42,7 @@ class WinogradTiles:
     block: int
     """The most register tiles in a block."""
     abreast: int
-    chunk: int
+    kc: int
     """Channels."""
 
 
@@ -53,19 +53,19 @@ def plan(nest: Nest, blocking: Blocking, chip: Chip) -> WinogradTiles | None:
         return None
     if channels % PANEL or (slides := _slides(nest, blocking, channels)) is None:
         return None
-    grid = {loop: ceildiv(size, SQUARE) if loop in slides else size for loop, size in blocking.rows.items()}
-    if estimate(count := shapes.product(grid.values())) < _FEWEST_SQUARES:
+    grid = {loop: ceildiv(size, OUTPUTS) if loop in slides else size for loop, size in blocking.rows.items()}
+    if estimate(count := shapes.product(grid.values())) < _FEWEST_WINOGRAD_TILES:
         return None
 
     tile = microkernel.ranked(chip, blocking.tile.element, count, width, unit=PANEL, lowers=False)[0]
     row_tiles, groups = ceildiv(count, tile.rows), ceildiv(width, tile.columns)
-    blocks = ceildiv(row_tiles, block := _MOST_SQUARES // tile.rows)
+    blocks = ceildiv(row_tiles, block := _MOST_WINOGRAD_TILES // tile.rows)
     if isinstance(count, int):
         block = estimate(ceildiv(row_tiles, blocks))
     others = estimate(shapes.product(blocking.batch.values()) * blocks)
     abreast = max(1, min(_MOST_COLUMNS // tile.columns, others * groups // _ENOUGH_TILES, groups))
-    chunk = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
-    return WinogradTiles(slides, channels, grid, tile, blocks, block, abreast, chunk)
+    kc = max(size for size in range(PANEL, _MOST_CHANNELS + 1, PANEL) if channels % size == 0)
+    return WinogradTiles(slides, channels, grid, tile, blocks, block, abreast, kc)
 
 
 def _channels(nest: Nest, blocking: Blocking) -> int | None:
@@ -80,7 +80,7 @@ def _channels(nest: Nest, blocking: Blocking) -> int | None:
 
 def _slides(nest: Nest, blocking: Blocking, channels: int) -> tuple[str, str] | None:
     """A window slides along a loop if its next tap reads the same place as the loop's next step, padding included."""
-    left = blocking.product.left
+    left = blocking.contraction.left
     padded = left.tensor.padded_axes if isinstance(left.tensor, Padded) else []
     places = [tensors.address(left), *(left.sizes[axis] for axis in padded)]
 

@@ -21,7 +21,7 @@ class TensorCore:
 
     operand: str
     name: str = "mma.sync"
-    sum: str = "f32"
+    accumulator: str = "f32"
     size: int = 16
     depth: int = 16
     vectors: tuple[int, ...] = (4, 4)
@@ -38,13 +38,13 @@ class TensorCore:
     def read(self, start: Pointer) -> Value:
         return _load_matrices(start, transposed=False)
 
-    def multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    def multiply(self, left: Sequence[Value], right: Sequence[Value], acc: Sequence[Value]) -> list[Value]:
         shape = ir.ArrayAttr.get([integer_attribute(size) for size in (16, 8, 16)])
         updated = []
-        for half, total in enumerate(sums):
+        for half, total in enumerate(acc):
             first, second = (_row(right[0].raw, 2 * half + number) for number in range(2))
             columns = _reshaped(builder.shuffle(first, second, range(4)).raw, _pairs(2, self.operand))
-            before = _reshaped(total.raw, _pairs(2, self.sum))
+            before = _reshaped(total.raw, _pairs(2, self.accumulator))
             after = create("nvgpu.mma.sync", [left[0].raw, columns, before], [before.type], mmaShape=shape).result
             updated.append(Value.of(_reshaped(after, total.raw.type)))
         return updated
@@ -117,7 +117,7 @@ class Nvidia:
     steps = module_passes("convert-nvgpu-to-nvvm")
     # With line tables proper, ptxas would compile for debugging.
     lines = "DebugDirectivesOnly"
-    convention = "ptx_kernelcc"
+    calling_convention = "ptx_kernelcc"
 
     def __init__(self, chip: Chip) -> None:
         self.warpgroup = Wgmma() if Feature.WGMMA in chip.features else None
@@ -143,5 +143,5 @@ class Nvidia:
         kind = ir.Attribute.parse("#nvvm<shfl_kind bfly>")
         return Value.of(create("nvvm.shfl.sync", [everyone, word.raw, offset, last], [word.raw.type], kind=kind).result)
 
-    def matrix_unit(self, element: str) -> TensorCore:
+    def mma_atom(self, element: str) -> TensorCore:
         return TensorCore(element)

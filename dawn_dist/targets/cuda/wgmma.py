@@ -27,10 +27,8 @@ class Wgmma:
         )
         create("nvvm.fence.proxy", kind=kind, space=space)
 
-    def start(
-        self, sums: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]
-    ) -> list[Value]:
-        scalars = _scalars(sums)
+    def start(self, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]) -> list[Value]:
+        scalars = _scalars(acc)
         count, element = len(scalars), operands[0][1].start.element
         opcode = f"wgmma.mma_async.sync.aligned.m{self.rows}n{2 * count}k{self.depth}.f32.{element}.{element}"
         # Whatever fills an operand's registers must come before the fence.
@@ -45,18 +43,18 @@ class Wgmma:
                 f"{opcode} {_listed(0, count)}, {source}, ${last}, 1, 1, 1, {transposed};", scalars, given
             )
         create("nvvm.wgmma.commit.group.sync.aligned")
-        return builder.regrouped(iter(scalars), sums)
+        return builder.regrouped(iter(scalars), acc)
 
     def wait(self, pending: int) -> None:
         create("nvvm.wgmma.wait.group.sync.aligned", group=integer_attribute(pending))
 
-    def finish(self, sums: Sequence[Value]) -> list[Value]:
+    def finish(self, acc: Sequence[Value]) -> list[Value]:
         """The sums pass through the wait, or LLVM could move their first use above it."""
-        return builder.regrouped(iter(_update("wgmma.wait_group.sync.aligned 0;", _scalars(sums))), sums)
+        return builder.regrouped(iter(_update("wgmma.wait_group.sync.aligned 0;", _scalars(acc))), acc)
 
 
-def _scalars(sums: Sequence[Value]) -> list[Value]:
-    return [scalar for value in sums for scalar in builder.scalars_of(value)]
+def _scalars(acc: Sequence[Value]) -> list[Value]:
+    return [scalar for value in acc for scalar in builder.scalars_of(value)]
 
 
 def _words(fragment: Value) -> list[Value]:
@@ -67,19 +65,19 @@ def _listed(start: int, stop: int) -> str:
     return "{" + ", ".join(f"${number}" for number in range(start, stop)) + "}"
 
 
-def _update(ptx: str, sums: Sequence[Value], inputs: Sequence[Value] = ()) -> list[Value]:
+def _update(ptx: str, acc: Sequence[Value], inputs: Sequence[Value] = ()) -> list[Value]:
     """Inline PTX whose first operands are float32 registers that it reads and writes."""
-    letters = ["=f"] * len(sums) + [{"i32": "r", "i64": "l"}[value.element] for value in inputs]
+    letters = ["=f"] * len(acc) + [{"i32": "r", "i64": "l"}[value.element] for value in inputs]
     packed = create(
         "llvm.inline_asm",
-        [value.raw for value in (*inputs, *sums)],
-        [ir.Type.parse(f"!llvm.struct<({', '.join(['f32'] * len(sums))})>")],
+        [value.raw for value in (*inputs, *acc)],
+        [ir.Type.parse(f"!llvm.struct<({', '.join(['f32'] * len(acc))})>")],
         asm_string=ir.StringAttr.get(ptx),
-        constraints=ir.StringAttr.get(",".join([*letters, *map(str, range(len(sums))), "~{memory}"])),
+        constraints=ir.StringAttr.get(",".join([*letters, *map(str, range(len(acc))), "~{memory}"])),
         has_side_effects=ir.UnitAttr.get(),
     ).result
-    positions = (ir.DenseI64ArrayAttr.get([number]) for number in range(len(sums)))
-    return [Value.of(create("llvm.extractvalue", [packed], [sums[0].raw.type], position=p).result) for p in positions]
+    positions = (ir.DenseI64ArrayAttr.get([number]) for number in range(len(acc)))
+    return [Value.of(create("llvm.extractvalue", [packed], [acc[0].raw.type], position=p).result) for p in positions]
 
 
 def _descriptor(matrix: SharedMatrix) -> Value:

@@ -31,7 +31,7 @@ def bind_arguments(module: ir.Module, vendor: Vendor) -> None:
     alignments = [*map(int, entry.fact(facts.ALIGNMENTS).split()), GPU_ALIGNMENT, 4]
     described = [{"llvm.align": builder.integer_attribute(n), "llvm.noalias": ir.UnitAttr.get()} for n in alignments]
     attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in described + [{}] * len(dims)])
-    attributes["CConv"] = ir.Attribute.parse(f"#llvm.cconv<{vendor.convention}>")
+    attributes["CConv"] = ir.Attribute.parse(f"#llvm.cconv<{vendor.calling_convention}>")
     entry.pass_on(vendor.launch_bounds(int(entry.fact(facts.THREADS))))
 
 

@@ -43,7 +43,7 @@ class GpuBackend:
         if not isinstance(nest, nests.Nest) or not (default := contraction.plan(nest, self.chip, self.vendor, {})):
             return ()
         rows, columns = (shapes.evaluate(shapes.product(m.rows.values()), sizes) for m in (default.left, default.right))
-        return [str(tile) for tile in tiles.fitting(rows, columns, default.unit, self.chip) if tile != default.tile]
+        return [str(tile) for tile in tiles.fitting(rows, columns, default.atom, self.chip) if tile != default.tile]
 
     def to_llvm_dialect(self) -> Sequence[Step]:
         bind = partial(abi.bind_arguments, vendor=self.vendor)

@@ -20,9 +20,9 @@ from dawn_dist.plan.binaries import Fault
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.gpu import tiles
-from dawn_dist.targets.gpu.block_matmul import BlockProduct, WarpgroupProduct
+from dawn_dist.targets.gpu.block_matmul import BlockMatmul, WarpgroupMatmul
 from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, Region, unit_for, vector_width
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, Region, atom_for, vector_width
 from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Arrangement, Problem, Tile
@@ -38,45 +38,45 @@ _GROUP = 8
 
 @dataclass(frozen=True)
 class Blocking:
-    product: Contraction
+    contraction: Contraction
     batch: dict[str, Size]
     left: Matrix
     right: Matrix
-    unit: MmaAtom
+    atom: MmaAtom
     tile: Tile
     arrangement: Arrangement
 
 
 def plan(nest: Nest, chip: Chip, vendor: Vendor, options: Mapping[str, str]) -> Blocking | None:
     """None if the kernel is no product, or too thin for tiles."""
-    if (product := nest.contraction) is None:
+    if (matmul := nest.contraction) is None:
         return None
-    rows = {loop: extent for loop, extent in nest.loops.items() if loop not in product.right.symbols}
-    columns = {loop: nest.loops[loop] for loop in product.columns}
+    rows = {loop: extent for loop, extent in nest.loops.items() if loop not in matmul.right.symbols}
+    columns = {loop: nest.loops[loop] for loop in matmul.columns}
     batch = {loop: extent for loop, extent in nest.loops.items() if loop not in rows | columns}
-    problem = Problem.of(_count(rows), _count(columns), _count(product.sum.loops), _count(batch), chip)
+    problem = Problem.of(_count(rows), _count(columns), _count(matmul.sum.loops), _count(batch), chip)
     if min(problem.rows, problem.columns) < _FEWEST:
         return None
-    unit = unit_for([product.left.element, product.right.element], chip, vendor)
-    tile = tiles.parse(options["tile"], unit, chip) if "tile" in options else tiles.choose(problem, unit, chip)
-    left, right = Matrix(product.left, rows, product.sum.loops), Matrix(product.right, columns, product.sum.loops)
-    return Blocking(product, batch, left, right, unit, tile, tiles.arrange(tile, unit, chip, problem))
+    atom = atom_for([matmul.left.element, matmul.right.element], chip, vendor)
+    tile = tiles.parse(options["tile"], atom, chip) if "tile" in options else tiles.choose(problem, atom, chip)
+    left, right = Matrix(matmul.left, rows, matmul.sum.loops), Matrix(matmul.right, columns, matmul.sum.loops)
+    return Blocking(matmul, batch, left, right, atom, tile, tiles.arrange(tile, atom, chip, problem))
 
 
 def emit(kernel: GpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
-    tile, unit, arranged, mma = blocking.tile, blocking.unit, blocking.arrangement, kernel.vendor.warpgroup
+    tile, atom, arranged, mma = blocking.tile, blocking.atom, blocking.arrangement, kernel.vendor.warpgroup
     scope, top, left = _place(kernel, nest, blocking)
-    product = (
-        WarpgroupProduct(kernel, unit, tile.rows, tile.columns, mma)
+    matmul = (
+        WarpgroupMatmul(kernel, atom, tile.rows, tile.columns, mma)
         if mma and arranged.by_warpgroups
-        else BlockProduct(kernel, unit, tile.rows, tile.columns, arranged.slices)
+        else BlockMatmul(kernel, atom, tile.rows, tile.columns, arranged.slices)
     )
-    region = kernel.share(max(arranged.stages * tile.stage_bytes(unit), _band_bytes(product, tile)), product.alignment)
-    with modules.location_of(blocking.product.sum.origins):
-        sums = _multiply(kernel, scope, blocking, product, region, (top, left))
-    _finish(kernel, scope, nest, blocking, product, region, sums, (top, left))
+    region = kernel.share(max(arranged.stages * tile.stage_bytes(atom), _band_bytes(matmul, tile)), matmul.alignment)
+    with modules.location_of(blocking.contraction.sum.origins):
+        acc = _multiply(kernel, scope, blocking, matmul, region, (top, left))
+    _finish(kernel, scope, nest, blocking, matmul, region, acc, (top, left))
     sliced = f" and {arranged.slices} slices" * (arranged.slices > 1)
-    kernel.describe(f"{tile} tiles in {arranged.stages} stages{sliced}, with {product.name}")
+    kernel.describe(f"{tile} tiles in {arranged.stages} stages{sliced}, with {matmul.name}")
     kernel.state_tile(tile, tile.smaller())
 
 
@@ -97,13 +97,13 @@ def _multiply(
     kernel: GpuKernelBuilder,
     scope: Scope,
     blocking: Blocking,
-    product: BlockProduct,
+    matmul: BlockMatmul,
     region: Region,
     corner: tuple[Value, Value],
 ) -> list[Value]:
     tile, copies, arranged = blocking.tile, kernel.vendor.copies, blocking.arrangement
     stages, ahead = arranged.stages, arranged.stages - 1 - arranged.lag
-    left = SharedTile(region.view(blocking.unit.operand), tile.rows, tile.depth)
+    left = SharedTile(region.view(blocking.atom.operand), tile.rows, tile.depth)
     right = SharedTile(left.start + tile.rows * tile.depth, tile.columns, tile.depth)
     # Asynchronous copies bypass the L1, so repeats of the last row would all queue at one place in the L2.
     stagers = [Stager(kernel, scope, *pair, bool(copies)) for pair in ((blocking.left, left), (blocking.right, right))]
@@ -127,30 +127,30 @@ def _multiply(
 
         return finish
 
-    def body(step: Value, sums: list[Value]) -> list[Value]:
+    def body(step: Value, acc: list[Value]) -> list[Value]:
         if copies:
             copies.wait(ahead - 1)
-        product.publish()
+        matmul.publish()
         # This step's tiles have arrived, and no thread still reads those whose place is now refilled.
         kernel.vendor.barrier()
-        if isinstance(product, WarpgroupProduct):
-            sums = product.accumulate(sums, left + stage(step), right + stage(step))
+        if isinstance(matmul, WarpgroupMatmul):
+            acc = matmul.accumulate(acc, left + stage(step), right + stage(step))
             fetch(step + ahead)()
-            product.mma.wait(arranged.lag)
-            return sums
+            matmul.mma.wait(arranged.lag)
+            return acc
         finish = fetch(step + ahead)
         kernel.vendor.keep_order()
-        sums = product.accumulate(sums, left + stage(step), right + stage(step))
+        acc = matmul.accumulate(acc, left + stage(step), right + stage(step))
         kernel.vendor.keep_order()
         finish()
-        return sums
+        return acc
 
     with builder.loop(0, ahead) as early:
         fetch(early)()
-    sums = builder.fold(0, kernel.size(ceildiv(_count(blocking.left.depth), tile.depth)), 1, product.zeros(), body)
+    acc = builder.fold(0, kernel.size(ceildiv(_count(blocking.left.depth), tile.depth)), 1, matmul.zeros(), body)
     if copies:
         copies.wait(0)
-    return product.finish(sums)
+    return matmul.finish(acc)
 
 
 def _finish(
@@ -158,24 +158,24 @@ def _finish(
     scope: Scope,
     nest: Nest,
     blocking: Blocking,
-    product: BlockProduct,
+    matmul: BlockMatmul,
     region: Region,
-    sums: Sequence[Value],
+    acc: Sequence[Value],
     corner: tuple[Value, Value],
 ) -> None:
     """In each round, every warp hands over as many bands of its sums as shared memory holds."""
-    tile, unit, total = blocking.tile, blocking.unit, blocking.product.sum
-    bands = min(product.bands, 1 << (region.nbytes // _band_bytes(product, tile)).bit_length() - 1)
-    height, stride, handed = bands * unit.size, tile.columns + unit.padding, region.view(unit.sum)
+    tile, atom, total = blocking.tile, blocking.atom, blocking.contraction.sum
+    bands = min(matmul.bands, 1 << (region.nbytes // _band_bytes(matmul, tile)).bit_length() - 1)
+    height, stride, handed = bands * atom.size, tile.columns + atom.padding, region.view(atom.accumulator)
     inner, extent = list(blocking.right.rows.items())[-1]
-    width = min(vector_width(extent, nest.value.element), 2 * WIDEST // elements.itemsize(unit.sum))
-    slice_size = product.warps_down * height * stride
-    listed = list(product.each(sums))
+    width = min(vector_width(extent, nest.value.element), 2 * WIDEST // elements.itemsize(atom.accumulator))
+    slice_size = matmul.warps_down * height * stride
+    listed = list(matmul.each(acc))
 
     def apply_epilogue(turn: Value, vector: Value) -> Callable[[], None]:
         """Gives what stores the result. Beyond the matrix it stays in bounds, and stores nothing."""
         line, rows, columns = vector // (tile.columns // width), blocking.left.rows, blocking.right.rows
-        row = corner[0] + line // height * product.height + turn * height + line % height
+        row = corner[0] + line // height * matmul.height + turn * height + line % height
         column = corner[1] + vector % (tile.columns // width) * width
         row, has_row = _clamped(kernel, row, _count(rows), tile.rows, 1)
         column, has_column = _clamped(kernel, column, _count(columns), tile.columns, width)
@@ -183,7 +183,7 @@ def _finish(
         exists = builder.every(has_row, has_column)
         inside = replace(scope, kernel=_Excused(kernel, ~exists) if exists else kernel)
         inside = inside.bind(indices, Lanes(inner, width) if width > 1 else None)
-        parts = (handed + line * stride + (column - corner[1]) + n * slice_size for n in range(product.slices))
+        parts = (handed + line * stride + (column - corner[1]) + n * slice_size for n in range(matmul.slices))
         summed = reduce(operator.add, (part.load(width if width > 1 else None) for part in parts))
         inside.known[total] = summed.to_float(total.element)
         value = inside.value(nest.value)
@@ -194,15 +194,15 @@ def _finish(
 
         return store
 
-    with builder.loop(0, product.bands // bands) as turn:
+    with builder.loop(0, matmul.bands // bands) as turn:
         kernel.vendor.barrier()
-        for first in range(0, product.bands, bands):
+        for first in range(0, matmul.bands, bands):
             with builder.when(turn.equals(first // bands)), modules.location_of(total.origins):
                 for each in (each for each in listed if first <= each.band < first + bands):
-                    place = handed + product.slice * slice_size + (product.warp_row * height + each.row) * stride
-                    (place + each.column + (each.band - first) * unit.size * stride).store(each.value)
+                    place = handed + matmul.slice * slice_size + (matmul.warp_row * height + each.row) * stride
+                    (place + each.column + (each.band - first) * atom.size * stride).store(each.value)
         kernel.vendor.barrier()
-        vectors = product.warps_down * height * tile.columns // width
+        vectors = matmul.warps_down * height * tile.columns // width
         together = max(1, min(_IN_FLIGHT, vectors // kernel.threads))
         with builder.loop(kernel.thread, vectors, together * kernel.threads) as vector:
             for store in [apply_epilogue(turn, vector + number * kernel.threads) for number in range(together)]:
@@ -230,9 +230,15 @@ def _clamped(kernel: GpuKernelBuilder, index: Value, count: Size, side: int, wid
     return builder.minimum(index, kernel.size(count - width)), index.within(kernel.size(count))
 
 
-def _band_bytes(product: BlockProduct, tile: Tile) -> int:
-    unit = product.unit
-    return product.slices * product.warps_down * unit.size * (tile.columns + unit.padding) * elements.itemsize(unit.sum)
+def _band_bytes(matmul: BlockMatmul, tile: Tile) -> int:
+    atom = matmul.atom
+    return (
+        matmul.slices
+        * matmul.warps_down
+        * atom.size
+        * (tile.columns + atom.padding)
+        * elements.itemsize(atom.accumulator)
+    )
 
 
 def _count(loops: indexing.Extents) -> Size:

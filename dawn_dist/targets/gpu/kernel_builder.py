@@ -134,9 +134,9 @@ class GpuKernelBuilder(KernelBuilder):
         return value
 
 
-def unit_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> MmaAtom:
+def atom_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> MmaAtom:
     if len(set(operands)) == 1 and operands[0] in elements.HALVES:
-        return vendor.matrix_unit(operands[0])
+        return vendor.mma_atom(operands[0])
     return MultiplyAdds("f64" if "f64" in operands else "f32", chip.warp)
 
 

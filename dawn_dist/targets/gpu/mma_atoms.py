@@ -24,7 +24,7 @@ class MmaAtom(Protocol):
     def operand(self) -> str: ...
 
     @property
-    def sum(self) -> str: ...
+    def accumulator(self) -> str: ...
 
     @property
     def size(self) -> int:
@@ -49,7 +49,7 @@ class MmaAtom(Protocol):
 
     def read(self, start: Pointer) -> Value: ...
 
-    def multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]: ...
+    def multiply(self, left: Sequence[Value], right: Sequence[Value], acc: Sequence[Value]) -> list[Value]: ...
 
     def places(self, lane: Value) -> Sequence[Place]:
         """The row and column of each of this lane's sums."""
@@ -66,7 +66,7 @@ class MultiplyAdds:
     padding: int = 4
 
     @property
-    def sum(self) -> str:
+    def accumulator(self) -> str:
         return self.operand
 
     @property
@@ -90,9 +90,9 @@ class MultiplyAdds:
     def read(self, start: Pointer) -> Value:
         return start.load(self.depth)
 
-    def multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    def multiply(self, left: Sequence[Value], right: Sequence[Value], acc: Sequence[Value]) -> list[Value]:
         row, updated = builder.scalars_of(left[0]), []
-        for column, total in zip(right, sums, strict=True):
+        for column, total in zip(right, acc, strict=True):
             for a, b in zip(row, builder.scalars_of(column), strict=True):
                 total = builder.apply("math.fma", a, b, total)
             updated.append(total)

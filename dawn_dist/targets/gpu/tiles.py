@@ -51,8 +51,8 @@ class Tile:
             return Tile(self.rows, self.columns // 2, self.depth) if self.columns > _SMALLEST else None
         return Tile(self.rows // 2, self.columns, self.depth)
 
-    def stage_bytes(self, unit: MmaAtom) -> int:
-        return (self.rows + self.columns) * self.depth * elements.itemsize(unit.operand)
+    def stage_bytes(self, atom: MmaAtom) -> int:
+        return (self.rows + self.columns) * self.depth * elements.itemsize(atom.operand)
 
 
 class Problem(NamedTuple):
@@ -90,11 +90,11 @@ class Arrangement:
     """Steps whose multiplications may still run while the next begins."""
 
 
-def arrange(tile: Tile, unit: MmaAtom, chip: Chip, problem: Problem) -> Arrangement:
+def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: Problem) -> Arrangement:
     """Few warps, since a larger share of the tile reads less for each product, unless the sums would not fit."""
-    words, stage = tile.rows * tile.columns * elements.itemsize(unit.sum) // 4, tile.stage_bytes(unit)
+    words, stage = tile.rows * tile.columns * elements.itemsize(atom.accumulator) // 4, tile.stage_bytes(atom)
     # Multiply-adds also keep a whole row and column of operands in registers.
-    most = (64 if isinstance(unit, MultiplyAdds) else 128) * chip.warp
+    most = (64 if isinstance(atom, MultiplyAdds) else 128) * chip.warp
     warps = _FEWEST_WARPS if words <= most * _FEWEST_WARPS else _MOST_WARPS
     if Feature.WGMMA not in chip.features:
         # Registers can hold only one tile on its way.
@@ -104,26 +104,26 @@ def arrange(tile: Tile, unit: MmaAtom, chip: Chip, problem: Problem) -> Arrangem
     half = chip.shared // 2 - 1024
     shares = half // stage > (2 if problem.waves(tile, chip) > 1 else 4)
     stages = min(_MOST_HOPPER_STAGES, (half if shares else chip.block_shared) // stage)
-    stages = min(stages if unit.operand in elements.HALVES else 3, stages, ceildiv(problem.depth, tile.depth) + 2)
-    if unit.operand in elements.HALVES and 64 <= tile.rows <= 256 and tile.columns <= WIDEST_BAND and words <= 1 << 15:
+    stages = min(stages if atom.operand in elements.HALVES else 3, stages, ceildiv(problem.depth, tile.depth) + 2)
+    if atom.operand in elements.HALVES and 64 <= tile.rows <= 256 and tile.columns <= WIDEST_BAND and words <= 1 << 15:
         return Arrangement(tile.rows // BAND, stages, by_warpgroups=True, lag=int(stages > 3))
-    slices = min(_MOST_WARPS, tile.depth * elements.itemsize(unit.operand) // _ROW_BYTES)
+    slices = min(_MOST_WARPS, tile.depth * elements.itemsize(atom.operand) // _ROW_BYTES)
     if words <= _SLICED_WORDS and slices > 1:
         return Arrangement(max(_FEWEST_WARPS, slices), stages, slices)
     return Arrangement(warps, stages)
 
 
-def choose(problem: Problem, unit: MmaAtom, chip: Chip) -> Tile:
+def choose(problem: Problem, atom: MmaAtom, chip: Chip) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
-    is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(unit.operand)
-    is_arithmetic_bound = is_hopper and isinstance(unit, MultiplyAdds)
+    is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(atom.operand)
+    is_arithmetic_bound = is_hopper and isinstance(atom, MultiplyAdds)
 
     def time(tile: Tile) -> float:
         # Copying a row or column of a tile takes about as long as so many of its products.
         copying = 8 if is_arithmetic_bound else 64
         return problem.waves(tile, chip) * (tile.rows * tile.columns + copying * (tile.rows + tile.columns))
 
-    tile = min((Tile(*sides, depth) for sides, depth in _depths(unit, chip).items()), key=time)
+    tile = min((Tile(*sides, depth) for sides, depth in _depths(atom, chip).items()), key=time)
     if is_arithmetic_bound and tile.depth > shallowest and problem.waves(tile, chip) > 1:
         tile = replace(tile, depth=tile.depth // 2)  # With half the slices, several blocks fit a multiprocessor.
     # A deep tile that the sum fills only in part would multiply zeros.
@@ -132,21 +132,21 @@ def choose(problem: Problem, unit: MmaAtom, chip: Chip) -> Tile:
     return tile
 
 
-def _depths(unit: MmaAtom, chip: Chip) -> dict[tuple[int, int], int]:
+def _depths(atom: MmaAtom, chip: Chip) -> dict[tuple[int, int], int]:
     """The usual shapes, each with its usual depth."""
-    itemsize = elements.itemsize(unit.operand)
+    itemsize = elements.itemsize(atom.operand)
     return (
         _HOPPER_DEPTHS[itemsize] if Feature.WGMMA in chip.features else dict.fromkeys(_CHOICES, _ROW_BYTES // itemsize)
     )
 
 
-def fitting(rows: int, columns: int, unit: MmaAtom, chip: Chip) -> list[Tile]:
+def fitting(rows: int, columns: int, atom: MmaAtom, chip: Chip) -> list[Tile]:
     """The usual shapes at half, once and twice the usual depth, without those that are twice the matrix's size."""
-    found, usual = [], _depths(unit, chip).items()
+    found, usual = [], _depths(atom, chip).items()
     for height, width, depth in ((*sides, n) for sides, one in usual for n in (one // 2, one, one * 2)):
         if (height == _SMALLEST or height // 2 < rows) and (width == _SMALLEST or width // 2 < columns):
             with suppress(StageError):
-                found.append(parse(str(Tile(height, width, depth)), unit, chip))
+                found.append(parse(str(Tile(height, width, depth)), atom, chip))
     return found
 
 
@@ -157,18 +157,18 @@ def read(text: str) -> Tile:
     return Tile(*map(int, found.groups()))
 
 
-def parse(text: str, unit: MmaAtom, chip: Chip) -> Tile:
+def parse(text: str, atom: MmaAtom, chip: Chip) -> Tile:
     """A contraction's tile, if it can be built."""
     tile = read(text)
-    shallowest = max(unit.depth, 2 * WIDEST // elements.itemsize(unit.operand), 8)
+    shallowest = max(atom.depth, 2 * WIDEST // elements.itemsize(atom.operand), 8)
     if min(tile.rows, tile.columns) < _SMALLEST or tile.depth < shallowest:
         raise StageError(
-            f"the tile {tile} is too small; for {unit.operand} the least is {Tile(_SMALLEST, _SMALLEST, shallowest)}"
+            f"the tile {tile} is too small; for {atom.operand} the least is {Tile(_SMALLEST, _SMALLEST, shallowest)}"
         )
-    threads = arrange(tile, unit, chip, Problem(tile.rows, tile.columns, tile.depth, 1)).warps * chip.warp
+    threads = arrange(tile, atom, chip, Problem(tile.rows, tile.columns, tile.depth, 1)).warps * chip.warp
     if min(tile.rows, tile.columns) * tile.depth < threads:
         raise StageError(f"the tile {tile} is too narrow for its {threads} threads; make it deeper")
-    if (needed := 2 * tile.stage_bytes(unit)) > chip.block_shared:
+    if (needed := 2 * tile.stage_bytes(atom)) > chip.block_shared:
         raise StageError(
             f"the tile {tile} needs {needed} bytes of shared memory, and a block may have {chip.block_shared}"
         )

@@ -65,15 +65,13 @@ class WarpgroupMma(Protocol):
     def publish(self) -> None:
         """Lets the multiplications after the next barrier see what this thread has put in shared memory."""
 
-    def start(
-        self, sums: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]
-    ) -> list[Value]:
+    def start(self, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]) -> list[Value]:
         """One group, which adds the product of each pair. A left operand may be a fragment in registers."""
 
     def wait(self, pending: int) -> None:
         """Until only the latest `pending` groups can be unfinished."""
 
-    def finish(self, sums: Sequence[Value]) -> list[Value]:
+    def finish(self, acc: Sequence[Value]) -> list[Value]:
         """Waits for every group. Nothing but `start` may use the sums before that."""
 
 
@@ -96,7 +94,7 @@ class Vendor(Protocol):
         """The kind of debug information that gives line tables and changes no instruction."""
 
     @property
-    def convention(self) -> str: ...
+    def calling_convention(self) -> str: ...
 
     def thread(self, count: int) -> ir.Value:
         """Its number in the block, as an `i32` below `count`."""
@@ -115,7 +113,7 @@ class Vendor(Protocol):
     def exchange(self, word: Value, lane: Value, distance: int) -> Value:
         """The `i32` that the lane `lane ^ distance` passes. The whole warp must take part."""
 
-    def matrix_unit(self, element: str) -> MmaAtom:
+    def mma_atom(self, element: str) -> MmaAtom:
         """For `f16` or `bf16`."""
 
 

@@ -23,7 +23,7 @@ class MatrixCore:
 
     operand: str
     name: str = "mfma"
-    sum: str = "f32"
+    accumulator: str = "f32"
     size: int = 16
     depth: int = 32
     vectors: tuple[int, ...] = (4,)
@@ -37,8 +37,8 @@ class MatrixCore:
     def read(self, start: Pointer) -> Value:
         return start.load(8)
 
-    def multiply(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-        (total,) = sums
+    def multiply(self, left: Sequence[Value], right: Sequence[Value], acc: Sequence[Value]) -> list[Value]:
+        (total,) = acc
         sizes = {name: integer_attribute(16, "i32") for name in "mnk"}
         for half in (range(4), range(4, 8)):
             operands = [builder.shuffle(side[0], side[0], half).raw for side in (left, right)]
@@ -52,7 +52,7 @@ class MatrixCore:
 class Amd:
     copies = register_softmax = warpgroup = None
     lines = "LineTablesOnly"
-    convention = "amdgpu_kernelcc"
+    calling_convention = "amdgpu_kernelcc"
 
     def __init__(self, chip: str) -> None:
         self.steps = module_passes(f"convert-amdgpu-to-rocdl{{chipset={chip}}}")
@@ -81,5 +81,5 @@ class Amd:
         byte = ((lane ^ distance) * 4).cast("index_castui", "i32")
         return Value.of(create("rocdl.ds_bpermute", [byte.raw, word.raw], [word.raw.type]).result)
 
-    def matrix_unit(self, element: str) -> MatrixCore:
+    def mma_atom(self, element: str) -> MatrixCore:
         return MatrixCore(element)

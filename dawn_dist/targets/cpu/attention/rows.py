@@ -21,7 +21,7 @@ class Rows:
         self.span = head.kernel.vector_width(head.width, _CHAINS)
         self.stride = rounded_up(head.width, max(self.span, head.lanes))
         self.scores = head.allocate(BLOCK)
-        self.sums = head.allocate(max(most, 1) * self.stride)
+        self.accumulators = head.allocate(max(most, 1) * self.stride)
         self.highest, self.totals = (head.allocate(max(most, 1) * head.lanes) for _ in range(2))
 
     def __str__(self) -> str:
@@ -29,7 +29,7 @@ class Rows:
 
     def start(self) -> None:
         head, count = self.head, self.bottom - self.top
-        head.fill(self.sums, count * head.kernel.size(self.stride), 0.0)
+        head.fill(self.accumulators, count * head.kernel.size(self.stride), 0.0)
         head.fill(self.totals, count * head.lanes, 0.0)
         head.fill(self.highest, count * head.lanes, -math.inf)
 
@@ -41,16 +41,16 @@ class Rows:
             (self.highest + place).store(highest)
             decay = online_softmax.applied(self.attention, online_softmax.weight(before, highest))
             self._online_softmax(self.totals + place, keys, highest, decay)
-            self._weigh(self._sums(row), keys, decay)
+            self._weigh(self._accumulators(row), keys, decay)
 
     def finish(self) -> None:
         head = self.head
         with builder.loop(self.top, self.bottom) as row:
             total = (self.totals + (row - self.top) * head.lanes).load(head.lanes).reduce("add")
-            share, sums = online_softmax.share(self.attention, total), self._sums(row)
+            share, acc = online_softmax.share(self.attention, total), self._accumulators(row)
 
             def write(scope: Scope, _: object) -> None:
-                head.write(scope, row, (sums + scope.indices[COLUMN]).load(head.lanes) * share)
+                head.write(scope, row, (acc + scope.indices[COLUMN]).load(head.lanes) * share)
 
             head.scope(head.queries, head.width).sweep(COLUMN, head.lanes, write)
 
@@ -61,22 +61,20 @@ class Rows:
         def vector(start: Value, current: list[Value]) -> list[Value]:
             rows = [keys.first + builder.minimum(start + lane, keys.count - 1) for lane in range(lanes)]
 
-            def multiply(scope: Scope, sums: list[Value]) -> list[Value]:
+            def multiply(scope: Scope, acc: list[Value]) -> list[Value]:
                 query = head.read(QUERY, scope, row)
                 added = [
-                    builder.multiply_add(query, head.read(KEY, scope, k), s) for k, s in zip(rows, sums, strict=True)
+                    builder.multiply_add(query, head.read(KEY, scope, k), s) for k, s in zip(rows, acc, strict=True)
                 ]
                 mask = scope.lanes and scope.lanes.mask
-                return [select(mask, *pair) for pair in zip(added, sums, strict=True)] if mask else added
+                return [select(mask, *pair) for pair in zip(added, acc, strict=True)] if mask else added
 
             zeros = [builder.constant(0.0, head.element, lanes)] * lanes
-            products = _totals(
-                head.scope(self.attention.keys, self.attention.depth).sweep(COLUMN, lanes, multiply, zeros)
-            )
+            dots = _totals(head.scope(self.attention.keys, self.attention.depth).sweep(COLUMN, lanes, multiply, zeros))
             present = builder.first_lanes(keys.count - start, lanes)
             place = {ROW: row, COLUMN: keys.first + start}
             scope = head.scope(*self.attention.scores).bind(place, Lanes(COLUMN, lanes, present))
-            plain = online_softmax.modified(self.attention, scope, products * head.scale())
+            plain = online_softmax.modified(self.attention, scope, dots * head.scale())
             (score,) = builder.choose(keys.is_masked, lambda: [head.masked(scope.bind({}), plain)], [plain])
             score = select(present, score, -math.inf)
             (self.scores + start).store(score)
@@ -94,20 +92,20 @@ class Rows:
 
         total.store(builder.fold(0, keys.count, lanes, [total.load(lanes) * decay], vector)[0])
 
-    def _weigh(self, sums: Pointer, keys: Keys, decay: Value) -> None:
+    def _weigh(self, acc: Pointer, keys: Keys, decay: Value) -> None:
         def columns(scope: Scope, _: object) -> None:
             def add(key: Value, current: list[Value]) -> list[Value]:
                 value = self.head.read(VALUE, scope, keys.first + key)
                 return [builder.multiply_add((self.scores + key).load(), value, current[0])]
 
-            place = sums + scope.indices[COLUMN]
+            place = acc + scope.indices[COLUMN]
             (added,) = builder.fold(0, keys.count, 1, [builder.constant(0, place.element, self.span)], add)
             place.store(builder.multiply_add(place.load(self.span), decay, added))
 
         self.head.matrix(VALUE).sweep(COLUMN, self.span, columns)
 
-    def _sums(self, row: Value) -> Pointer:
-        return self.sums + (row - self.top) * self.head.kernel.size(self.stride)
+    def _accumulators(self, row: Value) -> Pointer:
+        return self.accumulators + (row - self.top) * self.head.kernel.size(self.stride)
 
 
 def _totals(vectors: Sequence[Value]) -> Value:

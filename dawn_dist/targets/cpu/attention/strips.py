@@ -50,7 +50,7 @@ class Strips:
         self.is_ragged = head.queries % width != 0
         self.depth = rounded_up(self.attention.depth, head.lanes)
         self.columns = rounded_up(head.width + _ROWS, head.lanes)
-        self.queries, self.sums = head.allocate(BLOCK * self.depth), head.allocate(BLOCK * self.columns)
+        self.queries, self.accumulators = head.allocate(BLOCK * self.depth), head.allocate(BLOCK * self.columns)
         self.highest, self.totals = head.allocate(BLOCK), head.allocate(BLOCK)
         self.scores = head.allocate((BLOCK + _ROWS) * width)
         loads = (load for root in self.attention.adjustments for load in expressions.loads(root))
@@ -67,7 +67,7 @@ class Strips:
         with self._each() as strip:
             packed, scale = self._area(self.queries, strip, self.depth), head.scale()
             self._transpose(head.matrix(QUERY), strip, packed, lambda scope, row: head.read(QUERY, scope, row) * scale)
-            head.fill(self._area(self.sums, strip, self.columns), size(self.columns * self.width), 0.0)
+            head.fill(self._area(self.accumulators, strip, self.columns), size(self.columns * self.width), 0.0)
             head.fill(self._area(self.totals, strip), self.width, 0.0)
             head.fill(self._area(self.highest, strip), self.width, -math.inf)
 
@@ -82,10 +82,10 @@ class Strips:
         head, lanes = self.head, self.head.lanes
         with self._each() as strip, builder.loop(0, builder.minimum(self.bottom - strip, self.width), lanes) as lane:
             share = online_softmax.share(self.attention, (self._area(self.totals, strip) + lane).load(lanes))
-            sums = self._area(self.sums, strip, self.columns) + lane
+            acc = self._area(self.accumulators, strip, self.columns) + lane
 
             def square(scope: Scope, _: object) -> None:
-                places = (sums + (scope.indices[COLUMN] + column) * self.width for column in range(lanes))
+                places = (acc + (scope.indices[COLUMN] + column) * self.width for column in range(lanes))
                 rows = builder.transpose([place.load(lanes) * share for place in places])
                 # Lanes past the last query go to its place, before it does.
                 for number in reversed(range(lanes)):
@@ -168,7 +168,7 @@ class Strips:
         factors = [builder.shuffle(decay, decay, [*range(n, n + lanes)]) for n in range(0, self.width, lanes)]
         with builder.loop(0, columns, tile.rows) as first:
             self._prefetch(key, [first + row + BLOCK for row in range(tile.rows)], self.attention.depth)
-            corner = self._area(self.sums, strip, self.columns) + first * self.width
+            corner = self._area(self.accumulators, strip, self.columns) + first * self.width
             left = [value.corner + builder.minimum(first + n, columns - 1) * value.across for n in range(tile.rows)]
             span, strides = (0, keys.count), (value.down, self.width)
             is_whole = self.attention.keys % UNROLL == 0 and not self.attention.causal

@@ -13,7 +13,7 @@ from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, unit_for
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, atom_for
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
@@ -22,7 +22,7 @@ class AttentionBlock:
     def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile, warps: int) -> None:
         self.kernel, self.nest, self.attention = kernel, nest, nest.attention
         attention = nest.attention
-        self.unit = unit_for([attention.operands[0].element], kernel.chip, kernel.vendor)
+        self.atom = atom_for([attention.operands[0].element], kernel.chip, kernel.vendor)
         *_, self.queries, self.width = attention.shape
         self.height, self.part, self.depth = tile.rows, tile.columns, tile.depth
         batch, rounds = tensors.axes(attention.shape[:-2]), ceildiv(self.queries, self.height)
@@ -53,7 +53,7 @@ class AttentionBlock:
     def adjusted(self, scores: Sequence[Value], places: Sequence[tuple[Value, Value]], state: Value) -> list[Value]:
         """Scaled, modified and masked. `places` has each one's query and key."""
         attention, size = self.attention, self.kernel.size
-        scale = online_softmax.scale(attention, size(attention.depth), self.unit.sum)
+        scale = online_softmax.scale(attention, size(attention.depth), self.atom.accumulator)
         scope, last = self.scope(*attention.scores), size(attention.keys - 1)
         scopes = [scope.bind({ROW: query, COLUMN: builder.minimum(key, last)}) for query, key in places]
         modified = [

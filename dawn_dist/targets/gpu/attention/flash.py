@@ -18,7 +18,7 @@ from dawn_dist.ir.mlir.evaluation import Lanes
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
-from dawn_dist.targets.gpu.block_matmul import RowProduct, Sum, WarpgroupProduct
+from dawn_dist.targets.gpu.block_matmul import Accumulator, RowMatmul, WarpgroupMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import SharedTile
 from dawn_dist.targets.gpu.tiles import BAND, WIDEST_BAND, Tile
@@ -47,9 +47,9 @@ class FlashAttention(AttentionBlock):
         super().__init__(kernel, nest, tile, tile.rows // BAND)
         assert kernel.vendor.register_softmax is not None
         self.registers, mma = kernel.vendor.register_softmax, kernel.vendor.warpgroup
-        product = partial(WarpgroupProduct, mma=mma) if mma and tile.rows >= mma.rows else RowProduct
-        self.scoring, self.weighing = (product(kernel, self.unit, tile.rows, n) for n in (_KEYS, tile.columns))
-        start = kernel.share(_shared_bytes(tile), self.scoring.alignment).view(self.unit.operand)
+        matmul = partial(WarpgroupMatmul, mma=mma) if mma and tile.rows >= mma.rows else RowMatmul
+        self.scoring, self.weighing = (matmul(kernel, self.atom, tile.rows, n) for n in (_KEYS, tile.columns))
+        start = kernel.share(_shared_bytes(tile), self.scoring.alignment).view(self.atom.operand)
         self.query = self.stager(0, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
         start += tile.rows * tile.depth
         self.key = self.stager(1, ROW, COLUMN, SharedTile(start, _KEYS, tile.depth))
@@ -71,11 +71,13 @@ class FlashAttention(AttentionBlock):
             self._fetch(first + _KEYS)
             return builder.choose(self.is_visible(first), lambda: self._add(first, carried), carried)
 
-        start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0) for _ in range(self.rows)]
-        _, totals, sums = self._unpacked(builder.fold(0, self.keys, _KEYS, start + self.weighing.zeros(), step))
+        start = [
+            builder.constant(number, self.atom.accumulator) for number in (-math.inf, 0.0) for _ in range(self.rows)
+        ]
+        _, totals, acc = self._unpacked(builder.fold(0, self.keys, _KEYS, start + self.weighing.zeros(), step))
         self.wait_for_copies()
         self._write(
-            sums, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
+            acc, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
         )
         self.kernel.describe(
             f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.name}"
@@ -91,9 +93,9 @@ class FlashAttention(AttentionBlock):
     def _add(self, first: Value, carried: Sequence[Value]) -> list[Value]:
         """One step of the online softmax. A total is this thread's share of its row's."""
         attention, stage = self.attention, self._stage(first)
-        before, totals, sums = self._unpacked(carried)
-        products = self.scoring.accumulate(self.scoring.zeros(), self.query.like, self.key.like + stage)
-        listed = list(self.scoring.each(self.scoring.finish(products)))
+        before, totals, acc = self._unpacked(carried)
+        dots = self.scoring.accumulate(self.scoring.zeros(), self.query.like, self.key.like + stage)
+        listed = list(self.scoring.each(self.scoring.finish(dots)))
         scores, rows = self._scores(listed, first), [self._row(each) for each in listed]
 
         def of_row(row: int, values: Sequence[Value]) -> list[Value]:
@@ -110,12 +112,12 @@ class FlashAttention(AttentionBlock):
             online_softmax.applied(attention, self._exp(old - new)) for old, new in zip(before, floors, strict=True)
         ]
         totals = [reduce(operator.add, of_row(row, weights), totals[row] * decays[row]) for row in range(self.rows)]
-        sums = self.weighing.map(sums, lambda each: each.value * decays[self._row(each)])
+        acc = self.weighing.map(acc, lambda each: each.value * decays[self._row(each)])
         applied = [online_softmax.applied(attention, weight) for weight in weights]
-        sums = self.weighing.accumulate_from_registers(sums, applied, self.value.like + stage, self.registers)
-        return [*highest, *totals, *self.weighing.finish(sums)]
+        acc = self.weighing.accumulate_from_registers(acc, applied, self.value.like + stage, self.registers)
+        return [*highest, *totals, *self.weighing.finish(acc)]
 
-    def _scores(self, listed: Sequence[Sum], first: Value) -> list[Value]:
+    def _scores(self, listed: Sequence[Accumulator], first: Value) -> list[Value]:
         places = [(self.query_at(self.scoring.row(each)), first + each.column) for each in listed]
         top = self.query_at(self.scoring.top)
         state = self.mask_state(top, first)
@@ -128,10 +130,10 @@ class FlashAttention(AttentionBlock):
 
         return builder.choose(is_hidden | (first + _KEYS > self.keys_seen(top)), cut, scores)
 
-    def _write(self, sums: Sequence[Value], shares: Sequence[Value]) -> None:
+    def _write(self, acc: Sequence[Value], shares: Sequence[Value]) -> None:
         """A thread's sums come in pairs of adjacent columns."""
         scope, size = self.scope(self.queries, self.width), self.kernel.size
-        listed, count = list(self.weighing.each(sums)), 2 if self.width % 2 == 0 else 1
+        listed, count = list(self.weighing.each(acc)), 2 if self.width % 2 == 0 else 1
         for number in range(0, len(listed), count):
             each = listed[number]
             row, column = self.top + self.weighing.row(each), self.left + each.column
@@ -144,7 +146,7 @@ class FlashAttention(AttentionBlock):
     def _unpacked(self, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
         return carried[: self.rows], carried[self.rows : 2 * self.rows], carried[2 * self.rows :]
 
-    def _row(self, each: Sum) -> int:
+    def _row(self, each: Accumulator) -> int:
         return self.registers.row_of[each.slot]
 
     def _along_row(self, op: str, value: Value) -> Value:

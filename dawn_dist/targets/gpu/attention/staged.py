@@ -15,7 +15,7 @@ from dawn_dist.ir.mlir.calls import Block
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
-from dawn_dist.targets.gpu.block_matmul import BlockProduct, Sum
+from dawn_dist.targets.gpu.block_matmul import Accumulator, BlockMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
@@ -28,9 +28,9 @@ SIDE = 32
 class StagedAttention(AttentionBlock):
     def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile) -> None:
         super().__init__(kernel, nest, tile, WARPS)
-        unit = self.unit
-        self.scoring = BlockProduct(kernel, unit, self.height, SIDE)
-        self.weighing = BlockProduct(kernel, unit, self.height, self.part)
+        atom = self.atom
+        self.scoring = BlockMatmul(kernel, atom, self.height, SIDE)
+        self.weighing = BlockMatmul(kernel, atom, self.height, self.part)
         self.group = kernel.threads // self.height
         self.row, self.member = kernel.thread // self.group, kernel.thread % self.group
 
@@ -39,8 +39,8 @@ class StagedAttention(AttentionBlock):
         self.value = self.stager(2, COLUMN, ROW, self._tile(self.part, SIDE))
         self.weights = self._tile(self.height, SIDE)
         self.stride = SIDE + self.group
-        self.scores = self._shared(unit.sum, self.height * self.stride)
-        self.factors = self._shared(unit.sum, self.height)
+        self.scores = self._shared(atom.accumulator, self.height * self.stride)
+        self.factors = self._shared(atom.accumulator, self.height)
 
     def emit(self) -> None:
         attention, barrier = self.attention, self.kernel.vendor.barrier
@@ -55,7 +55,7 @@ class StagedAttention(AttentionBlock):
             return builder.choose(self.is_visible(first), lambda: add(first, carried), carried)
 
         def add(first: Value, carried: list[Value]) -> list[Value]:
-            highest, total, *sums = carried
+            highest, total, *acc = carried
             barrier()
             if fits:
                 self._fetch([(self.key, first, 0), (self.value, self.left, first)])
@@ -68,17 +68,17 @@ class StagedAttention(AttentionBlock):
             barrier()
             highest, total = self._online_softmax(first, highest, total)
             barrier()
-            sums = self.weighing.accumulate(self.weighing.map(sums, self._scaled), self.weights, self.value.like)
-            return [highest, total, *sums]
+            acc = self.weighing.accumulate(self.weighing.map(acc, self._scaled), self.weights, self.value.like)
+            return [highest, total, *acc]
 
-        start = [builder.constant(number, self.unit.sum) for number in (-math.inf, 0.0)]
-        _, total, *sums = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
+        start = [builder.constant(number, self.atom.accumulator) for number in (-math.inf, 0.0)]
+        _, total, *acc = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
         barrier()
         self._publish(online_softmax.share(attention, self.kernel.combine("arith.addf", total, self.group)))
         barrier()
-        self._write(sums)
+        self._write(acc)
         self.kernel.describe(
-            f"online softmax of {self.height} queries over {SIDE} keys at a time, with {self.unit.name}"
+            f"online softmax of {self.height} queries over {SIDE} keys at a time, with {self.atom.name}"
         )
 
     def _score_in_steps(self, first: Value) -> list[Value]:
@@ -99,9 +99,9 @@ class StagedAttention(AttentionBlock):
         """Turns this thread's part of a row into weights. `total` is that part's share of the row's sum."""
         attention, query, highest = self.attention, self.query_at(self.row), before
         columns = [self.member + offset for offset in range(0, SIDE, self.group)]
-        products = [(self.scores + self.row * self.stride + column).load() for column in columns]
+        dots = [(self.scores + self.row * self.stride + column).load() for column in columns]
         state = self.mask_state(query, first)
-        scores = self.adjusted(products, [(query, first + column) for column in columns], state)
+        scores = self.adjusted(dots, [(query, first + column) for column in columns], state)
         visible = select(state.equals(Block.HIDDEN), 0, self.keys_seen(query))
         for number, column in enumerate(columns):
             scores[number] = select(first + column < visible, scores[number], -math.inf)
@@ -113,7 +113,7 @@ class StagedAttention(AttentionBlock):
         for column, score in zip(columns, scores, strict=True):
             weight = online_softmax.weight(score, highest)
             self.weights.at(self.row, column).store(
-                online_softmax.applied(attention, weight).to_float(self.unit.operand)
+                online_softmax.applied(attention, weight).to_float(self.atom.operand)
             )
             total += weight
         return highest, total
@@ -123,19 +123,19 @@ class StagedAttention(AttentionBlock):
         with builder.when(self.member.equals(0)):
             (self.factors + self.row).store(factor)
 
-    def _scaled(self, each: Sum) -> Value:
+    def _scaled(self, each: Accumulator) -> Value:
         return each.value * (self.factors + self.weighing.row(each)).load()
 
-    def _write(self, sums: Sequence[Value]) -> None:
+    def _write(self, acc: Sequence[Value]) -> None:
         scope, size = self.scope(self.queries, self.width), self.kernel.size
-        for each in self.weighing.each(sums):
+        for each in self.weighing.each(acc):
             row, column = self.top + self.weighing.row(each), self.left + each.column
             with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
                 value = self._scaled(each).to_float(self.attention.element)
                 scope.bind({ROW: row, COLUMN: column}).store(self.kernel.writes[0], self.nest.address, value)
 
     def _tile(self, rows: int, depth: int) -> SharedTile:
-        return SharedTile(self._shared(self.unit.operand, rows * depth), rows, depth)
+        return SharedTile(self._shared(self.atom.operand, rows * depth), rows, depth)
 
     def _shared(self, element: str, count: int) -> Pointer:
         return self.kernel.share(count * elements.itemsize(element)).view(element)
