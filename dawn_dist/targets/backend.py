@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from dawn_dist.plan.binaries import KernelReport
+from dawn_dist.targets.common.dots import Packing
 
 if TYPE_CHECKING:
     from torch_mlir import ir
 
+    from dawn_dist.ir.graph.contractions import Contraction
     from dawn_dist.ir.passes.steps import Step
 
 
@@ -23,12 +25,11 @@ class Backend(Protocol):
     """A backend's package has a module `backend` with `create(target) -> Backend`."""
 
     @property
-    def panel(self) -> int:
-        """Columns in each panel of a contraction's packed operand. With 1, each column's terms are adjacent."""
-
-    @property
     def alignment(self) -> int:
         """Bytes in the widest access that must be aligned. A kernel's text says where a view starts off that."""
+
+    def packing(self, contraction: "Contraction") -> Packing:
+        """How `partition` is to lay out the right operand, for the instruction that will multiply it."""
 
     def schedule(self, kernel: "ir.Module", options: Mapping[str, str]) -> "Sequence[Step]":
         """The steps that take this kernel from Linalg to loops over tiles.

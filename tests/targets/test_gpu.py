@@ -11,9 +11,8 @@ from torch.nn import functional as F  # noqa: N812
 from dawn_dist.errors import StageError
 from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.stages.link import check_object
-from dawn_dist.targets.cuda import codegen as cuda
+from dawn_dist.targets.gpu import reports
 from dawn_dist.targets.gpu.chips import CHIPS
-from dawn_dist.targets.rocm import codegen as rocm
 from tests.compiling import HERE, TARGETS, VENDORS, Function, check, finish, imported, run_stage
 
 GPUS = ("cuda:sm_80", "cuda:sm_90", "rocm:gfx90a", "rocm:gfx942")
@@ -181,7 +180,7 @@ def test_a_tile_that_cannot_be_is_refused(large_product, tile, message):
     ],
 )
 def test_occupancy_is_bound_by_the_scarcest_resource(gpu, figures, expected):
-    assert (cuda if "cuda" in gpu else rocm).occupancy(CHIPS[gpu], *figures) == expected
+    assert reports.occupancy(CHIPS[gpu], *figures) == expected
 
 
 def test_real_work_on_one_thread_is_reported():

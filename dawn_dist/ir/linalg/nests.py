@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 
 from torch_mlir import ir
 
 from dawn_dist.ir.graph import expressions, tensors
-from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.ir.graph.expressions import Scalar
 from dawn_dist.ir.graph.tensors import Attention, Computed, Memory, Padded
 from dawn_dist.ir.linalg.reader import read_graph
 from dawn_dist.ir.mlir import modules
@@ -15,28 +15,6 @@ from dawn_dist.ir.mlir.attributes import read_layouts
 from dawn_dist.plan.launches import KernelClass
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.symbolic import indexing
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """A sum of products, in which `right` has loops of its own: the columns."""
-
-    sum: Reduce
-    left: Load
-    right: Load
-    columns: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Depthwise:
-    """A convolution in which each channel, or group of them, has weights of its own."""
-
-    sum: Reduce
-    image: Load
-    weight: Load
-    channels: tuple[str, ...]
-    slides: dict[str, str]
-    """For each loop that the window slides along, the loop of the sum that goes along the same axis of the image."""
 
 
 @dataclass(frozen=True)
@@ -53,22 +31,17 @@ class Nest:
 
     @cached_property
     def contraction(self) -> Contraction | None:
-        match expressions.reductions(self.value):
-            case [Reduce(factors=(left, right)) as node]:
-                columns = own_loops(right, left, self.loops)
-                return Contraction(node, left, right, columns) if columns else None
-        return None
+        """None unless the right operand has loops of its own, to be N."""
+        found = Contraction.find(self.value, self.loops)
+        return found if found and found.n else None
 
     @cached_property
-    def depthwise(self) -> Depthwise | None:
-        match expressions.reductions(self.value):
-            case [Reduce(factors=(first, second)) as node]:
-                channels = tuple(loop for loop in self.loops if loop in first.symbols & second.symbols)
-                for image, weight in ((first, second), (second, first)):
-                    pairs = product(own_loops(image, weight, self.loops), node.loops)
-                    if channels and (slides := dict(pair for pair in pairs if _overlap(image, pair, self.extents))):
-                        return Depthwise(node, image, weight, channels, slides)
-        return None
+    def depthwise(self) -> Contraction | None:
+        """A convolution in which each channel, or group of them, has weights of its own. The image is on the left."""
+        found = Contraction.find(self.value, self.loops)
+        return (
+            next((each for each in (found, found.transposed()) if each.slides), None) if found and found.batch else None
+        )
 
     @cached_property
     def rows(self) -> frozenset[str]:
@@ -96,18 +69,6 @@ class AttentionNest:
     def address(self) -> Size:
         index = (*tensors.identity(self.attention.shape[:-2]), symbol(tensors.ROW), symbol(tensors.COLUMN))
         return indexing.dot(index, self.strides)
-
-
-def own_loops(operand: Load, other: Load, loops: indexing.Extents) -> tuple[str, ...]:
-    return tuple(loop for loop in loops if loop in operand.symbols and loop not in other.symbols)
-
-
-def _overlap(load: Load, pair: tuple[str, str], extents: indexing.Extents) -> bool:
-    """Whether each of two loops steps within the span of the other, so that they go over the same memory."""
-    if (strides := indexing.strides(tensors.address(load), pair, extents)) is None:
-        return False
-    first, second = (abs(indexing.estimate(stride)) for stride in strides)
-    return first < second * indexing.estimate(extents[pair[1]]) and second < first * indexing.estimate(extents[pair[0]])
 
 
 def read_kernel(module: ir.Module) -> Nest | AttentionNest | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.contractions import Factor
 from dawn_dist.ir.graph.expressions import CHECK, COMBINERS, Apply, Load, Number, Reduce, Scalar
 from dawn_dist.ir.graph.tensors import Padded
 from dawn_dist.ir.mlir import builder, modules
@@ -49,6 +50,11 @@ class Lanes:
     count: int
     mask: Value | None = None
 
+    @staticmethod
+    def of(loop: str, count: int) -> Lanes | None:
+        """None for a single lane, which stays a scalar."""
+        return Lanes(loop, count) if count > 1 else None
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -62,11 +68,12 @@ class Scope:
     known: ChainMap[Scalar, Value] = field(default_factory=ChainMap)
     reducer: Callable[[Scope, Reduce], Value] | None = None
     """Does the reductions at this very place, where threads share them."""
+    is_discarded: Value | None = None
+    """Holds where nothing that is computed here is stored, as beyond a matrix's edge. No check fails there."""
 
     def bind(self, indices: Mapping[str, Value], lanes: Lanes | None = None) -> Scope:
-        return Scope(
-            self.kernel, self.extents, {**self.indices, **indices}, lanes or self.lanes, self.known.new_child()
-        )
+        indices, known = {**self.indices, **indices}, self.known.new_child()
+        return Scope(self.kernel, self.extents, indices, lanes or self.lanes, known, None, self.is_discarded)
 
     def size(self, size: Size) -> Value:
         """Its value in the first lane."""
@@ -162,7 +169,8 @@ class Scope:
     def _check(self, holds: Value, fault: Fault) -> None:
         if holds.lanes and self.lanes and self.lanes.mask:
             holds = holds | ~self.lanes.mask
-        self.kernel.check(holds.reduce("and") if holds.lanes else holds, fault)
+        holds = holds.reduce("and")
+        self.kernel.check(holds | self.is_discarded if self.is_discarded else holds, fault)
 
     def _every_lane(self, symbols: frozenset[str]) -> Mapping[str, Value]:
         if self.lanes is None or self.lanes.loop not in symbols:
@@ -282,6 +290,15 @@ def emit_apply(node: Apply, arguments: Sequence[Value]) -> Value:
     if node.op == "arith.select":
         return builder.select(*arguments)
     return builder.apply(node.op, *arguments, element=node.element)
+
+
+def decode(factor: Factor, stored: Value) -> Value:
+    """A contraction's operand, from a scalar or a vector of it that a schedule has loaded."""
+
+    def emit(node: Scalar) -> Value:
+        return emit_apply(node, list(map(emit, node.arguments))) if isinstance(node, Apply) else stored
+
+    return emit(factor.decoded)
 
 
 def divide(op: str, dividend: Value, divisor: Value, check: Callable[[Value, Fault], None]) -> Value:

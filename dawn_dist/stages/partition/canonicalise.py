@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dawn_dist.ir.graph import expressions, tensors
-from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
-from dawn_dist.ir.linalg.nests import Nest, own_loops
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.ir.graph.expressions import Apply, Load, Reduce, Scalar
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 from dawn_dist.stages.partition.loops import Loops, step
 from dawn_dist.symbolic import indexing
 
 _FEWEST_COLUMNS = 4
-"""With fewer, a product is better done as a reduction along each row."""
+"""With fewer, a matmul is better done as a reduction along each row."""
 
 
 def split(nest: Nest) -> tuple[Nest, dict[str, Size]]:
@@ -33,32 +34,28 @@ def merged(nest: Nest, packs_right: bool = False) -> Nest:
         leader = reduction.factors[0] if reduction.factors else _widest(reduction.value, reduction.loops)
         if leader is not None:
             loops.sort(group, tensors.address(leader))
-    packed = nest.contraction.right if packs_right and nest.contraction else None
+    packed = nest.contraction.right.load if packs_right and nest.contraction else None
     loops.merge(free=[place for place, owner in enumerate(owners) if owner is packed is not None])
     loops.rename()
     return _applied(nest, loops)
 
 
-def with_factors(nest: Nest, left: Load, right: Load) -> Nest:
-    """The nest with other operands in its one sum of products."""
+def with_operands(nest: Nest, contraction: Contraction, left: Load, right: Load) -> Nest:
+    """The nest with `contraction` as its sum, reading its operands from these loads."""
+    factors = contraction.left.reading(left).decoded, contraction.right.reading(right).decoded
 
     def change(node: Scalar) -> Scalar:
         if not isinstance(node, Reduce):
             return node
-        assert isinstance(node.value, expressions.Apply)
-        factors = [
-            load if load.element == node.element else expressions.Apply(node.element, "arith.extf", (load,))
-            for load in (left, right)
-        ]
-        return replace(node, value=replace(node.value, arguments=tuple(factors)))
+        assert isinstance(node.value, Apply)
+        return replace(node, value=replace(node.value, arguments=factors))
 
     return replace(nest, value=expressions.Rewriter(nest.extents, change).rewrite(nest.value, {}))
 
 
-def is_wide(nest: Nest, left: Load, right: Load) -> bool:
-    """Whether a product of these has enough columns for tiles."""
-    columns = own_loops(right, left, nest.loops)
-    return indexing.estimate(shapes.product(nest.loops[loop] for loop in columns)) >= _FEWEST_COLUMNS
+def is_wide(contraction: Contraction) -> bool:
+    """Whether it has enough columns for tiles."""
+    return indexing.estimate(contraction.columns) >= _FEWEST_COLUMNS
 
 
 def layout(nest: Nest, index: Sequence[Size]) -> list[int]:
@@ -69,9 +66,9 @@ def layout(nest: Nest, index: Sequence[Size]) -> list[int]:
     """
     order = list(range(len(index)))
     matmul, convolution = nest.contraction, nest.depthwise
-    if matmul and (not convolution or is_wide(nest, matmul.left, matmul.right)):
-        return sorted(order, key=lambda axis: not shapes.symbols(index[axis]).isdisjoint(matmul.columns))
-    leader = convolution.image if convolution else _widest(nest.value, nest.loops)
+    if matmul and (not convolution or is_wide(matmul)):
+        return sorted(order, key=lambda axis: not shapes.symbols(index[axis]).isdisjoint(matmul.n))
+    leader = convolution.left.load if convolution else _widest(nest.value, nest.loops)
     if leader is None or not (convolution or leader.symbols >= nest.loops.keys()):
         return order
     address = tensors.address(leader)

@@ -1,6 +1,6 @@
 """What becomes of a launch when one of its sizes is 0.
 
-One with nothing to write is skipped. So is a product with no terms, or an attention with no keys, and another launch
+One with nothing to write is skipped. So is a matmul with no terms, or an attention with no keys, and another launch
 stands in for it. A kernel takes each of its own dimensions to be at least 1, so one that must run with a measured
 dimension at 0 is given one more than that dimension.
 """
@@ -30,8 +30,8 @@ def none_left(extents: Sequence[Size]) -> Size:
 
 def terms(nest: Nest) -> tuple[Size, ...]:
     """The extents at risk in a contraction's sum. The schedule of any other reduction copes with no terms."""
-    matmul = nest.contraction or nest.depthwise
-    return at_risk(matmul.sum.loops.values()) if matmul else ()
+    contraction = nest.contraction or nest.depthwise
+    return at_risk(contraction.k.values()) if contraction else ()
 
 
 def without_terms(nest: Nest) -> Nest:

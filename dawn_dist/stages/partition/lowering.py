@@ -4,10 +4,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from dawn_dist.ir.graph import expressions, half_precision, tensors
-from dawn_dist.ir.graph.expressions import Load, Number, Reduce, Scalar, Tensor
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.ir.graph.expressions import Load, Number, Scalar, Tensor
 from dawn_dist.ir.graph.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded
 from dawn_dist.ir.linalg import nests
-from dawn_dist.ir.linalg.nests import Depthwise, Nest
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import shapes
 from dawn_dist.plan.launches import Append, Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
@@ -28,7 +29,7 @@ class Lowering:
     def __init__(self, fusion: Fusion, buffers: Buffers, backend: Backend, caches: Mapping[Tensor, Found]) -> None:
         self.fusion = fusion
         self.buffers = buffers
-        self.panel = backend.panel
+        self.backend = backend
         self.kernels = Kernels(backend.alignment)
         self.load: list[Launch] = []
         self.call: list[Launch] = []
@@ -190,56 +191,50 @@ class Lowering:
     def _prepared(self, shape: Sequence[Size], value: Scalar) -> tuple[Nest, list[Size]]:
         """A nest that computes `value`, with no output yet, and the index of the element that it computes."""
         nest, binding = canonicalise.split(Nest(tensors.axes(shape), half_precision.computed_in_single(value), 0))
-        match expressions.reductions(nest.value):
-            case [Reduce(factors=(first, second)) as total]:
-                nest = canonicalise.with_factors(nest, *self._operands(nest, total, first, second))
+        if contraction := Contraction.find(nest.value, nest.loops):
+            nest = self._with_operands(nest, contraction)
         return nest, [shapes.substitute(position, binding) for position in tensors.identity(shape)]
 
-    def _operands(self, nest: Nest, total: Reduce, first: Load, second: Load) -> tuple[Load, Load]:
-        """A product's left and right operands. The right has the columns, and is the weight where there is one."""
+    def _with_operands(self, nest: Nest, given: Contraction) -> Nest:
+        """Decides which operand is on the right. That one has N, and is the weight where there is one."""
 
-        def merit(pair: tuple[Load, Load]) -> tuple[bool, bool, bool]:
-            innermost = list(nest.loops)[-1:] == list(nests.own_loops(pair[1], pair[0], nest.loops)[-1:])
-            return (
-                canonicalise.is_wide(nest, *pair),
-                self.buffers.is_constant(tensors.memory_of(pair[1].tensor)),
-                innermost,
-            )
+        def merit(each: Contraction) -> tuple[bool, bool, bool]:
+            is_innermost = list(nest.loops)[-1:] == list(each.n)[-1:]
+            return canonicalise.is_wide(each), self.buffers.is_constant(each.right.memory), is_innermost
 
-        if (convolution := nest.depthwise) and not canonicalise.is_wide(nest, convolution.image, convolution.weight):
-            return convolution.image, self._like_image(convolution, nest)
-        left, right = max((first, second), (second, first), key=merit)
-        if not nests.own_loops(right, left, nest.loops):
-            return left, right
-        if isinstance(left.tensor, Padded) and not self._has_long_runs(left, total):
-            left = self._padded_in_memory(left, total)
-        if indexing.strides(tensors.address(left), nest.extents, nest.extents) is None:
+        if (convolution := nest.depthwise) and not canonicalise.is_wide(convolution):
+            return canonicalise.with_operands(nest, convolution, convolution.left.load, self._like_image(convolution))
+        contraction = max(given, given.transposed(), key=merit)
+        left = contraction.left.load
+        if contraction.n and isinstance(left.tensor, Padded) and not self._has_long_runs(left, contraction.k):
+            left = self._padded_in_memory(left, contraction.k)
+        if contraction.n and indexing.strides(tensors.address(left), nest.extents, nest.extents) is None:
             left = self._dense(left, nest.extents)
-        return left, right
+        return canonicalise.with_operands(nest, contraction, left, contraction.right.load)
 
-    def _like_image(self, convolution: Depthwise, nest: Nest) -> Load:
-        """The weights, with their channels innermost if the image has them so."""
-        image, weight = map(tensors.address, (convolution.image, convolution.weight))
-        inner = min((*convolution.channels, *convolution.slides), key=lambda loop: step(image, loop))
-        if inner not in convolution.channels or indexing.stride(weight, inner) == 1:
-            return convolution.weight
-        return self._dense(convolution.weight, dict(sorted(nest.extents.items(), key=lambda loop: loop[0] == inner)))
+    def _like_image(self, convolution: Contraction) -> Load:
+        """A depthwise convolution's weights, with their channels innermost if the image has them so."""
+        weight, extents = convolution.right, convolution.loops | convolution.k
+        inner = min((*convolution.batch, *convolution.slides), key=lambda loop: step(convolution.left.address, loop))
+        if inner not in convolution.batch or indexing.stride(weight.address, inner) == 1:
+            return weight.load
+        return self._dense(weight.load, dict(sorted(extents.items(), key=lambda loop: loop[0] == inner)))
 
     @staticmethod
-    def _has_long_runs(load: Load, total: Reduce) -> bool:
+    def _has_long_runs(load: Load, k: indexing.Extents) -> bool:
         checked = tensors.padded_loops(load)
         return any(
             indexing.stride(tensors.address(load), loop) == 1 and indexing.estimate(extent) >= _SHORTEST_RUN
-            for loop, extent in total.loops.items()
+            for loop, extent in k.items()
             if loop not in checked
         )
 
-    def _padded_in_memory(self, load: Load, total: Reduce) -> Load:
+    def _padded_in_memory(self, load: Load, k: indexing.Extents) -> Load:
         """The same load from a copy that holds the padding, with the axes that are summed over whole innermost."""
         padded = load.tensor
         assert isinstance(padded, Padded)
         summed = [
-            axis not in padded.padded_axes and not shapes.symbols(position).isdisjoint(total.loops)
+            axis not in padded.padded_axes and not shapes.symbols(position).isdisjoint(k)
             for axis, position in enumerate(load.sizes)
         ]
         order = sorted(range(len(summed)), key=summed.__getitem__)
@@ -262,31 +257,29 @@ class Lowering:
 
     def _packs(self, nest: Nest) -> bool:
         """Packing pays for a weight, and for any operand that is used by more than one row."""
-        if (matmul := nest.contraction) is None or not canonicalise.is_wide(nest, matmul.left, matmul.right):
+        if (matmul := nest.contraction) is None or not canonicalise.is_wide(matmul):
             return False
-        is_weight = self.buffers.is_constant(tensors.memory_of(matmul.right.tensor))
-        return is_weight or not matmul.right.symbols >= nest.loops.keys()
+        return self.buffers.is_constant(matmul.right.memory) or bool(matmul.m)
 
     def _packed(self, nest: Nest) -> Nest:
         """The contraction, reading its right operand from panels in which it walks straight through memory."""
-        matmul, width = nest.contraction, self.panel
+        matmul = nest.contraction
         assert matmul is not None
-        address = tensors.address(matmul.right)
-        is_strided = is_flat(matmul.right) and indexing.strides(address, nest.extents, nest.extents) is not None
-        if width == 1 and is_strided and indexing.stride(address, list(matmul.sum.loops)[-1]) == 1:
+        right, address, width = matmul.right.load, matmul.right.address, self.backend.packing(matmul).panel
+        is_strided = is_flat(right) and indexing.strides(address, nest.extents, nest.extents) is not None
+        if width == 1 and is_strided and indexing.stride(address, list(matmul.k)[-1]) == 1:
             return nest
-        column = max(reversed(matmul.columns), key=lambda loop: min(indexing.estimate(nest.loops[loop]), width))
-        others = {loop: extent for loop, extent in nest.loops.items() if loop in matmul.right.symbols - {column}}
-        columns = nest.loops[column]
-        loops = {**others, "%panel": shapes.ceildiv(columns, width), **matmul.sum.loops, "%lane": width}
+        column = max(reversed(matmul.n), key=lambda loop: min(indexing.estimate(matmul.n[loop]), width))
+        columns = matmul.n[column]
+        loops = {**matmul.around(column), "%panel": shapes.ceildiv(columns, width), **matmul.k, "%lane": width}
         # A last panel that is not full repeats the last column.
         source = shapes.minimum(symbol("%panel") * width + symbol("%lane"), columns - 1)
-        element = expressions.Rewriter(loops).rewrite(matmul.right, {column: source})
+        element = expressions.Rewriter(loops).rewrite(right, {column: source})
         assert isinstance(element, Load)
         panels = self._copy(element, loops)
         place = {"%panel": symbol(column) // width, "%lane": symbol(column) % width}
         index = [place.get(loop, symbol(loop)) for loop in loops]
-        return canonicalise.with_factors(nest, matmul.left, panels.at(index, matmul.right.origins))
+        return canonicalise.with_operands(nest, matmul, matmul.left.load, panels.at(index, right.origins))
 
     def _dense(self, load: Load, extents: indexing.Extents) -> Load:
         """The same elements, from a row-major copy with an axis for each loop that they depend on."""

@@ -7,12 +7,15 @@ from functools import partial
 from torch_mlir import ir
 
 from dawn_dist.errors import StageError
+from dawn_dist.ir.graph.contractions import Contraction
 from dawn_dist.ir.linalg import nests
 from dawn_dist.ir.passes import composites, float32_maths
 from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.binaries import Target
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import general, lowering
+from dawn_dist.targets.common.dots import Packing
+from dawn_dist.targets.common.features import Feature
 from dawn_dist.targets.common.kernel_builder import KernelFactory
 from dawn_dist.targets.cpu import (
     abi,
@@ -35,8 +38,10 @@ from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 @dataclass(frozen=True)
 class CpuBackend:
     chip: chips.Chip
-    panel: int = blocks.PANEL
     alignment: int = 1
+
+    def packing(self, contraction: Contraction) -> Packing:
+        return self.chip.dot(*contraction.elements).packing
 
     def schedule(self, kernel: ir.Module, options: Mapping[str, str]) -> Sequence[Step]:
         return (
@@ -52,7 +57,7 @@ class CpuBackend:
         return candidates.tiles(nest, self.chip, sizes) if isinstance(nest, nests.Nest) else ()
 
     def to_llvm_dialect(self) -> Sequence[Step]:
-        lacking = ("bf16",) if self.chip.converts_float16 else ("bf16", "f16")
+        lacking = ("bf16",) if self.chip.has_any(Feature.F16C, Feature.NEON) else ("bf16", "f16")
         return (
             *lowering.in_float32(lacking),
             *([Step("convert-float16", half_precision.convert_float16)] if "f16" in lacking else []),

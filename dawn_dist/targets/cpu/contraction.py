@@ -1,8 +1,8 @@
-"""The schedule of matrix products and convolutions whose right operand is packed in panels.
+"""The GEMM schedule, for matmuls and convolutions whose right operand is packed in panels.
 
-A tile is a block of rows and a strip of columns, one or a few register tiles wide. It goes through the sum in chunks
-whose share of the panels stays in the second-level cache, while the next chunk is fetched. A chunk is summed in short
-parts, which keeps rounding errors small. After the last chunk comes the epilogue.
+A tile is a block of rows and a strip of columns, one or a few register tiles wide. It goes through K in slices of `kc`,
+whose share of the panels stays in the second-level cache while the next is prefetched. A slice is summed in short
+parts, which keeps rounding errors small. After the last slice comes the epilogue.
 
 Nothing is masked before the epilogue. Register tiles of two heights cover the rows exactly, or else the one at the edge
 repeats the last row, as it does the last panel. Where the rows are dynamic, each call cuts them into blocks as a static
@@ -23,14 +23,14 @@ from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.symbolic import indexing
-from dawn_dist.targets.cpu.blocks import PANEL, Blocking
+from dawn_dist.targets.cpu.blocks import Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
 from dawn_dist.targets.cpu.operands import Operands
 
 _SHARED_CACHE_BYTES = 4 << 20
-"""What a product can count on in the last-level cache."""
+"""What a matmul can count on in the last-level cache."""
 
 
 def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
@@ -44,7 +44,7 @@ def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
 
 @dataclass(frozen=True)
 class _Ahead:
-    """The next chunk's panels, as the block's `number`th register tile sees them."""
+    """The next slice's panels, as the block's `number`th register tile sees them."""
 
     panels: Sequence[Pointer]
     pace: Value | None
@@ -60,8 +60,7 @@ class _Emitter:
     def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
         self.kernel, self.nest, self.blocking = kernel, nest, blocking
         self.tile, self.matmul = blocking.tile, blocking.contraction
-        self.height = shapes.product(blocking.rows.values())
-        self.width = nest.loops[blocking.column]
+        self.height, self.width = self.matmul.rows, nest.loops[blocking.column]
         self.length = shapes.product(blocking.windows.values()) if blocking.windows else nest.extents[blocking.run]
         self.splits_k = not indexing.at_most(self.length, blocking.kc, {})
         self.columns = blocking.abreast * self.tile.columns
@@ -69,7 +68,7 @@ class _Emitter:
         self.accumulators = kernel.allocate(
             self.tile.element, (1 + (blocking.block if self.splits_k else 1)) * self.area
         )
-        """One row of register tiles that is ready for the epilogue, and after it those whose sums go on."""
+        """One row of register tiles that is ready for the epilogue, and after it those that wait for the next slice."""
         self.operands = Operands(kernel, nest, blocking)
 
     def emit(self) -> None:
@@ -86,7 +85,7 @@ class _Emitter:
         with builder.loop(0, size(self.length), blocking.kc) as start:
             stop = builder.minimum(start + blocking.kc, size(self.length))
             is_last = stop.equals(size(self.length))
-            # A thread takes adjacent tiles, so after the last chunk comes the first of the next tile.
+            # A thread takes adjacent tiles, so after the last slice comes the first of the next tile.
             upcoming, position = builder.select(is_last, next_strip, strip), builder.select(is_last, 0, stop)
             with builder.loop(top, bottom) as row_tile:
                 row, end = self._first_row(row_tile), builder.minimum(self._first_row(row_tile + 1), size(self.height))
@@ -106,8 +105,8 @@ class _Emitter:
         """
         by_rows = number // strips, number % strips, (number + 1) % strips
         by_columns = number % blocks, number // blocks, (number + 1) // blocks
-        size, depth = self.kernel.size, shapes.product(self.matmul.sum.loops.values())
-        left_bytes = self.height * depth * elements.itemsize(self.matmul.left.element)
+        size = self.kernel.size
+        left_bytes = self.height * self.matmul.depth * elements.itemsize(self.matmul.left.element)
         rows_first = (size(self.height) > size(self.width)) | (size(left_bytes) > _SHARED_CACHE_BYTES)
         return [builder.select(rows_first, *pair) for pair in zip(by_rows, by_columns, strict=True)]
 
@@ -137,11 +136,11 @@ class _Emitter:
                 yield replace(self.tile, rows=height)
 
     def _pace(self, tiles: Value) -> Value | None:
-        """Elements of the next chunk's panels to fetch for each step, which spreads them over a block of `tiles`."""
+        """Elements of the next slice's panels to fetch for each step, which spreads them over a block of `tiles`."""
         most = CACHE_LINE // elements.itemsize(self.matmul.right.element) // UNROLL
-        if ceildiv(PANEL, self.blocking.block) > most:
+        if ceildiv(self.tile.panel, self.blocking.block) > most:
             return None
-        return builder.minimum((tiles + (PANEL - 1)) // tiles, most)
+        return builder.minimum((tiles + (self.tile.panel - 1)) // tiles, most)
 
     def _multiply(
         self,
@@ -154,33 +153,27 @@ class _Emitter:
         span: tuple[Value, Value],
         ahead: _Ahead,
     ) -> None:
-        """Adds one chunk to the register tile that starts at `row`. Its total waits at `saved` past `corner`, and is
-        left at `corner` when it is complete.
+        """Adds one slice of K to the register tile that starts at `row`. Its total waits at `saved` past `corner`,
+        and is left at `corner` when it is complete.
         """
         blocking, size, number = self.blocking, self.kernel.size, ahead.number
         run = self.nest.extents[blocking.run]
         rows = [row + offset for offset in range(tile.rows)]
         if self.height % tile.rows != 0 and not self.blocking.lower:
             rows = [builder.minimum(each, size(self.height - 1)) for each in rows]
-        places = [scope.unravel(blocking.rows, each) for each in rows]
+        places = [scope.unravel(self.matmul.m, each) for each in rows]
 
         def add_run(
             window: Operand, current: Sequence[Value], part: tuple[Operand, Operand], done: Value
         ) -> list[Value]:
             inside = scope.bind({**scope.unravel(blocking.windows, window), blocking.run: builder.constant(0)})
             left = [self.operands.left(inside.bind(place)) for place in places]
-            right = self.operands.vectors(self._panels(scope, group, window))
+            streams = self.operands.streams(left, self._panels(scope, group, window))
             return tile.accumulate(
-                current,
-                left,
-                right,
-                self.operands.steps(),
-                part,
-                whole_trips=run % UNROLL == 0,
-                each_trip=lambda k: ahead.fetch(done + k),
+                current, *streams, part, whole_trips=is_whole, each_trip=lambda k: ahead.fetch(done + k)
             )
 
-        start, stop = span
+        (start, stop), is_whole = span, run % UNROLL == 0
 
         def add_window(window: Value, current: list[Value]) -> list[Value]:
             return add_run(window, current, (0, size(run)), (number * blocking.kc + window - start) * size(run))
@@ -196,7 +189,7 @@ class _Emitter:
             tile.store(acc, corner + builder.select(last.equals(size(self.length)), 0, saved), self.columns)
 
     def _panels(self, scope: Scope, group: Value, position: Operand) -> list[Pointer]:
-        """Where a group's panels are at a position in the sum: a window, or if there is none a step of the run."""
+        """Where a group's panels are at a position in K: a window, or if there is none a step of the run."""
         blocking = self.blocking
         first = {blocking.run: builder.constant(0) if blocking.windows else builder.index(position)}
         scope = scope.bind({**scope.unravel(blocking.windows, position), **first})
@@ -204,5 +197,5 @@ class _Emitter:
 
     def _epilogue(self, scope: Scope, top: Value, bottom: Value, first: Value) -> None:
         with builder.loop(top, bottom) as row:
-            in_row = scope.bind(scope.unravel(self.blocking.rows, row))
+            in_row = scope.bind(scope.unravel(self.matmul.m, row))
             self.operands.finish(in_row, self.accumulators + (row - top) * self.columns, first, self.columns)

@@ -1,8 +1,9 @@
-"""The schedule of depthwise convolutions: vectors along memory, and strips of them whose sums stay in registers."""
+"""The schedule of depthwise convolutions: vectors along memory, and strips of them accumulated in registers."""
 
 from collections.abc import Sequence
 
-from dawn_dist.ir.linalg.nests import Depthwise, Nest
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value
 from dawn_dist.ir.mlir.evaluation import Scope
@@ -16,10 +17,10 @@ from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
 _TILE_TERMS = 1 << 16
 """A few microseconds of multiply-adds."""
 _SPARE_REGISTERS = 2
-"""For an element of the image, and its mask. A product that is not fused needs another."""
+"""For an element of the image, and its mask. A multiply-add that is not fused needs another."""
 
 
-def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
+def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Contraction) -> None:
     lane = min(reversed(nest.loops), key=lambda loop: loops.cost(nest, loop, kernel.lanes))
     width = min(kernel.vector_width(nest.loops[lane]), kernel.chip.lanes(convolution.sum.element))
     strips = DepthwiseStrips.of(nest, convolution, lane)
@@ -30,7 +31,7 @@ def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
     steps, order = {lane: width, strips.along: length}, list(nest.loops)
     first = min(map(order.index, steps))
     outer, blocked = order[:first], order[first]
-    terms = shapes.product([*(nest.loops[loop] for loop in order[first + 1 :]), *convolution.sum.loops.values()])
+    terms = shapes.product([*(nest.loops[loop] for loop in order[first + 1 :]), convolution.depth])
     count = ceildiv(estimate(nest.loops[blocked]), steps[blocked])
     blocks = max(1, count * steps[blocked] * estimate(terms) // _TILE_TERMS)
     block = ceildiv(count, blocks) * steps[blocked]

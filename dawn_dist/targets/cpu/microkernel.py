@@ -1,16 +1,19 @@
-"""The register tile: a block of sums that stays in vector registers while products are added to it."""
+"""The GEMM microkernel: a tile of accumulators that stays in vector registers while it goes along K."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from dawn_dist.ir.graph.contractions import Factor
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
+from dawn_dist.ir.mlir.evaluation import decode
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic.indexing import estimate
+from dawn_dist.targets.common.dots import VectorDot
 from dawn_dist.targets.cpu.chips import Chip
 
 UNROLL = 4
-"""Steps of the sum in each trip of the loop, which makes the loop's own instructions negligible."""
+"""Steps of K in each trip of the loop, which makes the loop's own instructions negligible."""
 _MOST_ROWS = 8
 """Each row needs an address register, and x86 has 16."""
 _MOST_VECTORS = 4
@@ -21,11 +24,36 @@ IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
+class Stream:
+    """An operand of the microkernel: where each of its rows or vectors starts, and how far a step of K moves it."""
+
+    starts: Sequence[Pointer]
+    stride: Operand
+    factor: Factor | None = None
+    """If it is yet to be decoded."""
+
+    def load(self, start: Pointer, k: Value, lanes: int | None = None) -> Value:
+        stored = (start + k * self.stride).load(lanes)
+        return decode(self.factor, stored) if self.factor else stored
+
+
+@dataclass(frozen=True)
 class RegisterTile:
-    element: str
+    dot: VectorDot
     rows: int
     vectors: int
-    lanes: int
+
+    @property
+    def element(self) -> str:
+        return self.dot.accumulator
+
+    @property
+    def lanes(self) -> int:
+        return self.dot.n
+
+    @property
+    def panel(self) -> int:
+        return self.dot.packing.panel
 
     @property
     def columns(self) -> int:
@@ -48,7 +76,7 @@ class RegisterTile:
         return [place.load(self.lanes) for place in self._places(corner, stride)]
 
     def plus(self, acc: Sequence[Value], corner: Pointer, stride: Operand) -> list[Value]:
-        """`sums`, each added to the one in memory."""
+        """The accumulators, each added to the one in memory."""
         return [saved + value for saved, value in zip(self.load(corner, stride), acc, strict=True)]
 
     def store(self, acc: Sequence[Value], corner: Pointer, stride: Operand) -> None:
@@ -58,24 +86,20 @@ class RegisterTile:
     def accumulate(
         self,
         acc: Sequence[Value],
-        left: Sequence[Pointer],
-        right: Sequence[Pointer],
-        strides: tuple[Operand, Operand],
+        left: Stream,
+        right: Stream,
         span: tuple[Operand, Operand],
         *,
         whole_trips: bool,
         each_trip: Callable[[Value], None] = lambda _: None,
     ) -> list[Value]:
-        """For each k in `span`, adds `left[row][k]` times the vector `right[column][k]` to each sum.
-
-        `strides` are how far the two sides move with k. `whole_trips` promises a multiple of `UNROLL` steps.
-        """
+        """Goes along a `span` of K. `whole_trips` promises a multiple of `UNROLL` steps."""
 
         def step(k: Value, current: Sequence[Value]) -> list[Value]:
-            columns = [(pointer + k * strides[1]).load(self.lanes).to_float(self.element) for pointer in right]
+            columns = [right.load(start, k, self.lanes) for start in right.starts]
             updated: list[Value] = []
-            for pointer in left:
-                factor = (pointer + k * strides[0]).load().to_float(self.element).broadcast(self.lanes)
+            for start in left.starts:
+                factor = left.load(start, k).broadcast(self.lanes)
                 for column in columns:
                     updated.append(builder.multiply_add(factor, column, current[len(updated)]))
             return updated
@@ -96,18 +120,15 @@ class RegisterTile:
         return [corner + stride * row + self.lanes * n for row in range(self.rows) for n in range(self.vectors)]
 
 
-def ranked(
-    chip: Chip, element: str, rows: Size, columns: Size, *, unit: int, lowers: bool = True
-) -> list[RegisterTile]:
-    """The tiles that fit in the registers, the quickest over a matrix first. Their columns are a multiple of `unit`.
+def ranked(chip: Chip, dot: VectorDot, rows: Size, columns: Size, *, lowers: bool = True) -> list[RegisterTile]:
+    """The tiles of whole panels that fit in the registers, the quickest over a matrix first.
 
     `lowers` says whether the schedule makes some tiles one row lower.
     """
-    lanes = chip.lanes(element)
-    step = ceildiv(unit, lanes)
+    step = ceildiv(dot.packing.panel, dot.n)
 
     def spare(height: int) -> int:
-        return height if chip.multiplies_by_lane else 1 if chip.fused_multiply_add else 2
+        return height if dot.by_lane else 1 if dot.is_fused else 2
 
     def step_cycles(height: int, vectors: int) -> float:
         # A load shares the front end with the multiply-adds.
@@ -121,7 +142,7 @@ def ranked(
         return down * ceildiv(estimate(columns), tile.columns)
 
     candidates = [
-        RegisterTile(element, height, vectors, lanes)
+        RegisterTile(dot, height, vectors)
         for vectors in range(step, max(step, _MOST_VECTORS) + 1, step)
         for height in range(1, _MOST_ROWS + 1)
         if (height + 1) * vectors + spare(height) <= chip.registers or (height, vectors) == (1, step)

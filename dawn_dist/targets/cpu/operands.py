@@ -1,6 +1,6 @@
-"""Where a contraction's operands lie on a CPU, and how its sums become its output."""
+"""Where a contraction's operands lie on a CPU, and how its accumulators become its output."""
 
-from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.contractions import Factor
 from dawn_dist.ir.graph.tensors import Padded
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.mlir import builder
@@ -9,57 +9,57 @@ from dawn_dist.ir.mlir.evaluation import Scope, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv, symbol
 from dawn_dist.symbolic import indexing
-from dawn_dist.targets.cpu.blocks import PANEL, PANEL_LOOP, Blocking
+from dawn_dist.targets.cpu.blocks import PANEL_LOOP, Blocking
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
+from dawn_dist.targets.cpu.microkernel import Stream
 
 
 class Operands:
     def __init__(self, kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking) -> None:
         self._kernel, self._nest, self._blocking = kernel, nest, blocking
-        self._matmul, self._lanes = blocking.contraction, blocking.tile.lanes
+        self._left, self._right = blocking.contraction.left, blocking.contraction.right
+        self._lanes, self._panel = blocking.tile.lanes, blocking.tile.panel
         self.width = nest.loops[blocking.column]
+        self.panel_count = ceildiv(self.width, self._panel)
         self._panel_address = shapes.substitute(
-            tensors.address(self._matmul.right), {blocking.column: symbol(PANEL_LOOP) * PANEL}
+            self._right.address, {blocking.column: symbol(PANEL_LOOP) * self._panel}
         )
         self._padding = self._fill_padding()
 
     def scope(self, batch: list[Value]) -> Scope:
-        extents = {**self._nest.extents, PANEL_LOOP: ceildiv(self.width, PANEL)}
+        extents = {**self._nest.extents, PANEL_LOOP: self.panel_count}
         return self._kernel.scope(extents).bind(dict(zip(self._blocking.batch, batch, strict=True)))
-
-    def steps(self) -> tuple[Value, Value]:
-        """How far the left operand and the right move with each step of the run."""
-        left, right = (
-            self._kernel.size(indexing.stride(tensors.address(side), self._blocking.run) or 0)
-            for side in (self._matmul.left, self._matmul.right)
-        )
-        return left, right
 
     def left(self, scope: Scope) -> Pointer:
         """The start of a run."""
-        left = self._matmul.left
-        pointer = self._kernel.reads[tensors.memory_of(left.tensor).buffer] + scope.size(tensors.address(left))
-        inside = builder.every(*scope.inside(left))
+        pointer = self._kernel.reads[self._left.memory.buffer] + scope.size(self._left.address)
+        inside = builder.every(*scope.inside(self._left.load))
         return pointer if inside is None or self._padding is None else pointer.unless(~inside, self._padding)
 
     def panels(self, scope: Scope, group: Value, columns: int) -> list[Pointer]:
         """Of the right operand's `group`th `columns`. A group at the edge repeats the last panel."""
-        count = columns // PANEL
+        count = columns // self._panel
         numbers = [group * count + offset for offset in range(count)]
-        if (panels := ceildiv(self.width, PANEL)) % count != 0:
-            numbers = [builder.minimum(number, scope.size(panels - 1)) for number in numbers]
-        pointer = self._kernel.reads[tensors.memory_of(self._matmul.right.tensor).buffer]
+        if self.panel_count % count != 0:
+            numbers = [builder.minimum(number, scope.size(self.panel_count - 1)) for number in numbers]
+        pointer = self._kernel.reads[self._right.memory.buffer]
         return [pointer + scope.bind({PANEL_LOOP: number}).size(self._panel_address) for number in numbers]
 
-    def vectors(self, panels: list[Pointer]) -> list[Pointer]:
-        return [panel + lane for panel in panels for lane in range(0, PANEL, self._lanes)]
+    def streams(self, runs: list[Pointer], panels: list[Pointer]) -> tuple[Stream, Stream]:
+        """The microkernel's operands, from the start of each row's run and of each panel."""
+
+        def stream(starts: list[Pointer], side: Factor) -> Stream:
+            return Stream(starts, self._kernel.size(indexing.stride(side.address, self._blocking.run) or 0), side)
+
+        vectors = [panel + lane for panel in panels for lane in range(0, self._panel, self._lanes)]
+        return stream(runs, self._left), stream(vectors, self._right)
 
     def finish(self, scope: Scope, acc: Pointer, first: Value, columns: int) -> None:
-        """The epilogue of the row that `scope` is at, for the `sums` of up to `columns` from the `first`."""
-        nest, column = self._nest, self._blocking.column
+        """The epilogue of the row that `scope` is at, for the accumulators of up to `columns` from the `first`."""
+        nest, column, total = self._nest, self._blocking.column, self._blocking.contraction.sum
 
         def write(inside: Scope, _: object) -> None:
-            inside.known[self._matmul.sum] = (acc + (inside.indices[column] - first)).load(self._lanes)
+            inside.known[total] = (acc + (inside.indices[column] - first)).load(self._lanes)
             inside.store(self._kernel.writes[0], nest.address, inside.value(nest.value))
 
         scope.hoist(nest.value)
@@ -67,7 +67,7 @@ class Operands:
 
     def _fill_padding(self) -> Pointer | None:
         """One run of the padding's value, which stands in for every run that falls outside the tensor."""
-        if not isinstance(padded := self._matmul.left.tensor, Padded):
+        if not isinstance(padded := self._left.load.tensor, Padded):
             return None
         count = ceildiv(self._nest.extents[self._blocking.run], self._lanes) * self._lanes
         run = self._kernel.allocate(padded.element, count)

@@ -1,15 +1,15 @@
 """The schedule of a 3x3 convolution with a stride of 1: Winograd's F(2x2, 3x3).
 
-A square of 2x2 outputs reads a patch of 4x4 inputs. With the patch and the weights each transformed into 16 points, the
-square takes 16 multiplications for a pair of channels, and not 36. Over all channels and squares, each point is a
-matrix product. The transforms only add, subtract and halve, so the sums are about as exact as direct ones.
+A Winograd tile of 2x2 outputs reads a patch of 4x4 inputs. With the patch and the weights each transformed into 16
+points, it takes 16 multiplications for a pair of channels, and not 36. Over all channels and Winograd tiles, each point
+is a matmul. The transforms only add, subtract and halve, so the sums are about as exact as direct ones.
 
-A tile is a block of squares and a strip of columns. It transforms the weights itself, a chunk of channels at a time, so
-they take no more memory or bandwidth than in any other product.
+A thread takes a block of Winograd tiles and a strip of columns. It transforms the weights itself, `kc` channels at a
+time, so they take no more memory or bandwidth than in any other GEMM.
 
 The transforms add an input in and subtract it out again, even where its weight is zero. That fails for an infinity, and
-for a value far larger than its neighbours. So a square whose outputs are far smaller than its points, or not finite, is
-summed again, directly.
+for a value far larger than its neighbours. So a Winograd tile whose outputs are far smaller than its points, or not
+finite, is summed again, directly.
 """
 
 import math
@@ -22,14 +22,14 @@ from dawn_dist.ir.graph import elements
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.mlir import builder, modules
 from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
-from dawn_dist.ir.mlir.evaluation import Scope
+from dawn_dist.ir.mlir.evaluation import Scope, decode
 from dawn_dist.ir.passes import float32_maths
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import ceildiv
-from dawn_dist.targets.cpu.blocks import PANEL, Blocking
+from dawn_dist.targets.cpu.blocks import Blocking
 from dawn_dist.targets.cpu.chips import CACHE_LINE
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
-from dawn_dist.targets.cpu.microkernel import UNROLL
+from dawn_dist.targets.cpu.microkernel import UNROLL, Stream
 from dawn_dist.targets.cpu.operands import Operands
 from dawn_dist.targets.cpu.winograd_tiles import OUTPUTS, WINDOW, WinogradTiles
 
@@ -41,7 +41,7 @@ _LOST, _WORN = 2.0**-18, 2.0**-10
 """An output this small beside its points has lost most, or many, of its digits. Ordinary data has a worn output in
 about one column of 60, and a lost one in one of 15,000."""
 _MOST_WORN = 1 / 4
-"""The share of a square's columns."""
+"""The share of a Winograd tile's columns."""
 
 
 def emit(kernel: CpuKernelBuilder, nest: Nest, blocking: Blocking, winograd: WinogradTiles) -> None:
@@ -54,7 +54,7 @@ def _input_transform(d: Sequence[Value]) -> list[Value]:
 
 
 def _filter_transform(g: Sequence[Value]) -> list[Value]:
-    """The middle two are twice the algorithm's. `_gather` halves their sums, of which there are far fewer."""
+    """The middle two are twice the algorithm's. The output transform halves their sums, which are far fewer."""
     ends = g[0] + g[2]
     return [g[0], ends + g[1], ends - g[1], g[2]]
 
@@ -133,12 +133,12 @@ class _Emitter:
             self._finish(corner, strip * self.columns)
 
     def _corner(self, scope: Scope, number: Value) -> Scope:
-        """At a square's first output. A register tile at the edge repeats the last square."""
+        """At a Winograd tile's first output. A register tile at the edge repeats the last of them."""
         place = scope.unravel(self.winograd.grid, builder.minimum(number, scope.size(self.count - 1)))
         return scope.bind(place | {loop: place[loop] * OUTPUTS for loop in self.winograd.slides})
 
     def _moved(self, corner: Scope, steps: Sequence[int]) -> Scope:
-        """To another output of the square, or as near to it as the image goes."""
+        """To another output of the Winograd tile, or as near to it as the image goes."""
         loops = [loop for loop, step in zip(self.winograd.slides, steps, strict=True) if step]
         last = {loop: corner.size(self.nest.loops[loop] - 1) for loop in loops}
         return corner.bind({loop: builder.minimum(corner.indices[loop] + 1, last[loop]) for loop in loops})
@@ -156,26 +156,24 @@ class _Emitter:
             scope = self._moved(corner, [index // WINDOW for index in place])
             runs.append(self.operands.left(self._at_term(scope, down * WINDOW + along, channel)))
         with builder.loop(0, self.winograd.kc, self.tile.lanes) as k:
-            patch = [self._load(run + k) for run in runs]
+            patch = [decode(self.blocking.contraction.left, (run + k).load(self.tile.lanes)) for run in runs]
             self.patches.store(row * self.winograd.kc + k, _both_ways(_input_transform, patch, _PATCH))
 
     def _transform_weights(self, scope: Scope, group: Value, channel: Value) -> None:
-        columns = self.tile.columns
-        with builder.loop(0, columns // PANEL) as panel, builder.loop(0, self.winograd.kc) as k:
-            number = builder.minimum(
-                group * (columns // PANEL) + panel, scope.size(ceildiv(self.operands.width, PANEL) - 1)
-            )
-            taps = [self._panels(scope, number, tap, channel + k, PANEL)[0] for tap in range(_TAPS)]
-            with builder.loop(0, PANEL, self.tile.lanes) as lane:
-                window = [self._load(tap + lane) for tap in taps]
-                self.weights.store(k * columns + panel * PANEL + lane, _both_ways(_filter_transform, window, WINDOW))
+        columns, width, lanes = self.tile.columns, self.tile.panel, self.tile.lanes
+        with builder.loop(0, columns // width) as panel, builder.loop(0, self.winograd.kc) as k:
+            number = builder.minimum(group * (columns // width) + panel, scope.size(self.operands.panel_count - 1))
+            taps = [self._panels(scope, number, tap, channel + k, width)[0] for tap in range(_TAPS)]
+            with builder.loop(0, width, lanes) as lane:
+                window = [decode(self.blocking.contraction.right, (tap + lane).load(lanes)) for tap in taps]
+                self.weights.store(k * columns + panel * width + lane, _both_ways(_filter_transform, window, WINDOW))
 
     def _multiply(self, scope: Scope, rows: Value, group: Value, adds: Value, upcoming: tuple[Value, Value]) -> None:
-        """Each point's product. Meanwhile the `upcoming` group's and channels' weights are fetched, tap by tap."""
+        """Each point's matmul. Meanwhile the `upcoming` group's and channels' weights are fetched, tap by tap."""
         tile, kc = self.tile, self.winograd.kc
         row_tiles = rows // tile.rows
         to_a_tap = row_tiles * _POINTS // _TAPS
-        pace = builder.minimum((to_a_tap + (PANEL - 1)) // to_a_tap, PANEL // UNROLL)
+        pace = builder.minimum((to_a_tap + (tile.panel - 1)) // to_a_tap, tile.panel // UNROLL)
         with builder.loop(0, _POINTS) as point, builder.loop(0, row_tiles) as row_tile:
             row, done = row_tile * tile.rows, point * row_tiles + row_tile
             tap = builder.minimum(done // to_a_tap, _TAPS - 1)
@@ -185,19 +183,19 @@ class _Emitter:
                 for panel in ahead:
                     (panel + (done % to_a_tap * kc + k) * pace).prefetch()
 
-            left = [self.patches.at(point, (row + offset) * kc) for offset in range(tile.rows)]
-            right = [self.weights.at(point, lane) for lane in range(0, tile.columns, tile.lanes)]
-            acc = tile.accumulate(
-                tile.zeros(), left, right, (1, tile.columns), (0, kc), whole_trips=True, each_trip=fetch
-            )
+            left = Stream([self.patches.at(point, (row + offset) * kc) for offset in range(tile.rows)], 1)
+            right = Stream([self.weights.at(point, lane) for lane in range(0, tile.columns, tile.lanes)], tile.columns)
+            acc = tile.accumulate(tile.zeros(), left, right, (0, kc), whole_trips=True, each_trip=fetch)
             corner = self.accumulators.at(point, row * self.columns + group * tile.columns)
             tile.store(builder.choose(adds, lambda: tile.plus(acc, corner, self.columns), acc), corner, self.columns)
 
     def _transform_outputs(self, row: Value, columns: Value) -> Value:
-        """Leaves a square's outputs, and says whether they can be trusted."""
+        """Stores a Winograd tile's outputs, and says whether they can be trusted."""
 
         def vector(column: Value, current: list[Value]) -> list[Value]:
-            points = [self._load(self.accumulators.at(point, row * self.columns + column)) for point in range(_POINTS)]
+            points = [
+                self.accumulators.at(n, row * self.columns + column).load(self.tile.lanes) for n in range(_POINTS)
+            ]
             outputs = _both_ways(_output_transform, points, _PATCH)
             for number, output in enumerate(outputs):
                 (self.outputs + number * self.columns + column).store(output)
@@ -219,8 +217,8 @@ class _Emitter:
 
         def add_tap(tap: Value, current: list[Value]) -> list[Value]:
             left = [self.operands.left(self._at_term(place, tap, 0)) for place in places]
-            right = self.operands.vectors(self._panels(corner, first + group, tap, 0, tile.columns))
-            return tile.accumulate(current, left, right, self.operands.steps(), span, whole_trips=True)
+            right = self._panels(corner, first + group, tap, 0, tile.columns)
+            return tile.accumulate(current, *self.operands.streams(left, right), span, whole_trips=True)
 
         tile.store(builder.fold(0, _TAPS, 1, tile.zeros(), add_tap), self.outputs + group * tile.columns, self.columns)
 
@@ -234,6 +232,3 @@ class _Emitter:
 
     def _panels(self, scope: Scope, group: Value, tap: Operand, channel: Operand, columns: int) -> list[Pointer]:
         return self.operands.panels(self._at_term(scope, tap, channel), group, columns)
-
-    def _load(self, place: Pointer) -> Value:
-        return place.load(self.tile.lanes).to_float(self.tile.element)

@@ -8,5 +8,4 @@ from dawn_dist.targets.gpu.backend import GpuBackend
 
 
 def create(target: Target) -> GpuBackend:
-    chip = chips.of(target)
-    return GpuBackend(chip, Nvidia(chip), codegen.generate, codegen.assemble)
+    return GpuBackend(chips.of(target), Nvidia(), codegen.generate, codegen.assemble)

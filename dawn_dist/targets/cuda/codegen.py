@@ -9,15 +9,13 @@ from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import facts, machine
+from dawn_dist.targets.common.features import Feature
 from dawn_dist.targets.common.tools import Tool
 from dawn_dist.targets.gpu import reports
-from dawn_dist.targets.gpu.chips import Chip, Feature
+from dawn_dist.targets.gpu.chips import Chip
 
 PTXAS = Tool("ptxas", "nvidia-cuda-nvcc-cu12", "nvidia/cuda_nvcc/bin/ptxas", extra="cuda")
 
-_MOST_BLOCKS = 32
-_PARTITIONS = 4
-_RESERVED_SHARED = 1024
 _SHARED_ARRAY = re.compile(r"(?P<name>@\S+) = [\w ]*addrspace\(3\) global \[(?P<bytes>\d+) x i8\] (?:undef|poison)")
 _SHORT_WAVES = 4
 """With more blocks for each multiprocessor, a kernel loses more without read-only loads than an early start saves."""
@@ -76,22 +74,7 @@ def assemble(ptx: str, llvm_ir: str, chip: Chip) -> MachineCode:
 
     _, dynamic = _with_dynamic_shared(llvm_ir, chip)
     registers, shared = figure(r"Used (\d+) registers"), figure(r"(\d+) bytes smem", 0) + dynamic
-    gpu = reports.stated(
-        llvm_ir,
-        shared=shared,
-        private=figure(r"(\d+) bytes stack frame"),
-        occupancy=occupancy(chip, reports.threads(llvm_ir), registers, shared),
-        matrix=reports.matrix_instruction(ptx, r"(?:mma\.sync|wgmma\.mma_async)"),
-    )
+    private, spills = figure(r"(\d+) bytes stack frame"), ceildiv(figure(r"(\d+) bytes spill stores"), 4)
+    gpu = reports.stated(llvm_ir, ptx, chip, registers=registers, shared=shared, private=private)
     gpu = replace(gpu, dynamic_shared=dynamic, starts_early=bool(re.search(rf"^\s*{_WAIT}", ptx, re.MULTILINE)))
-    return MachineCode(
-        ptx, cubin, facts.report(llvm_ir, registers, ceildiv(figure(r"(\d+) bytes spill stores"), 4), gpu)
-    )
-
-
-def occupancy(chip: Chip, threads: int, registers: int, shared: int) -> float:
-    """A thread's registers come in eights, from one partition of the file. Shared memory comes in 128 bytes."""
-    warps = ceildiv(threads, chip.warp)
-    by_registers = chip.registers // _PARTITIONS // (ceildiv(registers, 8) * 8 * chip.warp) * _PARTITIONS
-    by_shared = chip.shared // (ceildiv(shared + _RESERVED_SHARED, 128) * 128)
-    return min(min(by_registers, chip.warps) // warps, by_shared, _MOST_BLOCKS) * warps / chip.warps
+    return MachineCode(ptx, cubin, facts.report(llvm_ir, registers, spills, gpu))

@@ -1,7 +1,6 @@
 """NVIDIA's instructions, as the PTX ISA defines them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from torch_mlir import ir
 
@@ -9,55 +8,13 @@ from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Pointer, Value, create, integer_attribute
 from dawn_dist.ir.passes.steps import module_passes
+from dawn_dist.targets.common.dots import MmaAtom
 from dawn_dist.targets.cuda.wgmma import Wgmma
-from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, Place
+from dawn_dist.targets.gpu.chips import WIDEST
 from dawn_dist.targets.gpu.vendor import numbering
 
 
-@dataclass(frozen=True)
-class TensorCore:
-    """Two `mma.sync.m16n8k16` side by side. One `ldmatrix` fetches the four 8×8 quarters of either operand."""
-
-    operand: str
-    name: str = "mma.sync"
-    accumulator: str = "f32"
-    size: int = 16
-    depth: int = 16
-    vectors: tuple[int, ...] = (4, 4)
-    padding: int = 8
-
-    def left(self, lane: Value) -> Sequence[Place]:
-        """The quarters arrive as: top left, bottom left, top right, bottom right."""
-        return [(lane % 16, lane // 16 * 8)]
-
-    def right(self, lane: Value) -> Sequence[Place]:
-        """Here: top left, top right, and then the bottom two, which are the second instruction's."""
-        return [(lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8)]
-
-    def read(self, start: Pointer) -> Value:
-        return _load_matrices(start, transposed=False)
-
-    def multiply(self, left: Sequence[Value], right: Sequence[Value], acc: Sequence[Value]) -> list[Value]:
-        shape = ir.ArrayAttr.get([integer_attribute(size) for size in (16, 8, 16)])
-        updated = []
-        for half, total in enumerate(acc):
-            first, second = (_row(right[0].raw, 2 * half + number) for number in range(2))
-            columns = _reshaped(builder.shuffle(first, second, range(4)).raw, _pairs(2, self.operand))
-            before = _reshaped(total.raw, _pairs(2, self.accumulator))
-            after = create("nvgpu.mma.sync", [left[0].raw, columns, before], [before.type], mmaShape=shape).result
-            updated.append(Value.of(_reshaped(after, total.raw.type)))
-        return updated
-
-    def places(self, lane: Value) -> Sequence[Place]:
-        row, column = lane // 4, lane % 4 * 2
-        return [(row + down, column + (half + next_)) for half in (0, 8) for down in (0, 8) for next_ in (0, 1)]
-
-
 class TensorCoreSoftmax:
-    row_of: Sequence[int] = (0, 0, 1, 1) * 2
-    lanes_of_a_row = 4
-
     def as_left(self, fragment: Value) -> Value:
         return Value(_reshaped(fragment.raw, _pairs(4, fragment.element)), fragment.element, 8)
 
@@ -69,6 +26,7 @@ class TensorCoreSoftmax:
 
 
 def _load_matrices(start: Pointer, *, transposed: bool) -> Value:
+    """The four 8×8 quarters of a fragment."""
     place = [start.raw, builder.index(start.offset).raw]
     options = {"transpose": ir.BoolAttr.get(transposed), "numTiles": integer_attribute(4, "i32")}
     return Value(create("nvgpu.ldmatrix", place, [_pairs(4, start.element)], **options).result, start.element, 8)
@@ -114,13 +72,11 @@ class CpAsync:
 class Nvidia:
     copies = CpAsync()
     register_softmax = TensorCoreSoftmax()
+    warpgroup = Wgmma()
     steps = module_passes("convert-nvgpu-to-nvvm")
     # With line tables proper, ptxas would compile for debugging.
     lines = "DebugDirectivesOnly"
     calling_convention = "ptx_kernelcc"
-
-    def __init__(self, chip: Chip) -> None:
-        self.warpgroup = Wgmma() if Feature.WGMMA in chip.features else None
 
     def thread(self, count: int) -> ir.Value:
         return numbering("nvvm.read.ptx.sreg.tid.x", count)
@@ -143,5 +99,16 @@ class Nvidia:
         kind = ir.Attribute.parse("#nvvm<shfl_kind bfly>")
         return Value.of(create("nvvm.shfl.sync", [everyone, word.raw, offset, last], [word.raw.type], kind=kind).result)
 
-    def mma_atom(self, element: str) -> TensorCore:
-        return TensorCore(element)
+    def load_fragment(self, start: Pointer) -> Value:
+        return _load_matrices(start, transposed=False)
+
+    def mma(self, atom: MmaAtom, left: Value, right: Value, acc: Sequence[Value]) -> list[Value]:
+        shape = ir.ArrayAttr.get([integer_attribute(size) for size in (atom.m, atom.n, atom.k)])
+        updated = []
+        for half, total in enumerate(acc):
+            first, second = (_row(right.raw, 2 * half + number) for number in range(2))
+            columns = _reshaped(builder.shuffle(first, second, range(4)).raw, _pairs(2, atom.operand))
+            before = _reshaped(total.raw, _pairs(2, atom.accumulator))
+            after = create("nvgpu.mma.sync", [left.raw, columns, before], [before.type], mmaShape=shape).result
+            updated.append(Value.of(_reshaped(after, total.raw.type)))
+        return updated

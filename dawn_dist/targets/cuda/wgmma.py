@@ -10,6 +10,7 @@ from torch_mlir import ir
 from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, create, integer_attribute
+from dawn_dist.targets.common.dots import MmaAtom
 from dawn_dist.targets.gpu.vendor import SharedMatrix
 
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
@@ -17,20 +18,18 @@ _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
 class Wgmma:
-    name = "wgmma"
-    warps, rows, depth = 4, 64, 16
-    alignment = 1024
-
     def publish(self) -> None:
         kind, space = (
             ir.Attribute.parse(f"#nvvm.{text}") for text in ("proxy_kind<async.shared>", "shared_space<cta>")
         )
         create("nvvm.fence.proxy", kind=kind, space=space)
 
-    def start(self, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]) -> list[Value]:
+    def start(
+        self, atom: MmaAtom, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]
+    ) -> list[Value]:
         scalars = _scalars(acc)
-        count, element = len(scalars), operands[0][1].start.element
-        opcode = f"wgmma.mma_async.sync.aligned.m{self.rows}n{2 * count}k{self.depth}.f32.{element}.{element}"
+        count, types = len(scalars), f"{atom.accumulator}.{atom.operand}.{atom.operand}"
+        opcode = f"wgmma.mma_async.sync.aligned.m{atom.m}n{2 * count}k{atom.k}.{types}"
         # Whatever fills an operand's registers must come before the fence.
         inputs = [(_words(left) if isinstance(left, Value) else [_descriptor(left)]) for left, _ in operands]
         inputs = [[*words, _descriptor(right)] for words, (_, right) in zip(inputs, operands, strict=True)]
@@ -49,7 +48,7 @@ class Wgmma:
         create("nvvm.wgmma.wait.group.sync.aligned", group=integer_attribute(pending))
 
     def finish(self, acc: Sequence[Value]) -> list[Value]:
-        """The sums pass through the wait, or LLVM could move their first use above it."""
+        """The accumulators pass through the wait, or LLVM could move their first use above it."""
         return builder.regrouped(iter(_update("wgmma.wait_group.sync.aligned 0;", _scalars(acc))), acc)
 
 

@@ -6,17 +6,18 @@ from functools import partial
 
 from torch_mlir import ir
 
+from dawn_dist.ir.graph.contractions import Contraction
 from dawn_dist.ir.linalg import nests
 from dawn_dist.ir.passes import composites, float32_maths, float64_maths
 from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan import shapes
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import general, lowering
+from dawn_dist.targets.common.dots import Packing
 from dawn_dist.targets.common.kernel_builder import KernelFactory
 from dawn_dist.targets.gpu import abi, attention, contraction, depthwise, loops, tiles
-from dawn_dist.targets.gpu.chips import Chip
+from dawn_dist.targets.gpu.chips import WIDEST, Chip
 from dawn_dist.targets.gpu.kernel_builder import GLOBAL, GpuKernelBuilder
-from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import Vendor
 
 
@@ -26,8 +27,10 @@ class GpuBackend:
     vendor: Vendor
     generator: Callable[[str, Chip], MachineCode]
     assembler: Callable[[str, str, Chip], MachineCode]
-    panel: int = 1
     alignment: int = WIDEST
+
+    def packing(self, contraction: Contraction) -> Packing:
+        return self.chip.atom(*contraction.elements).packing
 
     def schedule(self, kernel: ir.Module, options: Mapping[str, str]) -> Sequence[Step]:
         return (
@@ -40,9 +43,9 @@ class GpuBackend:
 
     def candidates(self, kernel: ir.Module, sizes: Mapping[str, int]) -> Sequence[str]:
         nest = nests.read_kernel(kernel)
-        if not isinstance(nest, nests.Nest) or not (default := contraction.plan(nest, self.chip, self.vendor, {})):
+        if not isinstance(nest, nests.Nest) or not (default := contraction.plan(nest, self.chip, {})):
             return ()
-        rows, columns = (shapes.evaluate(shapes.product(m.rows.values()), sizes) for m in (default.left, default.right))
+        rows, columns = (shapes.evaluate(n, sizes) for n in (default.contraction.rows, default.contraction.columns))
         return [str(tile) for tile in tiles.fitting(rows, columns, default.atom, self.chip) if tile != default.tile]
 
     def to_llvm_dialect(self) -> Sequence[Step]:
@@ -64,7 +67,7 @@ class GpuBackend:
             return general.steps(factory)
         if isinstance(nest, nests.AttentionNest):
             return [factory.step("tile-attention", partial(attention.emit, nest=nest, options=options))]
-        if blocking := contraction.plan(nest, self.chip, self.vendor, options):
+        if blocking := contraction.plan(nest, self.chip, options):
             return [factory.step("tile-contraction", partial(contraction.emit, nest=nest, blocking=blocking))]
         if nest.depthwise:
             return [factory.step("tile-depthwise", partial(depthwise.emit, nest=nest, convolution=nest.depthwise))]

@@ -1,6 +1,7 @@
 """The schedule of depthwise convolutions: a thread takes a strip of vectors, each next to its neighbour's."""
 
-from dawn_dist.ir.linalg.nests import Depthwise, Nest
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.evaluation import Lanes
 from dawn_dist.plan import shapes
@@ -13,7 +14,7 @@ _LONGEST_STRIP = 4
 """It halves the loads of a 3x3 window. A longer one saves little more, and takes registers from other threads."""
 
 
-def emit(kernel: GpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
+def emit(kernel: GpuKernelBuilder, nest: Nest, convolution: Contraction) -> None:
     lane, width = list(nest.loops)[-1], loops.width_along(nest, nest.loops)
     strips = DepthwiseStrips.of(nest, convolution, lane)
     extent, vectors = nest.loops[strips.along], shapes.product(nest.loops.values()) // width
@@ -26,5 +27,5 @@ def emit(kernel: GpuKernelBuilder, nest: Nest, convolution: Depthwise) -> None:
         scope = kernel.scope(nest.extents)
         indices = scope.unravel(nest.loops | {strips.along: extent // length}, number * width)
         first = indices.pop(strips.along) * length
-        strips.write(scope.bind(indices, Lanes(lane, width) if width > 1 else None), kernel.writes[0], first, length)
+        strips.write(scope.bind(indices, Lanes.of(lane, width)), kernel.writes[0], first, length)
     kernel.describe(f"depthwise, with {length}x{width} outputs to a thread")

@@ -15,8 +15,7 @@ from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts
 from dawn_dist.targets.common.kernel_builder import KernelBuilder
-from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, MultiplyAdds
+from dawn_dist.targets.gpu.chips import WIDEST, Chip
 from dawn_dist.targets.gpu.vendor import Vendor
 
 GLOBAL, SHARED = 1, 3
@@ -132,12 +131,6 @@ class GpuKernelBuilder(KernelBuilder):
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
             value = builder.apply(op, value, self.exchange(value, distance))
         return value
-
-
-def atom_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> MmaAtom:
-    if len(set(operands)) == 1 and operands[0] in elements.HALVES:
-        return vendor.mma_atom(operands[0])
-    return MultiplyAdds("f64" if "f64" in operands else "f32", chip.warp)
 
 
 def vector_width(extent: Size, element: str) -> int:

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dawn_dist.ir.graph import elements, tensors
-from dawn_dist.ir.graph.expressions import Load
+from dawn_dist.ir.graph.contractions import Factor
 from dawn_dist.ir.graph.tensors import Padded
 from dawn_dist.ir.mlir import builder, modules
 from dawn_dist.ir.mlir.builder import Operand, Pointer, Value
-from dawn_dist.ir.mlir.evaluation import Scope, emit_number
+from dawn_dist.ir.mlir.evaluation import Scope, decode, emit_number
 from dawn_dist.plan import shapes
 from dawn_dist.symbolic import indexing
+from dawn_dist.targets.gpu.chips import WIDEST
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, vector_width
-from dawn_dist.targets.gpu.mma_atoms import WIDEST
 from dawn_dist.targets.gpu.vendor import SharedMatrix
 
 _BANK_PIECES = 8
@@ -66,7 +66,7 @@ class SharedTile:
 class Matrix:
     """An operand in global memory. Each group of loops is stepped as one."""
 
-    load: Load
+    factor: Factor
     rows: indexing.Extents
     depth: indexing.Extents
 
@@ -77,10 +77,9 @@ class Stager:
     def __init__(
         self, kernel: GpuKernelBuilder, scope: Scope, matrix: Matrix, like: SharedTile, zeros_below: bool = False
     ) -> None:
-        self.zeros_below = zeros_below
-        self.kernel, self.scope, self.matrix, self.like = kernel, scope, matrix, like
-        load = matrix.load
-        self.address = tensors.address(load)
+        self.kernel, self.scope, self.matrix, self.like, self.zeros_below = kernel, scope, matrix, like, zeros_below
+        load = self.load = matrix.factor.load
+        self.address, self.buffer = matrix.factor.address, matrix.factor.memory.buffer
         self.width = self._width()
         self.fill = load.tensor.fill if isinstance(load.tensor, Padded) else None
         is_plain = load.element == like.start.element and (self.fill is None or repr(self.fill.value) == "0.0")
@@ -94,7 +93,7 @@ class Stager:
         `may_end` says that the depth may end before the tile does.
         """
         stores: list[Callable[[], None]] = []
-        with modules.location_of(self.matrix.load.origins) as location:
+        with modules.location_of(self.load.origins) as location:
             for row, k in self._pieces():
                 stores += self._copy(tile.at(row, k), top + row, first + k, may_end)
 
@@ -114,10 +113,10 @@ class Stager:
         elif height % self.like.rows != 0:
             row = builder.minimum(row, scope.size(height - 1))
         scope = scope.bind(scope.unravel(matrix.rows, row) | scope.unravel(matrix.depth, k))
-        wanted = builder.every(present, *scope.inside(matrix.load))
+        wanted = builder.every(present, *scope.inside(self.load))
         offset = scope.size(self.address)
         # A thread with nothing to read is given the operand's first element, which is always there.
-        source = self.kernel.reads[tensors.memory_of(matrix.load.tensor).buffer]
+        source = self.kernel.reads[self.buffer]
         source += builder.select(wanted, offset, 0) if wanted else offset
         if self.copies:
             self.copies.start(target, source, self.width, wanted)
@@ -127,6 +126,7 @@ class Stager:
         def store() -> None:
             value = builder.select(wanted, loaded, emit_number(self.fill, {}, {})) if wanted and self.fill else loaded
             value = builder.select(present, value, 0.0) if present else value
+            value = value if value.element == target.element else decode(matrix.factor, value)
             target.store(value.to_float(target.element))
 
         return [store]
@@ -142,10 +142,10 @@ class Stager:
 
     def _width(self) -> int:
         """Elements that are adjacent, aligned, and all on one side of any padding."""
-        load, (run, extent) = self.matrix.load, list(self.matrix.depth.items())[-1]
+        load, (run, extent) = self.load, list(self.matrix.depth.items())[-1]
         if indexing.stride(self.address, run) != 1 or run in tensors.padded_loops(load):
             return 1
-        aligned = self.kernel.alignment(tensors.memory_of(load.tensor).buffer) // elements.itemsize(load.element)
+        aligned = self.kernel.alignment(self.buffer) // elements.itemsize(load.element)
         each = self.like.rows * self.like.depth // self.kernel.threads
         starts = shapes.substitute(self.address, {run: 0})
         kinds = (load.element, self.like.start.element)

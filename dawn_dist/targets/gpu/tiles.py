@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir.graph import elements
-from dawn_dist.plan.shapes import Size, ceildiv
+from dawn_dist.ir.graph.contractions import Contraction
+from dawn_dist.plan.shapes import ceildiv, product
 from dawn_dist.symbolic.indexing import estimate
-from dawn_dist.targets.gpu.chips import Chip, Feature
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, MultiplyAdds
+from dawn_dist.targets.common.dots import MmaAtom, WarpgroupAtom
+from dawn_dist.targets.common.features import Feature
+from dawn_dist.targets.gpu.chips import WIDEST, Chip
 
 _CHOICES = ((128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 64), (32, 32))
 _ROW_BYTES = 64
@@ -24,16 +26,12 @@ _HOPPER_DEPTHS = {
     4: {(128, 128): 16, (128, 64): 16, (32, 64): 128, (32, 32): 128},
     8: dict.fromkeys(_CHOICES, 8),
 }
-"""By the bytes of an element, the shapes that were fastest on an H100 for some product, and their depths."""
+"""By the bytes of an element, the shapes that were fastest on an H100 for some matmul, and their depths."""
 _HOPPER_DYNAMIC_ROWS = 512
 """Its large tiles are several times too slow for a short input, and its medium ones still good for a long one."""
-BAND = 16
-"""Rows of a warp that takes a tile's whole width."""
-WIDEST_BAND = 256
-"""Columns of one `wgmma`, whose sums take half of a thread's registers."""
 _MOST_HOPPER_STAGES = 8
 _SLICED_WORDS = 64 * 32
-"""Sums of the largest tile that one warp takes whole, with a slice of its depth."""
+"""Accumulator registers of the largest tile that one warp takes whole, with a slice of its depth."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Tile:
         return f"{self.rows}x{self.columns}x{self.depth}"
 
     def smaller(self) -> "Tile | None":
-        """With half the sums."""
+        """With half the accumulators."""
         if self.columns >= self.rows:
             return Tile(self.rows, self.columns // 2, self.depth) if self.columns > _SMALLEST else None
         return Tile(self.rows // 2, self.columns, self.depth)
@@ -64,9 +62,10 @@ class Problem(NamedTuple):
     batch: int
 
     @staticmethod
-    def of(rows: Size, columns: Size, depth: Size, batch: Size, chip: Chip) -> "Problem":
-        problem = Problem(*map(estimate, (rows, columns, depth, batch)))
-        if Feature.WGMMA in chip.features and not isinstance(rows, int):
+    def of(contraction: Contraction, chip: Chip) -> "Problem":
+        sizes = contraction.rows, contraction.columns, contraction.depth, product(contraction.batch.values())
+        problem = Problem(*map(estimate, sizes))
+        if Feature.WGMMA in chip.features and not isinstance(contraction.rows, int):
             return problem._replace(rows=min(problem.rows, _HOPPER_DYNAMIC_ROWS))
         return problem
 
@@ -85,28 +84,29 @@ class Arrangement:
     """Tiles in shared memory at once."""
     slices: int = 1
     """Parts of the tile's depth, each of which has warps of its own."""
-    by_warpgroups: bool = False
+    warpgroup: WarpgroupAtom | None = None
     lag: int = 0
     """Steps whose multiplications may still run while the next begins."""
 
 
 def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: Problem) -> Arrangement:
-    """Few warps, since a larger share of the tile reads less for each product, unless the sums would not fit."""
+    """Few warps, since a larger share of the tile reads less for each term, unless its accumulators would not fit."""
     words, stage = tile.rows * tile.columns * elements.itemsize(atom.accumulator) // 4, tile.stage_bytes(atom)
     # Multiply-adds also keep a whole row and column of operands in registers.
-    most = (64 if isinstance(atom, MultiplyAdds) else 128) * chip.warp
+    most = (64 if atom.m == 1 else 128) * chip.warp
     warps = _FEWEST_WARPS if words <= most * _FEWEST_WARPS else _MOST_WARPS
     if Feature.WGMMA not in chip.features:
         # Registers can hold only one tile on its way.
         deepest = _MOST_STAGES if Feature.ASYNCHRONOUS_COPIES in chip.features else 2
         return Arrangement(warps, min(deepest, chip.block_shared // stage))
     # Two blocks share a multiprocessor, unless that leaves few stages and the launch has no second block for it.
-    half = chip.shared // 2 - 1024
+    half = chip.shared // 2 - chip.reserved_shared
     shares = half // stage > (2 if problem.waves(tile, chip) > 1 else 4)
     stages = min(_MOST_HOPPER_STAGES, (half if shares else chip.block_shared) // stage)
-    stages = min(stages if atom.operand in elements.HALVES else 3, stages, ceildiv(problem.depth, tile.depth) + 2)
-    if atom.operand in elements.HALVES and 64 <= tile.rows <= 256 and tile.columns <= WIDEST_BAND and words <= 1 << 15:
-        return Arrangement(tile.rows // BAND, stages, by_warpgroups=True, lag=int(stages > 3))
+    stages = min(3 if atom.m == 1 else stages, stages, ceildiv(problem.depth, tile.depth) + 2)
+    group = chip.warpgroup_atom(atom.operand)
+    if group and group.m <= tile.rows <= 256 and tile.columns <= group.n and words <= 1 << 15:
+        return Arrangement(tile.rows // group.fragment.size, stages, warpgroup=group, lag=int(stages > 3))
     slices = min(_MOST_WARPS, tile.depth * elements.itemsize(atom.operand) // _ROW_BYTES)
     if words <= _SLICED_WORDS and slices > 1:
         return Arrangement(max(_FEWEST_WARPS, slices), stages, slices)
@@ -116,10 +116,10 @@ def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: Problem) -> Arrangem
 def choose(problem: Problem, atom: MmaAtom, chip: Chip) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
     is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(atom.operand)
-    is_arithmetic_bound = is_hopper and isinstance(atom, MultiplyAdds)
+    is_arithmetic_bound = is_hopper and atom.m == 1
 
     def time(tile: Tile) -> float:
-        # Copying a row or column of a tile takes about as long as so many of its products.
+        # Copying a row or column of a tile takes about as long as so many of its outputs.
         copying = 8 if is_arithmetic_bound else 64
         return problem.waves(tile, chip) * (tile.rows * tile.columns + copying * (tile.rows + tile.columns))
 
@@ -160,7 +160,7 @@ def read(text: str) -> Tile:
 def parse(text: str, atom: MmaAtom, chip: Chip) -> Tile:
     """A contraction's tile, if it can be built."""
     tile = read(text)
-    shallowest = max(atom.depth, 2 * WIDEST // elements.itemsize(atom.operand), 8)
+    shallowest = max(atom.fragment.depth, 2 * WIDEST // elements.itemsize(atom.operand), 8)
     if min(tile.rows, tile.columns) < _SMALLEST or tile.depth < shallowest:
         raise StageError(
             f"the tile {tile} is too small; for {atom.operand} the least is {Tile(_SMALLEST, _SMALLEST, shallowest)}"

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from dawn_dist.ir.mlir.builder import Pointer, Value, create, type_of
 from dawn_dist.ir.passes.steps import Step
-from dawn_dist.targets.gpu.mma_atoms import MmaAtom
+from dawn_dist.targets.common.dots import MmaAtom
 
 
 class AsynchronousCopies(Protocol):
@@ -30,49 +30,37 @@ class SharedMatrix(NamedTuple):
     pitch: int
     panel: int
     transposed: bool = False
-    """The terms of its sums go down the tile's rows."""
+    """K goes down the tile's rows."""
 
 
 class RegisterSoftmax(Protocol):
-    """What a softmax between two products needs, where the matrix unit's sums lie as its left operand must."""
-
-    row_of: Sequence[int]
-    """For each of a lane's sums of a fragment, which of that lane's rows it is in."""
-    lanes_of_a_row: int
+    """What a softmax between two matmuls needs, where an atom's accumulators lie as its left operand must."""
 
     def as_left(self, fragment: Value) -> Value: ...
 
     def read_transposed(self, start: Pointer) -> Value:
-        """A right operand whose terms go down a tile's rows. A lane gives the place that it would for a left one."""
+        """A right operand whose K goes down a tile's rows. A lane gives the place that it would for a left one."""
 
     def exp2(self, power: Value) -> Value:
         """The hardware's, in float32: good to a few steps, and 0 in the place of a subnormal result."""
 
 
 class WarpgroupMma(Protocol):
-    """Several warps multiply together and asynchronously, straight from shared memory.
-
-    A warp's sums are one band of the matrix unit's fragments, and lie in its registers as those do.
-    """
-
-    name: str
-    warps: int
-    rows: int
-    depth: int
-    alignment: int
-    """Of a tile, whose swizzle follows its address."""
+    """The instructions of a `WarpgroupAtom`."""
 
     def publish(self) -> None:
         """Lets the multiplications after the next barrier see what this thread has put in shared memory."""
 
-    def start(self, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]) -> list[Value]:
-        """One group, which adds the product of each pair. A left operand may be a fragment in registers."""
+    def start(
+        self, atom: MmaAtom, acc: Sequence[Value], operands: Sequence[tuple[SharedMatrix | Value, SharedMatrix]]
+    ) -> list[Value]:
+        """One group, which adds the matmul of each pair. A left operand may be a fragment in registers."""
 
     def wait(self, pending: int) -> None:
         """Until only the latest `pending` groups can be unfinished."""
 
     def finish(self, acc: Sequence[Value]) -> list[Value]:
-        """Waits for every group. Nothing but `start` may use the sums before that."""
+        """Waits for every group. Nothing but `start` may use the accumulators before that."""
 
 
 class Vendor(Protocol):
@@ -113,8 +101,11 @@ class Vendor(Protocol):
     def exchange(self, word: Value, lane: Value, distance: int) -> Value:
         """The `i32` that the lane `lane ^ distance` passes. The whole warp must take part."""
 
-    def mma_atom(self, element: str) -> MmaAtom:
-        """For `f16` or `bf16`."""
+    def load_fragment(self, start: Pointer) -> Value:
+        """A matrix unit's operand, from the place in shared memory that its layout gives this lane."""
+
+    def mma(self, atom: MmaAtom, left: Value, right: Value, acc: Sequence[Value]) -> list[Value]:
+        """Updates one fragment's accumulators on the matrix unit."""
 
 
 def numbering(op: str, count: int) -> ir.Value:

@@ -8,7 +8,6 @@ import msgspec
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection
 
-from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.common import assembler, facts, machine
 from dawn_dist.targets.common.tools import Tool
@@ -17,7 +16,6 @@ from dawn_dist.targets.gpu.chips import Chip
 
 LLD = Tool("lld", "ziglang", "ziglang/zig", extra="rocm")
 
-_SIMDS = 4
 _CODE_OBJECT = """
 !llvm.module.flags = !{!1000000}
 !1000000 = !{i32 1, !"amdhsa_code_object_version", i32 500}
@@ -37,24 +35,11 @@ def _link(assembly: str, relocatable: bytes, llvm_ir: str, chip: Chip) -> Machin
     hsaco, _ = LLD.run(["ld.lld", "-shared", "--no-undefined", "input", "-o", "output"], relocatable)
     notes = _notes(hsaco)
     # The two kinds of vector register share one file, and the count is of both.
-    both, accumulators, shared = notes[".vgpr_count"], notes[".agpr_count"], notes[".group_segment_fixed_size"]
-    gpu = reports.stated(
-        llvm_ir,
-        shared=shared,
-        private=notes[".private_segment_fixed_size"],
-        occupancy=occupancy(chip, reports.threads(llvm_ir), both, shared),
-        matrix=reports.matrix_instruction(assembly, "v_mfma"),
-    )
+    both, accumulators = notes[".vgpr_count"], notes[".agpr_count"]
+    shared, private = notes[".group_segment_fixed_size"], notes[".private_segment_fixed_size"]
+    gpu = reports.stated(llvm_ir, assembly, chip, registers=both, shared=shared, private=private)
     gpu = replace(gpu, accumulator_registers=accumulators, scalar_registers=notes[".sgpr_count"])
     return MachineCode(assembly, hsaco, facts.report(llvm_ir, both - accumulators, notes[".vgpr_spill_count"], gpu))
-
-
-def occupancy(chip: Chip, threads: int, registers: int, shared: int) -> float:
-    """A wave's registers come in eights, from one SIMD's file. Shared memory comes in 512 bytes."""
-    waves = ceildiv(threads, chip.warp)
-    by_registers = chip.registers // _SIMDS // (ceildiv(max(registers, 1), 8) * 8 * chip.warp) * _SIMDS
-    by_shared = chip.shared // (ceildiv(shared, 512) * 512) if shared else chip.warps
-    return min(min(by_registers, chip.warps) // waves, by_shared) * waves / chip.warps
 
 
 def _notes(hsaco: bytes) -> Any:

@@ -1,6 +1,6 @@
 """Attention for queries side by side in vectors.
 
-With a query in each lane, both products take single elements of keys and values, from wherever those lie, and the
+With a query in each lane, both matmuls take single elements of keys and values, from wherever those lie, and the
 softmax never combines lanes. Only the queries and the results are transposed, once for each tile.
 """
 
@@ -21,10 +21,10 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
+from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile, Stream
 
 _ROWS = 6
-"""Of a register tile. Its sums then take three quarters of the registers."""
+"""Of a register tile. Its accumulators then take three quarters of the registers."""
 
 
 def strip_width(head: Head) -> int:
@@ -46,7 +46,7 @@ class Strips:
     def __init__(self, head: Head, top: Value, bottom: Value) -> None:
         self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
         self.width = width = strip_width(head)
-        self.tile = RegisterTile(head.element, _ROWS, width // head.lanes, head.lanes)
+        self.tile = RegisterTile(head.kernel.chip.dot(head.element), _ROWS, width // head.lanes)
         self.is_ragged = head.queries % width != 0
         self.depth = rounded_up(self.attention.depth, head.lanes)
         self.columns = rounded_up(head.width + _ROWS, head.lanes)
@@ -94,14 +94,13 @@ class Strips:
             head.scope(head.queries, head.width).sweep(COLUMN, lanes, square)
 
     def _score(self, strip: Value, keys: Keys, key: _Matrix, value: _Matrix) -> None:
-        tile, depth = self.tile, self.attention.depth
+        tile, depth, size = self.tile, self.attention.depth, self.head.kernel.size
         right = self._vectors(self._area(self.queries, strip, self.depth))
         with builder.loop(0, keys.count, tile.rows) as first:
             rows = [builder.minimum(first + row, keys.count - 1) for row in range(tile.rows)]
             self._prefetch(value, rows, self.head.width)
-            left = [key.corner + row * key.down for row in rows]
-            span, strides = (0, self.head.kernel.size(depth)), (key.across, self.width)
-            scores = tile.accumulate(tile.zeros(), left, right, strides, span, whole_trips=depth % UNROLL == 0)
+            left, span = Stream([key.corner + row * key.down for row in rows], key.across), (0, size(depth))
+            scores = tile.accumulate(tile.zeros(), left, right, span, whole_trips=depth % UNROLL == 0)
             tile.store(scores, self.scores + first * self.width, self.width)
 
     def _online_softmax(self, strip: Value, keys: Keys) -> Value:
@@ -170,9 +169,9 @@ class Strips:
             self._prefetch(key, [first + row + BLOCK for row in range(tile.rows)], self.attention.depth)
             corner = self._area(self.accumulators, strip, self.columns) + first * self.width
             left = [value.corner + builder.minimum(first + n, columns - 1) * value.across for n in range(tile.rows)]
-            span, strides = (0, keys.count), (value.down, self.width)
+            streams = Stream(left, value.down), self._vectors(self.scores)
             is_whole = self.attention.keys % UNROLL == 0 and not self.attention.causal
-            added = tile.accumulate(tile.zeros(), left, self._vectors(self.scores), strides, span, whole_trips=is_whole)
+            added = tile.accumulate(tile.zeros(), *streams, (0, keys.count), whole_trips=is_whole)
             terms = zip(tile.load(corner, self.width), factors * tile.rows, added, strict=True)
             tile.store([builder.multiply_add(*each) for each in terms], corner, self.width)
 
@@ -196,7 +195,7 @@ class Strips:
         return copy
 
     def _prefetch(self, matrix: _Matrix, rows: Sequence[Value], length: Size) -> None:
-        """Each product fetches what the other reads next."""
+        """Each matmul prefetches what the other reads next."""
         line = CACHE_LINE // elements.itemsize(self.head.element)
         with builder.loop(0, self.head.kernel.size(length), line) as column:
             for row in rows:
@@ -230,8 +229,8 @@ class Strips:
     def _area(self, start: Pointer, strip: Value, each: Size = 1) -> Pointer:
         return start + (strip - self.top) * self.head.kernel.size(each)
 
-    def _vectors(self, start: Pointer) -> list[Pointer]:
-        return [start + lane for lane in range(0, self.width, self.head.lanes)]
+    def _vectors(self, start: Pointer) -> Stream:
+        return Stream([start + lane for lane in range(0, self.width, self.head.lanes)], self.width)
 
     def _query(self, row: Value) -> Value:
         """A strip at the edge repeats the last query."""

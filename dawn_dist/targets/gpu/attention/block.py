@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph.contractions import Factor
 from dawn_dist.ir.graph.tensors import COLUMN, ROW
 from dawn_dist.ir.linalg.nests import AttentionNest
 from dawn_dist.ir.mlir import builder
@@ -13,7 +14,7 @@ from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, atom_for
+from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
@@ -22,7 +23,7 @@ class AttentionBlock:
     def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile, warps: int) -> None:
         self.kernel, self.nest, self.attention = kernel, nest, nest.attention
         attention = nest.attention
-        self.atom = atom_for([attention.operands[0].element], kernel.chip, kernel.vendor)
+        self.atom = kernel.chip.atom(attention.operands[0].element)
         *_, self.queries, self.width = attention.shape
         self.height, self.part, self.depth = tile.rows, tile.columns, tile.depth
         batch, rounds = tensors.axes(attention.shape[:-2]), ceildiv(self.queries, self.height)
@@ -65,7 +66,8 @@ class AttentionBlock:
     def stager(self, operand: int, across: str, along: str, like: SharedTile, *, zeros_below: bool = False) -> Stager:
         scope = self.scope(*self.attention.matrices[operand])
         rows, depth = {across: scope.extents[across]}, {along: scope.extents[along]}
-        return Stager(self.kernel, scope, Matrix(self.attention.operands[operand], rows, depth), like, zeros_below)
+        load = self.attention.operands[operand]
+        return Stager(self.kernel, scope, Matrix(Factor(load, load), rows, depth), like, zeros_below)
 
     def copy(self, wanted: Sequence[tuple[Stager, Value, Operand]], offset: Operand = 0) -> None:
         """Starts to copy each stager's tile from a row and a depth, to `offset` past its usual place."""

@@ -1,6 +1,6 @@
 """FlashAttention-2: each warp owns whole rows, so scores, softmax and weights never leave its registers.
 
-Keys and values are double-buffered, with one barrier a step. On Hopper both products are `wgmma`.
+Keys and values are double-buffered, with one barrier a step. On Hopper both matmuls are `wgmma`.
 """
 
 import math
@@ -21,10 +21,13 @@ from dawn_dist.targets.gpu.attention.block import AttentionBlock
 from dawn_dist.targets.gpu.block_matmul import Accumulator, RowMatmul, WarpgroupMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import SharedTile
-from dawn_dist.targets.gpu.tiles import BAND, WIDEST_BAND, Tile
+from dawn_dist.targets.gpu.tiles import Tile
 
 _KEYS = BLOCK
 """At a time, so that a step is skipped or not as a whole."""
+
+_MOST_COLUMNS = 256
+"""Their accumulators take half of a thread's registers."""
 
 
 def _shared_bytes(tile: Tile) -> int:
@@ -39,16 +42,22 @@ class FlashAttention(AttentionBlock):
             and attention.operands[0].element in elements.HALVES
             and indexing.at_most(1, attention.depth, {})
             and indexing.at_most(attention.depth, tile.depth, {})
-            and tile.columns <= WIDEST_BAND
+            and tile.columns <= _MOST_COLUMNS
             and _shared_bytes(tile) <= kernel.chip.block_shared
         )
 
     def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile) -> None:
-        super().__init__(kernel, nest, tile, tile.rows // BAND)
+        element = nest.attention.operands[0].element
+        fragment, group = kernel.chip.atom(element).fragment, kernel.chip.warpgroup_atom(element)
+        super().__init__(kernel, nest, tile, tile.rows // fragment.size)
         assert kernel.vendor.register_softmax is not None
-        self.registers, mma = kernel.vendor.register_softmax, kernel.vendor.warpgroup
-        matmul = partial(WarpgroupMatmul, mma=mma) if mma and tile.rows >= mma.rows else RowMatmul
-        self.scoring, self.weighing = (matmul(kernel, self.atom, tile.rows, n) for n in (_KEYS, tile.columns))
+        self.registers = kernel.vendor.register_softmax
+        self.scoring, self.weighing = (
+            WarpgroupMatmul(kernel, group, tile.rows, columns)
+            if group and tile.rows >= group.m
+            else RowMatmul(kernel, self.atom, tile.rows, columns)
+            for columns in (_KEYS, tile.columns)
+        )
         start = kernel.share(_shared_bytes(tile), self.scoring.alignment).view(self.atom.operand)
         self.query = self.stager(0, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
         start += tile.rows * tile.depth
@@ -57,7 +66,10 @@ class FlashAttention(AttentionBlock):
         # A repeated row would turn an infinite value into NaN, even with a weight of 0.
         self.value = self.stager(2, ROW, COLUMN, SharedTile(start, _KEYS, tile.columns), zeros_below=True)
         self.keys = self.keys_seen(self.top + (self.height - 1))
-        self.rows = max(self.registers.row_of) + 1
+        rows = [[row for row, _ in fragment.accumulators(lane)] for lane in range(kernel.chip.warp)]
+        self.rows, self.lanes_of_a_row = len(set(rows[0])), rows.count(rows[0])
+        self.row_of = [sorted(set(rows[0])).index(row) for row in rows[0]]
+        """For each of a lane's accumulators of a fragment, which of that lane's rows it is in."""
 
     def emit(self) -> None:
         self.copy([(self.query, self.top, 0)])
@@ -80,7 +92,7 @@ class FlashAttention(AttentionBlock):
             acc, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
         )
         self.kernel.describe(
-            f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.name}"
+            f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.atom.name}"
         )
 
     def _fetch(self, first: Value) -> None:
@@ -131,7 +143,7 @@ class FlashAttention(AttentionBlock):
         return builder.choose(is_hidden | (first + _KEYS > self.keys_seen(top)), cut, scores)
 
     def _write(self, acc: Sequence[Value], shares: Sequence[Value]) -> None:
-        """A thread's sums come in pairs of adjacent columns."""
+        """A thread's accumulators come in pairs of adjacent columns."""
         scope, size = self.scope(self.queries, self.width), self.kernel.size
         listed, count = list(self.weighing.each(acc)), 2 if self.width % 2 == 0 else 1
         for number in range(0, len(listed), count):
@@ -147,10 +159,10 @@ class FlashAttention(AttentionBlock):
         return carried[: self.rows], carried[self.rows : 2 * self.rows], carried[2 * self.rows :]
 
     def _row(self, each: Accumulator) -> int:
-        return self.registers.row_of[each.slot]
+        return self.row_of[each.slot]
 
     def _along_row(self, op: str, value: Value) -> Value:
-        return self.kernel.combine(op, value, self.registers.lanes_of_a_row)
+        return self.kernel.combine(op, value, self.lanes_of_a_row)
 
     def _exp(self, gap: Value) -> Value:
         """The difference is taken first, since a mask's sentinel times this factor would overflow."""
