@@ -110,9 +110,9 @@ def _replay(stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int
             steps.append(_step(frame, _difference(before, was, after, language, whole=wanted is not None)))
             before = after
     if isinstance(made, dict) and stage.name == "partition":
-        frames = [Frame("partition", seconds, None)]
+        frames.append(Frame("make-kernels", max(seconds - sum(frame.seconds for frame in frames), 0), None))
         after = _in_kernels(scratch, made, wanted)
-        steps = [_step(frames[0], [_replacement(before, language, after, language)])]
+        steps.append(_step(frames[-1], [_replacement(before, language, after, language)]))
     steps = [step for step in steps if step.hunks]
     idle = len(frames) - len(steps)
     if not isinstance(made, dict):

@@ -1,8 +1,23 @@
 import pytest
 import torch
 
+from dawn_dist.scheduler import driver, run_options
+from dawn_dist.scheduler.executors import InProcess
 from tests.inspect.net import EXP, SQRT, TARGETS
 from tests.scheduler.test_graph import Waves, drive, model
+
+SPELT = """\
+import torch
+
+class Spelt(torch.nn.Module):
+    def forward(self, x, weight):
+        x, positions = x.float() @ weight.float(), torch.arange(600)
+        scores = (x @ x.T).masked_fill(positions > positions[:, None], -torch.inf)
+        return scores.softmax(-1) @ x
+
+def build():
+    return Spelt(), (torch.randn(600, 16).half(), torch.randn(16, 16).half())
+"""
 
 
 def rows(step, mark):
@@ -30,6 +45,21 @@ def test_one_of_dawns_own_steps_shows_what_an_op_became(dawn):
     (replay,) = dawn(f"passes net linalg --op {EXP} --target cpu --json")
     step = next(step for step in replay["steps"] if "torch.aten.exp" in rows(step, "-"))
     assert (step["name"], "math.exp" in rows(step, "+")) == ("lower-elementwise", True)
+
+
+def test_the_rewrites_of_partition_are_steps(store, dawn, tmp_path):
+    (tmp_path / "spelt.py").write_text(SPELT)
+    order = run_options.make(["spelt.py"], to="partition")
+    driver.drive(store, order, run_options.read(order), InProcess())
+    (replay,) = dawn("passes spelt partition --json")
+    steps = {step["name"]: step for step in replay["steps"]}
+    rewrites = ["absorb-widening", "match-attention", "fuse-masks", "tabulate-masks"]
+    assert (list(steps), replay["matches"]) == (["read-linalg", *rewrites, "fuse", "make-kernels"], True)
+    assert "= attention " not in rows(steps["read-linalg"], "+")
+    assert "= attention " in rows(steps["match-attention"], "+")
+    assert "math.exp" in rows(steps["fuse"], "-")
+    (replay,) = dawn("passes spelt partition --op spelt.py:7 --step match-attention --json")
+    assert "= attention " in rows(replay["steps"][0], "+")
 
 
 @pytest.mark.parametrize("stage", ["linalg", "partition", "schedule", "llvm", "codegen"])

@@ -1,10 +1,10 @@
-"""Finds attention that a model spells out: a product, scales and masks, a softmax, and another product.
+"""Finds attention that a model spells out: a matmul, scales and masks, a softmax, and another matmul.
 
 It goes by the expression for one element, so the reshapes, transposes and broadcasts in between make no difference.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ _MAXIMA = ("arith.maximumf", "arith.maxnumf")
 _LOWEST = {"f16": -65504.0, "bf16": -3.38e38, "f32": -3.4e38, "f64": -1.79e308}
 """A maximum that starts from this, or less, is that of the scores alone."""
 _MOST_STEPS = 6
-"""Between the first product and the softmax."""
+"""Between the first matmul and the softmax."""
 
 
 class _MismatchError(Exception):
@@ -40,13 +40,22 @@ class _Scores:
         return replace(self, masks=(*self.masks, mask), fills=(*self.fills, fill))
 
 
-def with_attention(tensor: Computed, add: Callable[[Tensor], Tensor]) -> Scalar:
-    """The tensor's value, which reads an `Attention` if it can. Each new tensor is given to `add`."""
+def match_attention(order: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Makes each matmul that ends an attention a view of a new `Attention`. What it read before may then be dead."""
+    result: list[Tensor] = []
+    for tensor in order:
+        if isinstance(tensor, Computed) and tensor.is_contraction:
+            tensor.redefine(_with_attention(tensor, result))
+        result.append(tensor)
+    return result
+
+
+def _with_attention(tensor: Computed, order: list[Tensor]) -> Scalar:
     match expressions.reductions(tensor.value):
         case [Reduce(factors=(first, second)) as total] if len(total.loops) == 1:
             for weights, values in ((first, second), (second, first)):
                 with suppress(_MismatchError):
-                    return _with_sum(tensor.value, _Matcher(tensor, total, add).attention(weights, values))
+                    return _with_sum(tensor.value, _Matcher(tensor, total, order).attention(weights, values))
     return tensor.value
 
 
@@ -62,8 +71,8 @@ def _require(condition: object) -> None:
 class _Matcher:
     """All expressions are over the axes of the result and the loop of its sum, which runs over the keys."""
 
-    def __init__(self, result: Computed, total: Reduce, add: Callable[[Tensor], Tensor]) -> None:
-        self.axes, self.element, self.add = tensors.axes(result.shape), total.element, add
+    def __init__(self, result: Computed, total: Reduce, order: list[Tensor]) -> None:
+        self.result, self.axes, self.element, self.order = result, tensors.axes(result.shape), total.element, order
         ((self.key, self.keys),) = total.loops.items()
         self.rewriter = expressions.Rewriter(self.axes | total.loops)
         self.origins = dict.fromkeys(result.origins)
@@ -98,8 +107,13 @@ class _Matcher:
         attention.origins = tuple(self.origins)
         return self.add(attention).at([*map(symbol, batch), symbol(row) if row else 0, symbol(columns[0])])
 
+    def add(self, tensor: Tensor) -> Tensor:
+        tensor.origins = tensor.origins or self.result.origins
+        self.order.append(tensor)
+        return tensor
+
     def softmax(self, weights: Scalar) -> tuple[Scalar, Undefined]:
-        """Its scores."""
+        """The scores that `weights` are the softmax of, and what becomes of a row where that is NaN."""
         match self.opened(weights):
             case Apply(op="arith.select", arguments=(test, zero, kept)):
                 _require(self.constant(zero) == 0 and self.is_nan_test(test, kept))
@@ -201,21 +215,21 @@ class _Matcher:
         return self.rewriter.rewrite(node.tensor.value, tensors.by_axis(node.sizes))
 
     def behind(self, node: Scalar) -> Scalar | None:
-        """The same, or what a conversion between a half and a float32 converts. Attention computes in float32."""
+        """A load's definition, or the operand of a conversion between a half and a float32, which attention drops."""
         converts = isinstance(node, Apply) and node.op in ("arith.extf", "arith.truncf")
         if converts and "f64" not in (node.element, node.operands[0].element):
             return node.operands[0]
         return self.definition(node)
 
     def opened(self, node: Scalar) -> Scalar:
-        """The arithmetic that makes it. Equal expressions are one object."""
+        """The arithmetic behind any loads and conversions. Equal expressions are one object."""
         if (inner := self.behind(node)) is None:
             return node
         self.absorb(node)
         return self.opened(inner)
 
     def viewed(self, node: Scalar) -> Scalar:
-        """Not a load of a view, but one of what that shows."""
+        """Follows a load through views to the tensor that they rearrange."""
         is_view = isinstance(node, Load) and isinstance(node.tensor, Computed) and node.tensor.is_view
         if not (is_view and (inner := self.definition(node))):
             return node
@@ -223,7 +237,7 @@ class _Matcher:
         return self.viewed(inner)
 
     def absorb(self, node: Scalar) -> None:
-        """The attention will stand for the op that made it."""
+        """Adds the node's ops to those that the attention stands for."""
         self.origins |= dict.fromkeys(node.tensor.origins if isinstance(node, Load) else node.origins)
 
     def stored(self, node: Scalar) -> Load:

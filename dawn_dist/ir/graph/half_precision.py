@@ -1,5 +1,6 @@
 """Half precision is a way to store numbers. Arithmetic on them is done in float32."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -7,7 +8,7 @@ from torch_mlir import ir
 
 from dawn_dist.ir.graph import expressions, tensors
 from dawn_dist.ir.graph.elements import HALVES
-from dawn_dist.ir.graph.expressions import Apply, Load, Number, Reduce, Scalar, unwidened
+from dawn_dist.ir.graph.expressions import Apply, Load, Number, Reduce, Scalar, Tensor, unwidened
 from dawn_dist.ir.graph.tensors import Computed
 from dawn_dist.symbolic import indexing
 
@@ -33,7 +34,7 @@ def computed_in_single(root: Scalar) -> Scalar:
         if isinstance(node, Apply) and node.op in ("arith.extf", "arith.truncf", "arith.convertf", *_SEE_THE_FORMAT):
             (source,) = node.arguments
             if source.reduces and (node.predicate == OPTIONAL or (node.op, node.element) == ("arith.extf", "f32")):
-                # A sum passes through its epilogue whole. These conversions are only the borders between fused ops.
+                # A sum passes through its epilogue whole. These conversions are only the seams between fused ops.
                 return wide(source)
             rounded = _converted(wide(source), source.element, node)
             if node.op in _SEE_THE_FORMAT:
@@ -51,9 +52,15 @@ def computed_in_single(root: Scalar) -> Scalar:
     return _converted(wide(root), root.element, root)
 
 
-def reading_halves(value: Scalar, extents: indexing.Extents) -> Scalar:
-    """A product of float32 copies of half tensors reads those tensors instead, which a matrix unit can multiply."""
+def absorb_widening(order: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A matmul of float32 copies of half tensors reads those tensors instead, which a matrix unit can multiply."""
+    for tensor in order:
+        if isinstance(tensor, Computed) and tensor.is_contraction:
+            tensor.redefine(_reading_halves(tensor.value, tensors.axes(tensor.shape)))
+    return order
 
+
+def _reading_halves(value: Scalar, extents: indexing.Extents) -> Scalar:
     def is_free(load: Load) -> bool:
         assert isinstance(load.tensor, Computed)
         source = unwidened(load.tensor.value)
@@ -68,8 +75,6 @@ def reading_halves(value: Scalar, extents: indexing.Extents) -> Scalar:
             return replace(node, value=replace(node.value, arguments=tuple(map(narrow, node.value.arguments))))
         return node
 
-    if not any(node.factors for node in expressions.reductions(value)):
-        return value
     return expressions.Rewriter(extents, change).rewrite(value, {})
 
 

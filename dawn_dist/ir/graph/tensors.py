@@ -67,9 +67,17 @@ class Computed(Tensor):
     def reads(self) -> Sequence[Tensor]:
         return [load.tensor for load in expressions.loads(self.value)]
 
+    def redefine(self, value: Scalar) -> None:
+        self.value = value
+        vars(self).pop("reads", None)
+
     @property
     def is_view(self) -> bool:
         return isinstance(self.value, Load) and not self.value.operands
+
+    @property
+    def is_contraction(self) -> bool:
+        return any(node.factors for node in expressions.reductions(self.value))
 
 
 @dataclass(eq=False)

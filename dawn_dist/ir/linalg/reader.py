@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir.graph import attention_matching, expressions, half_precision, tensors
+from dawn_dist.ir.graph import expressions
 from dawn_dist.ir.graph.expressions import CHECK, Number, Tensor
 from dawn_dist.ir.graph.tensors import Count, Graph, Memory, Opaque
 from dawn_dist.ir.linalg import attention_calls, bodies, tensor_ops
@@ -60,8 +60,6 @@ class Reader(Reading):
         name = op.name
         if name.startswith("linalg.") and len(op.regions):
             for value, result in bodies.read_structured(op, self.enter, self.scope, f"%r{len(self.order)}").items():
-                result.value = half_precision.reading_halves(result.value, tensors.axes(result.shape))
-                result.value = attention_matching.with_attention(result, self.add)
                 self.tensors[value] = self.add(result)
         elif name == "ub.poison" or any(isinstance(result.type, ir.VectorType) for result in op.results):
             if not modules.is_free(op.results[0]):

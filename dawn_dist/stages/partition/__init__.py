@@ -1,8 +1,12 @@
 """`partition`: a model's Linalg becomes fused kernels, and the plan that launches them."""
 
+from collections.abc import Callable, Mapping, Sequence
+
 from dawn_dist import activity
 from dawn_dist.errors import StageError
-from dawn_dist.ir.graph import tensors
+from dawn_dist.ir.graph import attention_matching, half_precision, printing, tensors
+from dawn_dist.ir.graph.expressions import Tensor
+from dawn_dist.ir.passes.steps import taken
 from dawn_dist.ir.graph.tensors import Computed, Count, Graph
 from dawn_dist.ir.linalg.reader import read_graph
 from dawn_dist.ir.mlir import modules
@@ -17,21 +21,36 @@ from dawn_dist.stages.partition.lowering import Lowering
 from dawn_dist.stages.partition.shifting import Shift
 from dawn_dist.targets import registry
 
+REWRITES: Mapping[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
+    "absorb-widening": half_precision.absorb_widening,
+    "match-attention": attention_matching.match_attention,
+    "fuse-masks": blocks.fuse_masks,
+    "tabulate-masks": blocks.with_tables,
+}
+"""The steps between reading the graph and fusing it. Each takes the tensors in order, and gives the new order."""
+
 
 def run(request: Request, blobs: Blobs) -> Parts:
     shift = Shift(codec.decode(blobs.get(request.inputs["import.signature"]), Signature))
     with modules.context():
         module = modules.parse(blobs.get(request.inputs["linalg.ir"]))
-        activity.begin("read-linalg")
-        signature = shift.apply(module)
-        graph = read_graph(module)
+
+        def shown() -> str:
+            return printing.text(order)
+
+        with taken("read-linalg", shown):
+            signature = shift.apply(module)
+            graph = read_graph(module)
+            order: Sequence[Tensor] = graph.tensors
         outputs = _outputs(graph, signature)
         counts = _counts(graph, signature, request.resolved_target)
         weights = graph.arguments[: len(signature.weights)]
-        activity.begin("fuse")
-        order = blocks.with_tables(graph.tensors)
-        chosen = fusion.choose([*order, *outputs], {*outputs, *graph.checks, *counts}, weights)
-        live = [tensor for tensor in (*order, *outputs) if tensor in chosen.live]
+        for name, rewrite in REWRITES.items():
+            with taken(name, shown):
+                order = rewrite(order)
+        with taken("fuse", lambda: printing.text(live, chosen.fused)):
+            chosen = fusion.choose([*order, *outputs], {*outputs, *graph.checks, *counts}, weights)
+            live = [tensor for tensor in (*order, *outputs) if tensor in chosen.live]
         found = {} if counts else kv_caches.find(live, graph.arguments[len(weights) :], outputs)
         activity.begin("make-kernels")
         lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target), found)

@@ -35,8 +35,6 @@ def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
     tables: dict[object, Load] = {}
     result: list[Tensor] = []
     for tensor in order:
-        if isinstance(tensor, Attention):
-            _fuse_masks(tensor)
         if isinstance(tensor, Attention) and _may_skip(tensor):
             masks = [_seen_through(mask, tensor) for mask in tensor.masks]
             key = (
@@ -55,8 +53,15 @@ def with_tables(order: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
-def _fuse_masks(attention: Attention) -> None:
+def fuse_masks(order: Sequence[Tensor]) -> Sequence[Tensor]:
     """Masks that are a little arithmetic on positions, such as a causal one, are not stored if they may be large."""
+    for tensor in order:
+        if isinstance(tensor, Attention):
+            _fuse_masks(tensor)
+    return order
+
+
+def _fuse_masks(attention: Attention) -> None:
     count = shapes.product(attention.scores)
     if attention.modifier or (isinstance(count, int) and count <= _MOST_STORED):
         return

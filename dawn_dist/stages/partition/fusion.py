@@ -101,10 +101,6 @@ def is_static(tensor: Tensor) -> bool:
     return all(isinstance(size, int) for size in sizes) and all(each.symbols <= loops.keys() for each in expressions)
 
 
-def _is_contraction(tensor: Tensor) -> bool:
-    return isinstance(tensor, Computed) and any(node.factors for node in expressions.reductions(tensor.value))
-
-
 def is_costly(value: Scalar) -> bool:
     return any(isinstance(n, Apply) and (n.op.startswith("math.") or "div" in n.op) for n in expressions.walk(value))
 
@@ -122,11 +118,11 @@ class _Chooser:
         for tensor in order:
             for source in tensor.reads:
                 self.consumers[source].add(tensor)
-            if isinstance(tensor, Computed) and not _is_contraction(tensor):
+            if isinstance(tensor, Computed) and not tensor.is_contraction:
                 follows = any(source in self.statistics and source.count == tensor.count for source in tensor.reads)
                 if follows or tensor.value.reduces:
                     self.statistics.add(tensor)
-        self.epilogues = {self.end_of_epilogue(t): t for t in order if isinstance(t, Computed) and _is_contraction(t)}
+        self.epilogues = {self.end_of_epilogue(t): t for t in order if isinstance(t, Computed) and t.is_contraction}
         self.uses: dict[Tensor, dict[_Use, None]] = defaultdict(dict)
         self.needed_in_memory: set[Tensor] = set()
 
@@ -200,7 +196,7 @@ class _Chooser:
             return False
         if shapes.product(parallel[loop] for loop in rows) != tensor.count:
             return False
-        if kernel.contraction is not None or _is_contraction(tensor):
+        if kernel.contraction is not None or tensor.is_contraction:
             return kernel.contraction is tensor and rows == parallel.keys()
         if kernel.rows not in (None, rows):
             return False
