@@ -6,10 +6,10 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.ir.graph import attention_matching, half_precision, printing, tensors
 from dawn_dist.ir.graph.expressions import Tensor
-from dawn_dist.ir.passes.steps import taken
 from dawn_dist.ir.graph.tensors import Computed, Count, Graph
 from dawn_dist.ir.linalg.reader import read_graph
 from dawn_dist.ir.mlir import modules
+from dawn_dist.ir.passes.steps import taken
 from dawn_dist.plan import codec, measured, shapes
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Plan

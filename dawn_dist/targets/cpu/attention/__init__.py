@@ -11,7 +11,7 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.plan.shapes import ceildiv
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.cpu.attention.head import Head, Keys
+from dawn_dist.targets.cpu.attention.head import CpuHead, Keys
 from dawn_dist.targets.cpu.attention.rows import Rows
 from dawn_dist.targets.cpu.attention.strips import Strips, strip_width
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
@@ -24,7 +24,7 @@ def emit(kernel: CpuKernelBuilder, nest: AttentionNest) -> None:
     attention, size = nest.attention, kernel.size
     queries, batch = attention.shape[-2], tensors.axes(attention.shape[:-2])
     *indices, number = kernel.split([*batch.values(), ceildiv(queries, BLOCK)])
-    head = Head(kernel, nest, dict(zip(batch, indices, strict=True)))
+    head = CpuHead(kernel, nest, indices)
     top = number * BLOCK
     bottom = builder.minimum(top + BLOCK, size(queries))
 
@@ -41,7 +41,7 @@ def emit(kernel: CpuKernelBuilder, nest: AttentionNest) -> None:
         part.start()
     end = builder.minimum(bottom, size(attention.keys)) if attention.causal else size(attention.keys)
     with builder.loop(0, end, BLOCK) as first:
-        state = online_softmax.block(attention, head.scope(*attention.grid), top, first)
+        state = head.mask_state(top, first)
         with builder.when(~state.equals(Block.HIDDEN)):
             is_masked = state.equals(Block.MIXED)
             if attention.causal:

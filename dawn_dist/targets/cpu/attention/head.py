@@ -1,7 +1,7 @@
 """What a tile knows of its head, however it takes the queries."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dawn_dist.ir.graph.tensors import COLUMN, ROW
@@ -10,33 +10,25 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Pointer, Value, select
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan.shapes import Size, ceildiv
-from dawn_dist.targets.common import online_softmax
+from dawn_dist.targets.common.online_softmax import Head
 from dawn_dist.targets.cpu.kernel_builder import CpuKernelBuilder
-
-QUERY, KEY, VALUE = range(3)
 
 
 @dataclass(frozen=True)
 class Keys:
-    """A block of them."""
+    """A block of keys, which a tile takes in one step."""
 
     first: Value
     count: Value
     is_masked: Value
 
 
-class Head:
-    def __init__(self, kernel: CpuKernelBuilder, nest: AttentionNest, batch: Mapping[str, Value]) -> None:
-        self.kernel, self.attention, self._address, self._batch = kernel, nest.attention, nest.address, batch
-        *_, self.queries, self.width = self.attention.shape
-        self.element = self.attention.computed_in
+class CpuHead(Head):
+    kernel: CpuKernelBuilder
+
+    def __init__(self, kernel: CpuKernelBuilder, nest: AttentionNest, batch: Sequence[Value]) -> None:
+        super().__init__(kernel, nest, batch, nest.attention.computed_in)
         self.lanes = kernel.chip.lanes(self.element)
-
-    def scope(self, rows: Size, columns: Size) -> Scope:
-        return self.kernel.scope(self.attention.extents(rows, columns)).bind(self._batch)
-
-    def matrix(self, operand: int) -> Scope:
-        return self.scope(*self.attention.matrices[operand])
 
     def read(self, operand: int, scope: Scope, row: Value) -> Value:
         """A vector of a row, at the columns that `scope` is at."""
@@ -44,14 +36,9 @@ class Head:
         loaded = scope.bind({ROW: row}).value(self.attention.operands[operand])
         return loaded.to_float(self.element).broadcast(scope.lanes.count)
 
-    def write(self, scope: Scope, row: Value, value: Value) -> None:
-        scope.bind({ROW: row}).store(self.kernel.writes[0], self._address, value.to_float(self.attention.element))
-
-    def scale(self) -> Operand:
-        return online_softmax.scale(self.attention, self.kernel.size(self.attention.depth), self.element)
-
     def masked(self, scope: Scope, score: Value) -> Value:
-        score = online_softmax.masked(self.attention, scope, score)
+        """By the causal flag too."""
+        score = super().masked(scope, score)
         if not self.attention.causal:
             return score
         assert scope.lanes is not None

@@ -9,14 +9,15 @@ from dawn_dist.ir.mlir.builder import Pointer, Value, select
 from dawn_dist.ir.mlir.calls import BLOCK
 from dawn_dist.ir.mlir.evaluation import Lanes, Scope
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
+from dawn_dist.targets.common.online_softmax import KEY, QUERY, VALUE
+from dawn_dist.targets.cpu.attention.head import CpuHead, Keys, rounded_up
 
 _CHAINS = 4
 """Vectors of a value that are summed side by side."""
 
 
 class Rows:
-    def __init__(self, head: Head, top: Value, bottom: Value, most: int) -> None:
+    def __init__(self, head: CpuHead, top: Value, bottom: Value, most: int) -> None:
         self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
         self.span = head.kernel.vector_width(head.width, _CHAINS)
         self.stride = rounded_up(head.width, max(self.span, head.lanes))
@@ -39,7 +40,7 @@ class Rows:
             before = (self.highest + place).load()
             highest = self._score(row, keys, before)
             (self.highest + place).store(highest)
-            decay = online_softmax.applied(self.attention, online_softmax.weight(before, highest))
+            decay = self.head.applied(online_softmax.weight(before, highest))
             self._online_softmax(self.totals + place, keys, highest, decay)
             self._weigh(self._accumulators(row), keys, decay)
 
@@ -47,7 +48,7 @@ class Rows:
         head = self.head
         with builder.loop(self.top, self.bottom) as row:
             total = (self.totals + (row - self.top) * head.lanes).load(head.lanes).reduce("add")
-            share, acc = online_softmax.share(self.attention, total), self._accumulators(row)
+            share, acc = self.head.share(total), self._accumulators(row)
 
             def write(scope: Scope, _: object) -> None:
                 head.write(scope, row, (acc + scope.indices[COLUMN]).load(head.lanes) * share)
@@ -74,7 +75,7 @@ class Rows:
             present = builder.first_lanes(keys.count - start, lanes)
             place = {ROW: row, COLUMN: keys.first + start}
             scope = head.scope(*self.attention.scores).bind(place, Lanes(COLUMN, lanes, present))
-            plain = online_softmax.modified(self.attention, scope, dots * head.scale())
+            plain = self.head.modified(scope, dots * head.scale())
             (score,) = builder.choose(keys.is_masked, lambda: [head.masked(scope.bind({}), plain)], [plain])
             score = select(present, score, -math.inf)
             (self.scores + start).store(score)
@@ -87,7 +88,7 @@ class Rows:
 
         def vector(start: Value, current: list[Value]) -> list[Value]:
             weight = online_softmax.weight((self.scores + start).load(lanes), highest)
-            (self.scores + start).store(online_softmax.applied(self.attention, weight))
+            (self.scores + start).store(self.head.applied(weight))
             return [current[0] + weight]
 
         total.store(builder.fold(0, keys.count, lanes, [total.load(lanes) * decay], vector)[0])

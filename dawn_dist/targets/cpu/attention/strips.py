@@ -19,7 +19,8 @@ from dawn_dist.ir.mlir.evaluation import Lanes, Scope
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
+from dawn_dist.targets.common.online_softmax import KEY, QUERY, VALUE
+from dawn_dist.targets.cpu.attention.head import CpuHead, Keys, rounded_up
 from dawn_dist.targets.cpu.chips import CACHE_LINE
 from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile, Stream
 
@@ -27,7 +28,7 @@ _ROWS = 6
 """Of a register tile. Its accumulators then take three quarters of the registers."""
 
 
-def strip_width(head: Head) -> int:
+def strip_width(head: CpuHead) -> int:
     """As many queries as the registers take, or the power of two that covers them all."""
     most = head.lanes * (head.kernel.chip.registers // (_ROWS + 2))
     return max(head.lanes, min(most, 1 << (indexing.estimate(head.queries) - 1).bit_length()))
@@ -43,7 +44,7 @@ class _Matrix:
 class Strips:
     """In scratch memory a strip is the innermost axis, and each strip has an area of its own."""
 
-    def __init__(self, head: Head, top: Value, bottom: Value) -> None:
+    def __init__(self, head: CpuHead, top: Value, bottom: Value) -> None:
         self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
         self.width = width = strip_width(head)
         self.tile = RegisterTile(head.kernel.chip.dot(head.element), _ROWS, width // head.lanes)
@@ -81,7 +82,7 @@ class Strips:
     def finish(self) -> None:
         head, lanes = self.head, self.head.lanes
         with self._each() as strip, builder.loop(0, builder.minimum(self.bottom - strip, self.width), lanes) as lane:
-            share = online_softmax.share(self.attention, (self._area(self.totals, strip) + lane).load(lanes))
+            share = self.head.share((self._area(self.totals, strip) + lane).load(lanes))
             acc = self._area(self.accumulators, strip, self.columns) + lane
 
             def square(scope: Scope, _: object) -> None:
@@ -116,11 +117,11 @@ class Strips:
         else:
             place.store(self._adjust(strip, keys, before, is_masked=False))
         highest = place.load(width)
-        decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
+        decay = self.head.applied(online_softmax.weight(before, highest))
 
         def weigh(key: Value, current: list[Value]) -> list[Value]:
             weight = online_softmax.weight((self.scores + key * width).load(width), highest)
-            (self.scores + key * width).store(online_softmax.applied(attention, weight))
+            (self.scores + key * width).store(self.head.applied(weight))
             return [current[0] + weight]
 
         total = self._area(self.totals, strip)
@@ -145,7 +146,7 @@ class Strips:
             for load, room in turned.items():
                 held = (room + key * width).load(width)
                 scope.known[load] = ~held.equals(0) if load.element == "i1" else held.to_float(load.element)
-            score = online_softmax.modified(attention, scope, (self.scores + key * width).load(width))
+            score = self.head.modified(scope, (self.scores + key * width).load(width))
             score = head.masked(scope, score) if is_masked else score
             if roots or is_masked:
                 (self.scores + key * width).store(score)

@@ -1,4 +1,4 @@
-"""The schedules of attention: two block products with an online softmax between them, and no stored scores."""
+"""The schedules of attention: two block matmuls with an online softmax between them, and no stored scores."""
 
 from collections.abc import Mapping
 from dataclasses import astuple

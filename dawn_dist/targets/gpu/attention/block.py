@@ -1,8 +1,9 @@
 """What both schedules of attention know of a block: it takes some of one head's queries through the keys."""
 
 import operator
-from collections.abc import Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import islice
 
 from dawn_dist.ir.graph import tensors
 from dawn_dist.ir.graph.contractions import Factor
@@ -11,25 +12,28 @@ from dawn_dist.ir.linalg.nests import AttentionNest
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.ir.mlir.calls import BLOCK, Block
-from dawn_dist.ir.mlir.evaluation import Scope
-from dawn_dist.plan.shapes import Size, ceildiv
-from dawn_dist.targets.common import online_softmax
+from dawn_dist.ir.mlir.evaluation import Lanes
+from dawn_dist.plan.shapes import ceildiv
+from dawn_dist.targets.common.online_softmax import Head
+from dawn_dist.targets.gpu.block_matmul import Accumulator, BlockMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
 from dawn_dist.targets.gpu.tiles import Tile
 
 
-class AttentionBlock:
+class AttentionBlock(Head):
+    kernel: GpuKernelBuilder
+    weighing: BlockMatmul
+    """The matmul of the weights and the values."""
+
     def __init__(self, kernel: GpuKernelBuilder, nest: AttentionNest, tile: Tile, warps: int) -> None:
-        self.kernel, self.nest, self.attention = kernel, nest, nest.attention
-        attention = nest.attention
+        attention, (*outer, queries, width) = nest.attention, nest.attention.shape
         self.atom = kernel.chip.atom(attention.operands[0].element)
-        *_, self.queries, self.width = attention.shape
         self.height, self.part, self.depth = tile.rows, tile.columns, tile.depth
-        batch, rounds = tensors.axes(attention.shape[:-2]), ceildiv(self.queries, self.height)
-        grid = [*batch.values(), rounds, ceildiv(self.width, self.part)]
-        *indices, down, across = kernel.launch(warps * kernel.chip.warp, grid)
-        self.batch = dict(zip(batch, indices, strict=True))
+        rounds = ceildiv(queries, self.height)
+        grid = [*tensors.axes(outer).values(), rounds, ceildiv(width, self.part)]
+        *batch, down, across = kernel.launch(warps * kernel.chip.warp, grid)
+        super().__init__(kernel, nest, batch, self.atom.accumulator)
         # The last queries see the most keys, so they start first.
         down = kernel.size(rounds - 1) - down if attention.causal else down
         self.top, self.left = down * self.height, across * self.part
@@ -43,9 +47,6 @@ class AttentionBlock:
         """A row beyond the last query repeats it."""
         return builder.minimum(self.top + row, self.kernel.size(self.queries - 1))
 
-    def mask_state(self, query: Value, key: Value) -> Value:
-        return online_softmax.block(self.attention, self.scope(*self.attention.grid), query, key)
-
     def is_visible(self, first: Value) -> Value:
         """Whether any query sees the keys from `first`. All of a block's threads agree, so all reach its barriers."""
         states = (self.mask_state(self.query_at(row), first) for row in range(0, self.height, BLOCK))
@@ -53,20 +54,15 @@ class AttentionBlock:
 
     def adjusted(self, scores: Sequence[Value], places: Sequence[tuple[Value, Value]], state: Value) -> list[Value]:
         """Scaled, modified and masked. `places` has each one's query and key."""
-        attention, size = self.attention, self.kernel.size
-        scale = online_softmax.scale(attention, size(attention.depth), self.atom.accumulator)
-        scope, last = self.scope(*attention.scores), size(attention.keys - 1)
+        scale, scope = self.scale(), self.scope(*self.attention.scores)
+        last = self.kernel.size(self.attention.keys - 1)
         scopes = [scope.bind({ROW: query, COLUMN: builder.minimum(key, last)}) for query, key in places]
-        modified = [
-            online_softmax.modified(attention, at, score * scale) for at, score in zip(scopes, scores, strict=True)
-        ]
-        masked = partial(map, partial(online_softmax.masked, attention), scopes, modified)
-        return builder.choose(state.equals(Block.MIXED), lambda: list(masked()), modified)
+        modified = [self.modified(at, score * scale) for at, score in zip(scopes, scores, strict=True)]
+        return builder.choose(state.equals(Block.MIXED), lambda: list(map(self.masked, scopes, modified)), modified)
 
     def stager(self, operand: int, across: str, along: str, like: SharedTile, *, zeros_below: bool = False) -> Stager:
-        scope = self.scope(*self.attention.matrices[operand])
+        scope, load = self.matrix(operand), self.attention.operands[operand]
         rows, depth = {across: scope.extents[across]}, {along: scope.extents[along]}
-        load = self.attention.operands[operand]
         return Stager(self.kernel, scope, Matrix(Factor(load, load), rows, depth), like, zeros_below)
 
     def copy(self, wanted: Sequence[tuple[Stager, Value, Operand]], offset: Operand = 0) -> None:
@@ -84,5 +80,12 @@ class AttentionBlock:
             copies.commit()
             copies.wait(0)
 
-    def scope(self, rows: Size, columns: Size) -> Scope:
-        return self.kernel.scope(self.attention.extents(rows, columns)).bind(self.batch)
+    def write_all(self, acc: Iterator[Accumulator], share: Callable[[Accumulator], Value], lanes: int | None) -> None:
+        """Normalises and stores a thread's accumulators, in vectors if so many `lanes` of them are adjacent columns."""
+        scope, size = self.scope(self.queries, self.width), self.kernel.size
+        for each in acc:
+            values = [each.value, *(other.value for other in islice(acc, (lanes or 1) - 1))]
+            row, column = self.top + self.weighing.row(each), self.left + each.column
+            with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
+                place = scope.bind({COLUMN: column}, Lanes(COLUMN, lanes) if lanes else None)
+                self.write(place, row, (builder.vector_of(values) if lanes else each.value) * share(each))

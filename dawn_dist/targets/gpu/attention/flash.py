@@ -14,9 +14,9 @@ from dawn_dist.ir.linalg.nests import AttentionNest
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.ir.mlir.calls import BLOCK, Block
-from dawn_dist.ir.mlir.evaluation import Lanes
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
+from dawn_dist.targets.common.online_softmax import KEY, QUERY, VALUE
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
 from dawn_dist.targets.gpu.block_matmul import Accumulator, RowMatmul, WarpgroupMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
@@ -35,6 +35,8 @@ def _shared_bytes(tile: Tile) -> int:
 
 
 class FlashAttention(AttentionBlock):
+    weighing: RowMatmul
+
     @staticmethod
     def can_take(kernel: GpuKernelBuilder, attention: Attention, tile: Tile) -> bool:
         return (
@@ -59,12 +61,12 @@ class FlashAttention(AttentionBlock):
             for columns in (_KEYS, tile.columns)
         )
         start = kernel.share(_shared_bytes(tile), self.scoring.alignment).view(self.atom.operand)
-        self.query = self.stager(0, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
+        self.query = self.stager(QUERY, ROW, COLUMN, SharedTile(start, tile.rows, tile.depth))
         start += tile.rows * tile.depth
-        self.key = self.stager(1, ROW, COLUMN, SharedTile(start, _KEYS, tile.depth))
+        self.key = self.stager(KEY, ROW, COLUMN, SharedTile(start, _KEYS, tile.depth))
         start += _KEYS * tile.depth
         # A repeated row would turn an infinite value into NaN, even with a weight of 0.
-        self.value = self.stager(2, ROW, COLUMN, SharedTile(start, _KEYS, tile.columns), zeros_below=True)
+        self.value = self.stager(VALUE, ROW, COLUMN, SharedTile(start, _KEYS, tile.columns), zeros_below=True)
         self.keys = self.keys_seen(self.top + (self.height - 1))
         rows = [[row for row, _ in fragment.accumulators(lane)] for lane in range(kernel.chip.warp)]
         self.rows, self.lanes_of_a_row = len(set(rows[0])), rows.count(rows[0])
@@ -83,14 +85,13 @@ class FlashAttention(AttentionBlock):
             self._fetch(first + _KEYS)
             return builder.choose(self.is_visible(first), lambda: self._add(first, carried), carried)
 
-        start = [
-            builder.constant(number, self.atom.accumulator) for number in (-math.inf, 0.0) for _ in range(self.rows)
-        ]
+        start = [builder.constant(number, self.element) for number in (-math.inf, 0.0) for _ in range(self.rows)]
         _, totals, acc = self._unpacked(builder.fold(0, self.keys, _KEYS, start + self.weighing.zeros(), step))
         self.wait_for_copies()
-        self._write(
-            acc, [online_softmax.share(self.attention, self._along_row("arith.addf", total)) for total in totals]
-        )
+        shares = [self.share(self._along_row("arith.addf", total)) for total in totals]
+        # A thread's accumulators come in pairs of adjacent columns.
+        listed, lanes = list(self.weighing.each(acc)), 2 if self.width % 2 == 0 else 1
+        self.write_all(iter(listed), lambda each: shares[self._row(each)], lanes)
         self.kernel.describe(
             f"FlashAttention of {self.height} queries over {_KEYS} keys at a time, with {self.scoring.atom.name}"
         )
@@ -104,7 +105,7 @@ class FlashAttention(AttentionBlock):
 
     def _add(self, first: Value, carried: Sequence[Value]) -> list[Value]:
         """One step of the online softmax. A total is this thread's share of its row's."""
-        attention, stage = self.attention, self._stage(first)
+        stage = self._stage(first)
         before, totals, acc = self._unpacked(carried)
         dots = self.scoring.accumulate(self.scoring.zeros(), self.query.like, self.key.like + stage)
         listed = list(self.scoring.each(self.scoring.finish(dots)))
@@ -120,12 +121,10 @@ class FlashAttention(AttentionBlock):
         ]
         floors = [online_softmax.floor(each) for each in highest]
         weights = [self._exp(score - floors[row]) for score, row in zip(scores, rows, strict=True)]
-        decays = [
-            online_softmax.applied(attention, self._exp(old - new)) for old, new in zip(before, floors, strict=True)
-        ]
+        decays = [self.applied(self._exp(old - new)) for old, new in zip(before, floors, strict=True)]
         totals = [reduce(operator.add, of_row(row, weights), totals[row] * decays[row]) for row in range(self.rows)]
         acc = self.weighing.map(acc, lambda each: each.value * decays[self._row(each)])
-        applied = [online_softmax.applied(attention, weight) for weight in weights]
+        applied = [self.applied(weight) for weight in weights]
         acc = self.weighing.accumulate_from_registers(acc, applied, self.value.like + stage, self.registers)
         return [*highest, *totals, *self.weighing.finish(acc)]
 
@@ -141,19 +140,6 @@ class FlashAttention(AttentionBlock):
             return [select(is_seen, score, -math.inf) for is_seen, score in zip(seen, scores, strict=True)]
 
         return builder.choose(is_hidden | (first + _KEYS > self.keys_seen(top)), cut, scores)
-
-    def _write(self, acc: Sequence[Value], shares: Sequence[Value]) -> None:
-        """A thread's accumulators come in pairs of adjacent columns."""
-        scope, size = self.scope(self.queries, self.width), self.kernel.size
-        listed, count = list(self.weighing.each(acc)), 2 if self.width % 2 == 0 else 1
-        for number in range(0, len(listed), count):
-            each = listed[number]
-            row, column = self.top + self.weighing.row(each), self.left + each.column
-            with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
-                values = builder.vector_of([other.value for other in listed[number : number + count]])
-                values = (values * shares[self._row(each)]).to_float(self.attention.element)
-                place = scope.bind({ROW: row, COLUMN: column}, Lanes(COLUMN, count))
-                place.store(self.kernel.writes[0], self.nest.address, values)
 
     def _unpacked(self, carried: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
         return carried[: self.rows], carried[self.rows : 2 * self.rows], carried[2 * self.rows :]

@@ -14,6 +14,7 @@ from dawn_dist.ir.mlir.builder import Operand, Pointer, Value, select
 from dawn_dist.ir.mlir.calls import Block
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
+from dawn_dist.targets.common.online_softmax import KEY, QUERY, VALUE
 from dawn_dist.targets.gpu.attention.block import AttentionBlock
 from dawn_dist.targets.gpu.block_matmul import Accumulator, BlockMatmul
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder
@@ -34,9 +35,9 @@ class StagedAttention(AttentionBlock):
         self.group = kernel.threads // self.height
         self.row, self.member = kernel.thread // self.group, kernel.thread % self.group
 
-        self.query = self.stager(0, ROW, COLUMN, self._tile(self.height, self.depth))
-        self.key = self.stager(1, ROW, COLUMN, self._tile(SIDE, self.depth))
-        self.value = self.stager(2, COLUMN, ROW, self._tile(self.part, SIDE))
+        self.query = self.stager(QUERY, ROW, COLUMN, self._tile(self.height, self.depth))
+        self.key = self.stager(KEY, ROW, COLUMN, self._tile(SIDE, self.depth))
+        self.value = self.stager(VALUE, COLUMN, ROW, self._tile(self.part, SIDE))
         self.weights = self._tile(self.height, SIDE)
         self.stride = SIDE + self.group
         self.scores = self._shared(atom.accumulator, self.height * self.stride)
@@ -68,15 +69,15 @@ class StagedAttention(AttentionBlock):
             barrier()
             highest, total = self._online_softmax(first, highest, total)
             barrier()
-            acc = self.weighing.accumulate(self.weighing.map(acc, self._scaled), self.weights, self.value.like)
-            return [highest, total, *acc]
+            acc = self.weighing.map(acc, lambda each: each.value * self._factor(each))
+            return [highest, total, *self.weighing.accumulate(acc, self.weights, self.value.like)]
 
-        start = [builder.constant(number, self.atom.accumulator) for number in (-math.inf, 0.0)]
+        start = [builder.constant(number, self.element) for number in (-math.inf, 0.0)]
         _, total, *acc = builder.fold(0, keys, SIDE, start + self.weighing.zeros(), step)
         barrier()
-        self._publish(online_softmax.share(attention, self.kernel.combine("arith.addf", total, self.group)))
+        self._publish(self.share(self.kernel.combine("arith.addf", total, self.group)))
         barrier()
-        self._write(acc)
+        self.write_all(self.weighing.each(acc), self._factor, None)
         self.kernel.describe(
             f"online softmax of {self.height} queries over {SIDE} keys at a time, with {self.atom.name}"
         )
@@ -97,7 +98,7 @@ class StagedAttention(AttentionBlock):
 
     def _online_softmax(self, first: Value, before: Value, total: Value) -> tuple[Value, Value]:
         """Turns this thread's part of a row into weights. `total` is that part's share of the row's sum."""
-        attention, query, highest = self.attention, self.query_at(self.row), before
+        query, highest = self.query_at(self.row), before
         columns = [self.member + offset for offset in range(0, SIDE, self.group)]
         dots = [(self.scores + self.row * self.stride + column).load() for column in columns]
         state = self.mask_state(query, first)
@@ -107,32 +108,22 @@ class StagedAttention(AttentionBlock):
             scores[number] = select(first + column < visible, scores[number], -math.inf)
             highest = online_softmax.higher(highest, scores[number])
         highest = self.kernel.combine("arith.maxnumf", highest, self.group)
-        decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
+        decay = self.applied(online_softmax.weight(before, highest))
         self._publish(decay)
         total = total * decay
         for column, score in zip(columns, scores, strict=True):
             weight = online_softmax.weight(score, highest)
-            self.weights.at(self.row, column).store(
-                online_softmax.applied(attention, weight).to_float(self.atom.operand)
-            )
+            self.weights.at(self.row, column).store(self.applied(weight).to_float(self.atom.operand))
             total += weight
         return highest, total
 
     def _publish(self, factor: Value) -> None:
-        """For the threads that hold this row's sums."""
+        """For the threads that hold this row's accumulators."""
         with builder.when(self.member.equals(0)):
             (self.factors + self.row).store(factor)
 
-    def _scaled(self, each: Accumulator) -> Value:
-        return each.value * (self.factors + self.weighing.row(each)).load()
-
-    def _write(self, acc: Sequence[Value]) -> None:
-        scope, size = self.scope(self.queries, self.width), self.kernel.size
-        for each in self.weighing.each(acc):
-            row, column = self.top + self.weighing.row(each), self.left + each.column
-            with builder.when(row.within(size(self.queries)) & column.within(size(self.width))):
-                value = self._scaled(each).to_float(self.attention.element)
-                scope.bind({ROW: row, COLUMN: column}).store(self.kernel.writes[0], self.nest.address, value)
+    def _factor(self, each: Accumulator) -> Value:
+        return (self.factors + self.weighing.row(each)).load()
 
     def _tile(self, rows: int, depth: int) -> SharedTile:
         return SharedTile(self._shared(self.atom.operand, rows * depth), rows, depth)
