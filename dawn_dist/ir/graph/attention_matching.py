@@ -60,7 +60,7 @@ def _with_attention(tensor: Computed, order: list[Tensor]) -> Scalar:
 
 
 def _with_sum(value: Scalar, total: Scalar) -> Scalar:
-    return expressions.Rewriter({}, lambda node: total if isinstance(node, Reduce) else node).rewrite(value, {})
+    return expressions.with_reductions(value, {}, lambda _: total)
 
 
 def _require(condition: object) -> None:

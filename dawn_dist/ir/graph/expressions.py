@@ -5,8 +5,8 @@ Fusing two ops is then substitution, and a kernel is one expression in a nest of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dawn_dist.plan import shapes
@@ -169,12 +169,17 @@ class Reduce(Scalar):
 
     @property
     def factors(self) -> tuple[Load, Load] | None:
-        """The two operands, if this is a sum of products of them, as in a matrix product or a convolution."""
+        """The two operands, if this is a sum of products of them, as in a matmul or a convolution."""
         if self.op == "arith.addf" and isinstance(self.value, Apply) and self.value.op == "arith.mulf":
             left, right = map(unwidened, self.value.arguments)
             if isinstance(left, Load) and isinstance(right, Load) and not (left.operands or right.operands):
                 return left, right
         return None
+
+    def multiplying(self, factors: Iterable[Scalar]) -> Reduce:
+        """This sum of products, with other factors."""
+        assert isinstance(self.value, Apply)
+        return replace(self, value=replace(self.value, arguments=tuple(factors)))
 
 
 def unwidened(node: Scalar) -> Scalar:
@@ -259,6 +264,10 @@ class Rewriter:
         if shared is not node:
             add_origins(shared, node.origins)
         return shared
+
+
+def with_reductions(root: Scalar, extents: indexing.Extents, change: Callable[[Reduce], Scalar]) -> Scalar:
+    return Rewriter(extents, lambda node: change(node) if isinstance(node, Reduce) else node).rewrite(root, {})
 
 
 def add_origins(node: Scalar, origins: tuple[int, ...]) -> None:

@@ -70,12 +70,10 @@ def _reading_halves(value: Scalar, extents: indexing.Extents) -> Scalar:
         inlined = tensors.inline(factor, expressions.all_extents(value, extents), is_free, lambda load: load)
         return inlined if unwidened(inlined) is not inlined else factor
 
-    def change(node: Scalar) -> Scalar:
-        if isinstance(node, Reduce) and node.factors and isinstance(node.value, Apply):
-            return replace(node, value=replace(node.value, arguments=tuple(map(narrow, node.value.arguments))))
-        return node
+    def change(node: Reduce) -> Reduce:
+        return node.multiplying(map(narrow, node.value.operands)) if node.factors else node
 
-    return expressions.Rewriter(extents, change).rewrite(value, {})
+    return expressions.with_reductions(value, extents, change)
 
 
 def _widened(node: Scalar) -> Scalar:

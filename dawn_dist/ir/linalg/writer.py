@@ -54,15 +54,10 @@ def _function(signature: KernelSignature) -> Iterator[_Function]:
     reads, writes = ([tensor_type(m.shape, m.element) for m in side] for side in (signature.reads, signature.writes))
     views = zip(signature.reads + signature.writes, signature.alignments, strict=True)
     layouts = [layout_attributes(view.shape, view.strides, alignment) for view, alignment in views]
+    arguments = ir.ArrayAttr.get(layouts[: len(reads)] + [ir.DictAttr.get({})] * signature.dimensions)
+    results = ir.ArrayAttr.get(layouts[len(reads) :])
     with ir.InsertionPoint(module.body):
-        function = create(
-            "func.func",
-            regions=1,
-            sym_name=ir.StringAttr.get(ENTRY),
-            function_type=ir.TypeAttr.get(ir.FunctionType.get(reads + dimensions, writes)),
-            arg_attrs=ir.ArrayAttr.get(layouts[: len(reads)] + [ir.DictAttr.get({})] * signature.dimensions),
-            res_attrs=ir.ArrayAttr.get(layouts[len(reads) :]),
-        )
+        function = builder.function(ENTRY, reads + dimensions, writes, arg_attrs=arguments, res_attrs=results)
     block = function.regions[0].blocks.append(*reads, *dimensions)
     sizes = {dimension_name(n): Value.of(size) for n, size in enumerate(block.arguments[len(reads) :])}
     with ir.InsertionPoint(block), modules.position_location(1):

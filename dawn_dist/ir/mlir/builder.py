@@ -6,7 +6,7 @@ A `Value` has Python's operators. Numbers become constants, and a scalar is broa
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -16,6 +16,7 @@ from typing import TypeAlias
 from torch_mlir import ir
 
 from dawn_dist.ir.graph.elements import FLOAT_PREDICATES, INTEGER_PREDICATES, bits, is_float
+from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Call, Size
 from dawn_dist.symbolic import indexing
@@ -29,6 +30,12 @@ def create(
     **attributes: ir.Attribute,
 ) -> ir.Operation:
     return ir.Operation.create(name, list(results), list(operands), attributes, regions=regions).operation
+
+
+def function(name: str, inputs: Sequence[ir.Type], results: Sequence[ir.Type], **more: ir.Attribute) -> ir.Operation:
+    """A `func.func` with no body yet."""
+    kind = ir.TypeAttr.get(ir.FunctionType.get(list(inputs), list(results)))
+    return create("func.func", (), (), 1, sym_name=ir.StringAttr.get(name), function_type=kind, **more)
 
 
 def segments(*counts: int) -> ir.Attribute:
@@ -282,9 +289,9 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def map_lanes(function: Callable[..., Value], *operands: Value) -> Value:
+def map_lanes(compute: Callable[..., Value], *operands: Value) -> Value:
     """Applies a function of scalars to each lane in turn."""
-    results = [function(*arguments) for arguments in zip(*map(scalars_of, operands), strict=True)]
+    results = [compute(*arguments) for arguments in zip(*map(scalars_of, operands), strict=True)]
     return vector_of(results) if operands[0].lanes else results[0]
 
 
@@ -385,6 +392,14 @@ def choose(condition: Value, then: Callable[[], Sequence[Value]], otherwise: Seq
         with ir.InsertionPoint(region.blocks.append()):
             create("scf.yield", [value.raw for value in produce()])
     return [Value.of(result) for result in branch.results]
+
+
+def respell(module: ir.Module, names: Container[str], spell: Callable[..., Value | Sequence[Value] | None]) -> None:
+    """Replaces these ops by `spell(name, result's element, *operands)`, except where that is None."""
+    for op in modules.find(module, names.__contains__):
+        with ir.InsertionPoint(op), op.location:
+            if spelt := spell(op.name, Value.of(op.results[0]).element, *map(Value.of, op.operands)):
+                modules.replace(op, *(value.raw for value in ([spelt] if isinstance(spelt, Value) else spelt)))
 
 
 def unravel(position: Value, extents: Sequence[Operand]) -> list[Value]:

@@ -1,7 +1,8 @@
 """Elementary functions in float32, as arithmetic with no branch and no table, so that they run on any vector.
 
 Each takes a scalar or a vector. All follow C's library for NaN, infinities, signed zeros and subnormal numbers, and
-are within a few units in the last place elsewhere. The polynomials are minimax fits, lowest power first.
+are within a few units in the last place elsewhere. The polynomials are minimax fits, lowest power first. The helpers
+that `float64_maths` imports take either width.
 """
 
 import math
@@ -9,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch_mlir import ir
 
-from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.builder import Operand, Value, apply, compare, multiply_add, select
+from dawn_dist.ir.mlir.builder import Operand, Value, apply, compare, multiply_add, respell, select
 
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512
@@ -39,19 +39,19 @@ def exp(x: Value) -> Value:
     # Lanes that underflow compute on 0 instead: a subnormal result costs some chips a hundred cycles.
     vanishes = x < -104.0
     twos, excess = _exp_parts(select(vanishes, 0.0, at_most(x, 89.0)))
-    return select(vanishes, 0.0, _scaled(excess + 1.0, twos))
+    return select(vanishes, 0.0, scaled(excess + 1.0, twos))
 
 
 def exp_of_normal(x: Value) -> Value:
     """Half the work of `exp`, and right only for NaN and where the result is a normal number."""
     twos, excess = _exp_parts(x)
-    power = _power_of_two(twos)
+    power = power_of_two(twos)
     return multiply_add(excess, power, power)
 
 
 def expm1(x: Value) -> Value:
     twos, excess = _exp_parts(at_least(at_most(x, 89.0), -20.0))
-    half = _power_of_two(twos - 1)
+    half = power_of_two(twos - 1)
     return select(x.equals(0.0), x, multiply_add(excess, half, half - 0.5) * 2.0)
 
 
@@ -133,12 +133,12 @@ LIBM = {"arith.remf": "fmod", "math.powf": "pow", **{f"math.{name}": name for na
 
 def expand(module: ir.Module) -> None:
     """Replaces those ops. Half precision computes in float32. Float64 is left to the target."""
-    for op in modules.find(module, FUNCTIONS.__contains__):
-        operands = [Value.of(operand) for operand in op.operands]
-        if (element := operands[0].element) != "f64":
-            with ir.InsertionPoint(op), op.location:
-                result = FUNCTIONS[op.name](*(operand.to_float("f32") for operand in operands))
-                modules.replace(op, result.to_float(element).raw)
+    respell(module, FUNCTIONS, lambda op, kind, *x: None if kind == "f64" else computed(FUNCTIONS[op], "f32", *x))
+
+
+def computed(function: Callable[..., Value], element: str, *operands: Value) -> Value:
+    """In one type of float, for operands and a result of another."""
+    return function(*(operand.to_float(element) for operand in operands)).to_float(operands[0].element)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -171,17 +171,19 @@ def _small_expm1(x: Value) -> Value:
 def _exp_of_double(x: Value) -> Value:
     x = at_least(at_most(x, 89.0), -105.0)
     whole = _rounded(x * (1 / _LN2))
-    return _scaled(_small_expm1(_single(x - whole * _LN2)) + 1.0, _integer(_single(whole)))
+    return scaled(_small_expm1(_single(x - whole * _LN2)) + 1.0, _integer(_single(whole)))
 
 
-def _scaled(x: Value, n: Value) -> Value:
+def scaled(x: Value, n: Value) -> Value:
     """x 2^n, in two steps, since 2^n alone may overflow or be subnormal."""
     half = n >> 1
-    return x * _power_of_two(half) * _power_of_two(n - half)
+    return x * power_of_two(half) * power_of_two(n - half)
 
 
-def _power_of_two(n: Value) -> Value:
-    return ((n + 127) << 23).cast("bitcast", "f32")
+def power_of_two(n: Value) -> Value:
+    """A float as wide as the integer `n`."""
+    bias, fraction_bits, element = (127, 23, "f32") if n.element == "i32" else (1023, 52, "f64")
+    return ((n + bias) << fraction_bits).cast("bitcast", element)
 
 
 def _log_parts(x: Value) -> tuple[Value, Value]:

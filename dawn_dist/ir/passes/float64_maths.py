@@ -10,9 +10,10 @@ from fractions import Fraction
 
 from torch_mlir import ir
 
-from dawn_dist.ir.mlir import builder, modules
+from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value, apply, select
-from dawn_dist.ir.passes.float32_maths import absolute, at_least, at_most, log_edges, polynomial, signed_power, sine
+from dawn_dist.ir.passes import float32_maths as shared
+from dawn_dist.ir.passes.float32_maths import absolute, at_least, at_most, log_edges, polynomial
 
 Pair = tuple[Value, Value]
 
@@ -57,7 +58,7 @@ def exp2(x: Value) -> Value:
 
 def expm1(x: Value) -> Value:
     twos, rest, tail = _exp_parts(at_least(x, -40.0), x.filled(0.0))
-    half = _power_of_two(twos - 1)
+    half = shared.power_of_two(twos - 1)
     return select(absolute(x) < 1 / _HUGE, x, _fma(rest + tail, half, half - 0.5) * 2.0)
 
 
@@ -80,7 +81,7 @@ def log1p(x: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    return signed_power(base, exponent, _exp_of_pair(*_times(_log_pair(absolute(base)), exponent)))
+    return shared.signed_power(base, exponent, _exp_of_pair(*_times(_log_pair(absolute(base)), exponent)))
 
 
 def cbrt(x: Value) -> Value:
@@ -88,12 +89,12 @@ def cbrt(x: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return select(x.equals(0.0), x, sine(*_quadrant(x), _SIN, _COS))
+    return select(x.equals(0.0), x, shared.sine(*_quadrant(x), _SIN, _COS))
 
 
 def cos(x: Value) -> Value:
     quadrant, rest = _quadrant(x)
-    return sine(quadrant + 1, rest, _SIN, _COS)
+    return shared.sine(quadrant + 1, rest, _SIN, _COS)
 
 
 def tan(x: Value) -> Value:
@@ -174,7 +175,7 @@ def fmod(x: Value, y: Value) -> Value:
         return [(rest[0] << builder.minimum(bits - done, 11).cast("index_cast", "i64")) % bottom]
 
     (rest,) = builder.fold(0, bits, 11, [top % bottom], step)
-    left = _signed(_scaled(rest.cast("sitofp", "f64"), low), x)
+    left = _signed(shared.scaled(rest.cast("sitofp", "f64"), low), x)
     return select(divides, left, select(absolute(x) < absolute(y), x, math.nan))
 
 
@@ -190,10 +191,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
 
 def expand(module: ir.Module) -> None:
     """Replaces those ops, of whatever type of float."""
-    for op in modules.find(module, FUNCTIONS.__contains__):
-        with ir.InsertionPoint(op), op.location:
-            result = FUNCTIONS[op.name](*(Value.of(operand).to_float("f64") for operand in op.operands))
-            modules.replace(op, result.to_float(Value.of(op.result).element).raw)
+    builder.respell(module, FUNCTIONS, lambda op, _, *operands: shared.computed(FUNCTIONS[op], "f64", *operands))
 
 
 def _times(pair: Pair, factor: Value | Fraction) -> Pair:
@@ -222,7 +220,7 @@ def _exp_parts(high: Value, low: Value) -> tuple[Value, Value, Value]:
 def _exp_of_pair(high: Value, low: Value) -> Value:
     twos, rest, tail = _exp_parts(high, low)
     head, lost = _sum(rest.filled(1.0), rest)
-    return _scaled(head + (lost + tail), twos)
+    return shared.scaled(head + (lost + tail), twos)
 
 
 def _half_exp(x: Value) -> Value:
@@ -291,15 +289,6 @@ def _significand(x: Value) -> tuple[Value, Value]:
     bits = absolute(x).cast("bitcast", "i64")
     below = apply("arith.maxsi", (bits >> 52) - 1, 0)
     return bits - (below << 52), below - 1074
-
-
-def _scaled(x: Value, n: Value) -> Value:
-    """x 2^n, in two steps, since 2^n alone may overflow or be subnormal."""
-    return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
-
-
-def _power_of_two(n: Value) -> Value:
-    return ((n + 1023) << 52).cast("bitcast", "f64")
 
 
 def _down(word: Value, bits: Operand) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dawn_dist.ir.graph import expressions, tensors
 from dawn_dist.ir.graph.contractions import Contraction
-from dawn_dist.ir.graph.expressions import Apply, Load, Reduce, Scalar
+from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
@@ -43,14 +43,7 @@ def merged(nest: Nest, packs_right: bool = False) -> Nest:
 def with_operands(nest: Nest, contraction: Contraction, left: Load, right: Load) -> Nest:
     """The nest with `contraction` as its sum, reading its operands from these loads."""
     factors = contraction.left.reading(left).decoded, contraction.right.reading(right).decoded
-
-    def change(node: Scalar) -> Scalar:
-        if not isinstance(node, Reduce):
-            return node
-        assert isinstance(node.value, Apply)
-        return replace(node, value=replace(node.value, arguments=factors))
-
-    return replace(nest, value=expressions.Rewriter(nest.extents, change).rewrite(nest.value, {}))
+    return replace(nest, value=expressions.with_reductions(nest.value, nest.extents, lambda n: n.multiplying(factors)))
 
 
 def is_wide(contraction: Contraction) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import reduce
 
 from dawn_dist.ir.graph import expressions
-from dawn_dist.ir.graph.expressions import Reduce
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.shapes import Size
@@ -35,8 +34,7 @@ def terms(nest: Nest) -> tuple[Size, ...]:
 
 
 def without_terms(nest: Nest) -> Nest:
-    rewriter = expressions.Rewriter(nest.extents, lambda node: node.start if isinstance(node, Reduce) else node)
-    return replace(nest, value=rewriter.rewrite(nest.value, {}))
+    return replace(nest, value=expressions.with_reductions(nest.value, nest.extents, lambda node: node.start))
 
 
 def excess(dimension: str, when: Sequence[Size]) -> int:

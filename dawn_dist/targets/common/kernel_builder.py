@@ -56,9 +56,8 @@ class KernelBuilder(ABC):
         return builder.evaluate(size, self.dimensions)
 
     def state(self, fact: str, value: object) -> None:
-        self.function.attributes[fact] = ir.StringAttr.get(
-            str(value).lower() if isinstance(value, bool) else str(value)
-        )
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        self.function.attributes[fact] = ir.StringAttr.get(text)
 
     def stated(self, fact: str) -> str:
         return str(self.function.attributes[fact].value)
@@ -145,8 +144,7 @@ class KernelFactory(Generic[F]):
 def _empty_function(module: ir.Module, arguments: Sequence[ir.Type]) -> tuple[ir.Operation, ir.Operation]:
     """The function, and the op before which its work goes: the load of the status that it returns."""
     with ir.InsertionPoint(module.body):
-        kind = ir.TypeAttr.get(ir.FunctionType.get(list(arguments), [builder.type_of("i32")]))
-        function = create("func.func", regions=1, sym_name=ir.StringAttr.get(ENTRY), function_type=kind)
+        function = builder.function(ENTRY, arguments, [builder.type_of("i32")])
     with ir.InsertionPoint(function.regions[0].blocks.append(*arguments)):
         slot = ir.MemRefType.get([1], builder.type_of("i32"))
         status = Pointer(create("memref.alloca", [], [slot], operandSegmentSizes=segments(0, 0)).result, "i32")

@@ -25,7 +25,7 @@ def steps(bind: Callable[[ir.Module], None], own: Sequence[Step] = (), lines: st
     """`own` lower the target's own ops. `bind` gives the function its calling convention."""
     return (
         *module_passes("convert-math-to-funcs"),
-        Step("round-to-bfloat16", _round_to_bfloat16),
+        Step("round-to-bfloat16", lambda module: builder.respell(module, ["arith.truncf"], _to_bfloat16)),
         *function_passes("expand-strided-metadata", "lower-affine", "arith-expand{include-bf16}", "convert-scf-to-cf"),
         *own,
         *module_passes("convert-vector-to-llvm", "convert-math-to-llvm", "finalize-memref-to-llvm"),
@@ -44,15 +44,13 @@ def in_float32(halves: Sequence[str]) -> Sequence[Step]:
     return function_passes(emulate, "math-extend-to-supported-types{target-type=f32}")
 
 
-def _round_to_bfloat16(module: ir.Module) -> None:
+def _to_bfloat16(_: str, element: str, single: Value) -> Value | None:
     """To the nearest, and of two to the even one. Upstream's drops the sign of a NaN, which `copysign` can see."""
-    for op in modules.find(module, "arith.truncf".__eq__):
-        single = Value.of(op.operands[0])
-        if (single.element, Value.of(op.result).element) == ("f32", "bf16"):
-            with ir.InsertionPoint(op), op.location:
-                bits = single.cast("bitcast", "i32")
-                rounded = select(single.equals(single), bits + 0x7FFF + (bits >> 16 & 1), bits | _QUIET)
-                modules.replace(op, (rounded >> 16).cast("trunci", "i16").cast("bitcast", "bf16").raw)
+    if (single.element, element) != ("f32", "bf16"):
+        return None
+    bits = single.cast("bitcast", "i32")
+    rounded = select(single.equals(single), bits + 0x7FFF + (bits >> 16 & 1), bits | _QUIET)
+    return (rounded >> 16).cast("trunci", "i16").cast("bitcast", "bf16")
 
 
 def to_llvm_ir(kernel: ir.Module, target: Target) -> str:

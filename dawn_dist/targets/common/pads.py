@@ -27,8 +27,7 @@ def _crop(op: ir.Operation) -> None:
     starts = [builder.index(cut) for cut in cuts[:rank]]
     sizes = []
     for axis, (start, cut) in enumerate(zip(starts, cuts[rank:], strict=True)):
-        whole = create("tensor.dim", [source, builder.constant(axis).raw], [ir.IndexType.get()]).result
-        sizes.append(_at_least_zero(Value.of(whole) - start - cut))
+        sizes.append(_at_least_zero(builder.extent(source, axis) - start - cut))
     marks = ir.DenseI64ArrayAttr.get([dynamic] * rank)
     op.operands[0] = create(
         "tensor.extract_slice",

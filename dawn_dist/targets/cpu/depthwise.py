@@ -35,8 +35,7 @@ def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Contraction) -> None
     count = ceildiv(estimate(nest.loops[blocked]), steps[blocked])
     blocks = max(1, count * steps[blocked] * estimate(terms) // _TILE_TERMS)
     block = ceildiv(count, blocks) * steps[blocked]
-    *indices, number = kernel.split([*(nest.loops[loop] for loop in outer), ceildiv(nest.loops[blocked], block)])
-    own = number * block, builder.minimum(number * block + block, kernel.size(nest.loops[blocked]))
+    indices, own = kernel.split_in_blocks({loop: nest.loops[loop] for loop in outer}, nest.loops[blocked], block)
 
     def descend(scope: Scope, inner: Sequence[str], strip: tuple[Value, int] | None) -> None:
         if not inner:
@@ -55,7 +54,7 @@ def emit(kernel: CpuKernelBuilder, nest: Nest, convolution: Contraction) -> None
                 descend(scope.bind({}), rest, (place, 1))
         return None
 
-    descend(kernel.scope(nest.extents).bind(dict(zip(outer, indices, strict=True))), order[first:], None)
+    descend(kernel.scope(nest.extents).bind(indices), order[first:], None)
     kernel.describe(f"depthwise, in {length}x{width} register tiles")
 
 

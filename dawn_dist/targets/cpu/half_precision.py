@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch_mlir import ir
 
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.builder import Value, create, select
+from dawn_dist.ir.mlir.builder import Value, create, respell, select
 
 _INFINITY, _HALF_INFINITY, _HALF_NAN = 0x7F80_0000, 0x7C00, 0x7E00
 _DROPPED = 13
@@ -32,12 +32,13 @@ def move_as_integers(module: ir.Module, halves: Collection[str]) -> None:
 
 def convert_float16(module: ir.Module) -> None:
     """In integer arithmetic."""
-    for op in modules.find(module, ("arith.extf", "arith.truncf").__contains__):
-        source, element = Value.of(op.operands[0]), Value.of(op.result).element
-        if "f16" in (source.element, element):
-            with ir.InsertionPoint(op), op.location:
-                result = _narrowed(source.to_float("f32")) if element == "f16" else _widened(source).to_float(element)
-                modules.replace(op, result.raw)
+
+    def spell(_: str, element: str, source: Value) -> Value | None:
+        if element == "f16":
+            return _narrowed(source.to_float("f32"))
+        return _widened(source).to_float(element) if source.element == "f16" else None
+
+    respell(module, ("arith.extf", "arith.truncf"), spell)
 
 
 def _widened(half: Value) -> Value:

@@ -39,9 +39,15 @@ class CpuKernelBuilder(KernelBuilder):
         return self.vector_width(extent, _CHAINS)
 
     def share_out(self, count: Size, work: int) -> tuple[Value, Value]:
-        steps = max(1, _SCALAR_TILE * indexing.estimate(count) // max(work, 1))
-        (number,) = self.split([ceildiv(count, steps)])
-        return number * steps, builder.minimum(number * steps + steps, self.size(count))
+        return self.split_in_blocks({}, count, max(1, _SCALAR_TILE * indexing.estimate(count) // max(work, 1)))[1]
+
+    def split_in_blocks(
+        self, outer: indexing.Extents, count: Size, block: int
+    ) -> tuple[dict[str, Value], tuple[Value, Value]]:
+        """A tile takes one step of each `outer` loop, and a block of the next loop's `count`. Gives this tile's."""
+        *indices, number = self.split([*outer.values(), ceildiv(count, block)])
+        span = number * block, builder.minimum(number * block + block, self.size(count))
+        return dict(zip(outer, indices, strict=True)), span
 
     def carve(self, kind: ir.Type, nbytes: Size, dynamic_sizes: Sequence[ir.Value]) -> ir.Value:
         offset = self.reserve(ceildiv(nbytes, CACHE_LINE) * CACHE_LINE)

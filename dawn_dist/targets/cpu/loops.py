@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dawn_dist.ir.graph import expressions, tensors
 from dawn_dist.ir.graph.expressions import Load, Reduce, Scalar
 from dawn_dist.ir.linalg.nests import Nest
-from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand
 from dawn_dist.ir.mlir.evaluation import Scope
 from dawn_dist.plan import shapes
@@ -39,11 +38,8 @@ def emit(kernel: CpuKernelBuilder, nest: Nest) -> None:
     scope = kernel.scope(nest.extents)
     if shared:
         *outer, blocked = shared
-        *indices, number = kernel.split(
-            [*(nest.loops[loop] for loop in outer), shapes.ceildiv(nest.loops[blocked], block)]
-        )
-        span = number * block, builder.minimum(number * block + block, scope.size(nest.loops[blocked]))
-        descend(scope.bind(dict(zip(outer, indices, strict=True))), order[len(outer) :], span)
+        indices, span = kernel.split_in_blocks({loop: nest.loops[loop] for loop in outer}, nest.loops[blocked], block)
+        descend(scope.bind(indices), order[len(outer) :], span)
     else:
         descend(scope, order)
     across = lane in rows and nest.value.reduces

@@ -11,7 +11,7 @@ from dawn_dist.ir.passes.steps import module_passes
 from dawn_dist.targets.common.dots import MmaAtom
 from dawn_dist.targets.cuda.wgmma import Wgmma
 from dawn_dist.targets.gpu.chips import WIDEST
-from dawn_dist.targets.gpu.vendor import numbering
+from dawn_dist.targets.gpu.vendor import Vendor
 
 
 class TensorCoreSoftmax:
@@ -69,7 +69,7 @@ class CpAsync:
         create("nvvm.cp.async.wait.group", n=integer_attribute(pending, "i32"))
 
 
-class Nvidia:
+class Nvidia(Vendor):
     copies = CpAsync()
     register_softmax = TensorCoreSoftmax()
     warpgroup = Wgmma()
@@ -77,12 +77,7 @@ class Nvidia:
     # With line tables proper, ptxas would compile for debugging.
     lines = "DebugDirectivesOnly"
     calling_convention = "ptx_kernelcc"
-
-    def thread(self, count: int) -> ir.Value:
-        return numbering("nvvm.read.ptx.sreg.tid.x", count)
-
-    def block(self, count: int) -> ir.Value:
-        return numbering("nvvm.read.ptx.sreg.ctaid.x", count)
+    thread_id, block_id = "nvvm.read.ptx.sreg.tid.x", "nvvm.read.ptx.sreg.ctaid.x"
 
     def launch_bounds(self, threads: int) -> Mapping[str, str]:
         # Unless it is told that one resident block will do, ptxas spills to make room for more.

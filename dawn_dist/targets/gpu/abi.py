@@ -8,7 +8,7 @@ from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import GPU_ALIGNMENT
 from dawn_dist.targets.common import facts, lowering
 from dawn_dist.targets.gpu.kernel_builder import GLOBAL
-from dawn_dist.targets.gpu.vendor import Vendor
+from dawn_dist.targets.gpu.vendor import Vendor, numbering
 
 _MOST_BLOCKS = (1 << 31) - 1
 
@@ -22,7 +22,7 @@ def bind_arguments(module: ir.Module, vendor: Vendor) -> None:
     with ir.InsertionPoint.at_block_begin(entry.block), entry.function.location:
         *buffers, status = (entry.add(pointer) for _ in range(entry.buffers + 1))
         dims = [entry.add("i64") for _ in range(entry.dimensions)]
-        block = vendor.block(max(1, min(tiles, _MOST_BLOCKS)) if isinstance(tiles, int) else _MOST_BLOCKS)
+        block = numbering(vendor.block_id, max(1, min(tiles, _MOST_BLOCKS)) if isinstance(tiles, int) else _MOST_BLOCKS)
         entry.bind(buffers, dims, create("llvm.zext", [block], [builder.type_of("i64")]).result, "void")
     for end in modules.find(entry.function, "llvm.return".__eq__):
         _store_status(end, status)

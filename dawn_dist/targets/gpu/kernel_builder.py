@@ -16,7 +16,7 @@ from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts
 from dawn_dist.targets.common.kernel_builder import KernelBuilder
 from dawn_dist.targets.gpu.chips import WIDEST, Chip
-from dawn_dist.targets.gpu.vendor import Vendor
+from dawn_dist.targets.gpu.vendor import Vendor, numbering
 
 GLOBAL, SHARED = 1, 3
 """LLVM's address spaces, on both vendors."""
@@ -50,7 +50,7 @@ class GpuKernelBuilder(KernelBuilder):
     @cached_property
     def thread(self) -> Value:
         with ir.InsertionPoint.at_block_begin(self.function.regions[0].blocks[0]):
-            return Value.of(self.vendor.thread(self.threads)).cast("index_castui", "index")
+            return Value.of(numbering(self.vendor.thread_id, self.threads)).cast("index_castui", "index")
 
     @property
     def lane(self) -> Value:

@@ -64,30 +64,17 @@ class WarpgroupMma(Protocol):
 
 
 class Vendor(Protocol):
-    @property
-    def register_softmax(self) -> RegisterSoftmax | None: ...
-
-    @property
-    def warpgroup(self) -> WarpgroupMma | None: ...
-
-    @property
-    def copies(self) -> AsynchronousCopies | None: ...
-
-    @property
-    def steps(self) -> Sequence[Step]:
-        """They lower the vendor's ops to its part of the LLVM dialect."""
-
-    @property
-    def lines(self) -> str:
-        """The kind of debug information that gives line tables and changes no instruction."""
-
-    @property
-    def calling_convention(self) -> str: ...
-
-    def thread(self, count: int) -> ir.Value:
-        """Its number in the block, as an `i32` below `count`."""
-
-    def block(self, count: int) -> ir.Value: ...
+    register_softmax: RegisterSoftmax | None = None
+    warpgroup: WarpgroupMma | None = None
+    copies: AsynchronousCopies | None = None
+    steps: Sequence[Step]
+    """They lower the vendor's ops to its part of the LLVM dialect."""
+    lines: str = "LineTablesOnly"
+    """The kind of debug information that gives line tables and changes no instruction."""
+    calling_convention: str
+    thread_id: str
+    block_id: str
+    """The ops that read a thread's number in its block, and a block's in its launch."""
 
     def launch_bounds(self, threads: int) -> Mapping[str, str]:
         """The function attributes that tell the register allocator a block's size."""

@@ -8,24 +8,17 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Pointer, Value, create, integer_attribute
 from dawn_dist.ir.passes.steps import module_passes
 from dawn_dist.targets.common.dots import MmaAtom
-from dawn_dist.targets.gpu.vendor import numbering
+from dawn_dist.targets.gpu.vendor import Vendor
 
 _ACQUIRE, _RELEASE = 4, 5
 
 
-class Amd:
-    copies = register_softmax = warpgroup = None
-    lines = "LineTablesOnly"
+class Amd(Vendor):
     calling_convention = "amdgpu_kernelcc"
+    thread_id, block_id = "rocdl.workitem.id.x", "rocdl.workgroup.id.x"
 
     def __init__(self, chip: str) -> None:
         self.steps = module_passes(f"convert-amdgpu-to-rocdl{{chipset={chip}}}")
-
-    def thread(self, count: int) -> ir.Value:
-        return numbering("rocdl.workitem.id.x", count)
-
-    def block(self, count: int) -> ir.Value:
-        return numbering("rocdl.workgroup.id.x", count)
 
     def launch_bounds(self, threads: int) -> Mapping[str, str]:
         return {"amdgpu-flat-work-group-size": f"{threads},{threads}"}
