@@ -1,16 +1,16 @@
 """NVIDIA's driver API, through `cuda-bindings`. Import this only where the driver is installed."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
 
-from dawn_dist.runtime.errors import DriverError, OutOfMemoryError, ProgramError
+from dawn_dist.runtime.errors import DriverError, ProgramError
 from dawn_dist.runtime.gpu import dlpack
-from dawn_dist.runtime.gpu.hardware import Card, Function, Hardware, KernelCall, Names
+from dawn_dist.runtime.gpu.hardware import Card, Function, Hardware, KernelCall, failure, invoke
 
 _Attribute, _Result = driver.CUdevice_attribute, driver.CUresult
 _EDGE_DATA_SINCE = 12030
@@ -19,10 +19,7 @@ _ADD_EDGES = "cuGraphAddDependencies_v2" if hasattr(driver, "cuGraphAddDependenc
 
 
 def checked(name: str, *arguments: object) -> Any:
-    try:
-        status, *results = getattr(driver, name)(*arguments)
-    except (RuntimeError, ValueError) as error:  # The driver lacks the call, or has an error that the bindings lack.
-        raise DriverError(f"{name} failed: {error}") from None
+    status, *results = invoke(driver, name, *arguments)
     _check(name, status)
     return results[0] if results else None
 
@@ -30,10 +27,7 @@ def checked(name: str, *arguments: object) -> Any:
 def _check(name: str, status: Any) -> None:
     if status != _Result.CUDA_SUCCESS:
         _, text = driver.cuGetErrorString(status)
-        message = f"{name} failed with {status.name}" + (f": {text.decode(errors='replace')}" if text else "")
-        if status == _Result.CUDA_ERROR_OUT_OF_MEMORY:
-            raise OutOfMemoryError(message)
-        raise DriverError(message, status.name)
+        raise failure(name, status.name, text.decode(errors="replace") if text else None)
 
 
 @cache
@@ -62,33 +56,7 @@ def cards() -> list[Card]:
 class Device(Hardware):
     """Works in the card's primary context, which PyTorch and CuPy use too, so that their addresses are good here."""
 
-    names = Names(
-        create_stream="cuStreamCreate",
-        destroy_stream="cuStreamDestroy",
-        synchronize_stream="cuStreamSynchronize",
-        synchronize_device="cuCtxSynchronize",
-        allocate="cuMemAlloc",
-        free="cuMemFree",
-        load_module="cuModuleLoadData",
-        unload_module="cuModuleUnload",
-        get_function="cuModuleGetFunction",
-        upload="cuMemcpyHtoDAsync",
-        download="cuMemcpyDtoHAsync",
-        copy="cuMemcpyDtoDAsync",
-        zero="cuMemsetD8Async",
-        launch="cuLaunchKernel",
-        begin_capture="cuStreamBeginCapture",
-        end_capture="cuStreamEndCapture",
-        create_graph="cuGraphCreate",
-        instantiate="cuGraphInstantiate",
-        destroy_graph="cuGraphDestroy",
-        launch_graph="cuGraphLaunch",
-        destroy_executable="cuGraphExecDestroy",
-        create_event="cuEventCreate",
-        record_event="cuEventRecord",
-        wait_event="cuStreamWaitEvent",
-        destroy_event="cuEventDestroy",
-    )
+    api_column = 0
     dlpack_type = dlpack.CUDA
     checked = staticmethod(checked)
 
@@ -107,16 +75,9 @@ class Device(Hardware):
                 checked("cuDevicePrimaryCtxRelease", self._device)
             raise
 
-    @contextmanager
-    def _switch(self) -> Iterator[None]:
+    def _switch(self) -> Callable[[], object]:
         checked("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        except BaseException:
-            with suppress(ProgramError):
-                checked("cuCtxPopCurrent")
-            raise
-        checked("cuCtxPopCurrent")
+        return partial(checked, "cuCtxPopCurrent")
 
     def _prepare(self, function: Function) -> None:
         if nbytes := function.report.dynamic_shared:

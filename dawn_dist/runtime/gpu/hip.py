@@ -2,38 +2,28 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import addressof, c_void_p
+from functools import partial
 from typing import Any
 
 from rocm.bindings import hip
 from rocm.bindings.util import paths
 
-from dawn_dist.runtime.errors import DriverError, OutOfMemoryError, ProgramError
+from dawn_dist.runtime.errors import DriverError
 from dawn_dist.runtime.gpu import dlpack, hip_library
-from dawn_dist.runtime.gpu.hardware import Card, Hardware, KernelCall, Names
+from dawn_dist.runtime.gpu.hardware import Card, Hardware, KernelCall, failure, invoke
 
 _REDIRECTING = threading.Lock()
 
 
-def _invoke(name: str, *arguments: object) -> Any:
-    try:
-        return getattr(hip, name)(*arguments)
-    except (RuntimeError, ValueError) as error:  # HIP lacks the call, or has an error that the bindings lack.
-        raise DriverError(f"{name} failed: {error}") from None
-
-
 def checked(name: str, *arguments: object) -> Any:
-    status, *results = _invoke(name, *arguments)
+    status, *results = invoke(hip, name, *arguments)
     if status != hip.hipError_t.hipSuccess:
         # HIP keeps a thread's last error, and PyTorch would take it for its own after its next launch.
-        _invoke("hipGetLastError")
-        _, text = _invoke("hipGetErrorString", status)
-        message = f"{name} failed with {status.name}" + ("" if text is None else f": {text}")
-        if status == hip.hipError_t.hipErrorOutOfMemory:
-            raise OutOfMemoryError(message)
-        raise DriverError(message, status.name)
+        invoke(hip, "hipGetLastError")
+        raise failure(name, status.name, invoke(hip, "hipGetErrorString", status)[1])
     return results[0] if results else None
 
 
@@ -70,33 +60,7 @@ def cards() -> list[Card]:
 
 
 class Device(Hardware):
-    names = Names(
-        create_stream="hipStreamCreateWithFlags",
-        destroy_stream="hipStreamDestroy",
-        synchronize_stream="hipStreamSynchronize",
-        synchronize_device="hipDeviceSynchronize",
-        allocate="hipMalloc",
-        free="hipFree",
-        load_module="hipModuleLoadData",
-        unload_module="hipModuleUnload",
-        get_function="hipModuleGetFunction",
-        upload="hipMemcpyHtoDAsync",
-        download="hipMemcpyDtoHAsync",
-        copy="hipMemcpyDtoDAsync",
-        zero="hipMemsetAsync",
-        launch="hipModuleLaunchKernel",
-        begin_capture="hipStreamBeginCapture",
-        end_capture="hipStreamEndCapture",
-        create_graph="hipGraphCreate",
-        instantiate="hipGraphInstantiateWithFlags",
-        destroy_graph="hipGraphDestroy",
-        launch_graph="hipGraphLaunch",
-        destroy_executable="hipGraphExecDestroy",
-        create_event="hipEventCreateWithFlags",
-        record_event="hipEventRecord",
-        wait_event="hipStreamWaitEvent",
-        destroy_event="hipEventDestroy",
-    )
+    api_column = 1
     dlpack_type = dlpack.ROCM
     checked = staticmethod(checked)
 
@@ -104,19 +68,11 @@ class Device(Hardware):
         super().__init__(card, hip.hipStreamNonBlocking, hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
         self._alone = False
 
-    @contextmanager
-    def _switch(self) -> Iterator[None]:
+    def _switch(self) -> Callable[[], object]:
         if (before := checked("hipGetDevice")) == self.card.number:
-            yield
-            return
+            return lambda: None
         checked("hipSetDevice", self.card.number)
-        try:
-            yield
-        except BaseException:
-            with suppress(ProgramError):
-                checked("hipSetDevice", before)
-            raise
-        checked("hipSetDevice", before)
+        return partial(checked, "hipSetDevice", before)
 
     def _add_node(self, graph: Any, call: KernelCall, earlier: Sequence[Any]) -> Any:
         """In a chain, since HIP gives a graph's branches streams of their own, at a cost that nobody has measured."""
