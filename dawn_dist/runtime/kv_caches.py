@@ -1,4 +1,4 @@
-"""The memory of caches, which grow in place.
+"""The memory of KV caches, which grow in place.
 
 A cache's growing axis is outermost in memory, so a longer one starts with the bytes of the shorter one. Each array
 that a call returns has one right to the room behind it. The first call that is given the array takes the right, and
@@ -47,7 +47,7 @@ def arranged(flat: Array, shape: tuple[int, ...], axis: int) -> Array:
 
 
 class Cache(Generic[R]):
-    """What one array has of an allocation."""
+    """One array's part of a KV cache's allocation, and perhaps the right to grow into the rest."""
 
     def __init__(self, allocation: R, form: Form, axis: int, *, read_only: bool) -> None:
         self.allocation, self.form, self.axis, self.read_only = allocation, form, axis, read_only

@@ -26,7 +26,7 @@ class Cost:
     """A fused kernel's time cannot be split, so it goes to the op of its reduction, or else to its last."""
     ms: float
     flops: int
-    """Of its matrix products alone."""
+    """Of its matmuls alone."""
     nbytes: int
     """Each element that it reads or writes, counted once."""
 

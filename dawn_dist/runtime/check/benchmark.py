@@ -1,4 +1,4 @@
-"""Times each of a program's contractions alone, and the vendor's library on the same product."""
+"""Times each of a program's contractions alone, and the vendor's library on the same matmul."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from dawn_dist.runtime.gpu.resources import Resources
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.runtime.validation import Sizes
 
-# Both sides run from a graph of this many launches, or Python's own time would decide the small products.
+# Both sides run from a graph of this many launches, or Python's own time would decide the small matmuls.
 REPEATS, ROUNDS = 20, 5
 _NOISE = 1 << 20
 
@@ -54,7 +54,7 @@ def time_matmuls(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, 
             function = resources.load(launch.kernel, linked.kernels[launch.kernel], read)
             ours = timer.time_kernel(linked, launch, sizes, function)
             matmul = matmuls.recognise(launch, sizes)
-            theirs = timer.time_library(library, matmul) if matmul else "not a plain matrix product"
+            theirs = timer.time_library(library, matmul) if matmul else "not a plain matmul"
             outcome = (None, theirs) if isinstance(theirs, str) else (theirs, None)
             results.append(Timed(launch.kernel, 1 + len(others), matmul, ours, *outcome))
     return results

@@ -28,7 +28,7 @@ class _Matrix(NamedTuple):
 
 
 class Blas(ABC):
-    """A handle on the stream of `hardware`. Sums are in float32 or wider, and TF32 is never used."""
+    """A handle on the stream of `hardware`. It accumulates in float32 or wider, and never uses TF32."""
 
     name: ClassVar[str]
     _types: ClassVar[dict[DType, int]]
@@ -54,7 +54,7 @@ class Blas(ABC):
     def _gemm(self, dtype: DType, *arguments: object, result: _Matrix, batch: int) -> None: ...
 
     def multiply(self, matmul: Matmul, left: int, right: int, result: int) -> None:
-        """Of dense matrices. A row-major product is the column-major one with its factors exchanged."""
+        """Of dense matrices. A row-major matmul is the column-major one with its factors exchanged."""
         rows, columns, depth, kind = matmul.rows, matmul.columns, matmul.depth, self._types[matmul.dtype]
         first = _Matrix(c_void_p(right), kind, depth if matmul.right_along_depth else columns, c_int64(depth * columns))
         second = _Matrix(c_void_p(left), kind, depth if matmul.left_along_depth else rows, c_int64(rows * depth))

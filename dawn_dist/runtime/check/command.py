@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m dawn_dist.runtime.check",
         description="Runs exported programs on their device, compares them with their stored references, times them, "
-        "and times their matrix products beside cuBLAS or rocBLAS.",
+        "and times their matmuls beside cuBLAS or rocBLAS.",
     )
     parser.add_argument("programs", nargs="+", metavar="PROGRAM.dawn", help="what `dawn export` wrote, or a folder")
     parser.add_argument("--device", type=_whole, metavar="N", help="the GPU's number (default: the first that fits)")

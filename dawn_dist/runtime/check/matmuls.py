@@ -1,4 +1,4 @@
-"""Recognises the plain matrix products among a plan's launches, from the shapes of their views."""
+"""Recognises the plain matmuls among a plan's launches, from the shapes of their views: a program holds no IR."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Matmul:
 
     dtype: DType
     result: DType
-    """`dtype`, or float32 where a product of halves is stored so."""
+    """`dtype`, or float32 where a matmul of halves is stored so."""
     batch: int
     rows: int
     columns: int
@@ -36,7 +36,7 @@ def contractions(plan: Plan) -> list[Launch]:
 
 
 def recognise(launch: Launch, sizes: Sizes) -> Matmul | None:
-    """A convolution is the product of its patches with its filters. None if the kernel pads it.
+    """A convolution is the matmul of its patches with its filters. None if the kernel pads it.
 
     A view has an axis for each loop that moves it: first those of the result, in its order, then those of the sum.
     So the factors are the two reads that end in the same axes, and whose other axes make up the result between them.

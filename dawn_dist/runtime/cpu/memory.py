@@ -71,7 +71,7 @@ class Paged:
 
 
 class Loan:
-    """A block that goes back home when this object is dropped."""
+    """An output's hold on a block. When it is dropped, the block joins its recycler's spare ones."""
 
     def __init__(self, block: Block, home: deque[Block]) -> None:
         self.address, self.nbytes = block.address, block.nbytes

@@ -1,4 +1,4 @@
-"""Finds caches: inputs that a model extends along one dynamic axis, reads only once extended, and returns."""
+"""Finds KV caches: inputs that a model extends along one dynamic axis, reads only once extended, and returns."""
 
 from collections import defaultdict
 from collections.abc import Sequence

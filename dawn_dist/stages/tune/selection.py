@@ -1,6 +1,6 @@
 """Which candidate beats the default by more than the noise.
 
-A heat picks a few, and a final times those afresh: the best of many noisy figures is partly just the luckiest. In a
+One round picks a few, and a second times those afresh: the best of many noisy figures is partly just the luckiest. In a
 turn each runs once, and only the times of one turn are compared, since a shared machine drifts.
 """
 
@@ -23,7 +23,7 @@ Turn: TypeAlias = Mapping[str, float]
 Turns: TypeAlias = Callable[[Sequence[str]], Generator[Turn, None, None]]
 
 _FINALISTS = 3
-_HEAT, _FINAL = (5, 100, 0.5), (25, 400, 1.0)
+_FIRST, _FINAL = (5, 100, 0.5), (25, 400, 1.0)
 """The fewest turns and the most, and the seconds after which a round ends between those."""
 _SURENESS = 2.58
 """Standard deviations, for 99 in 100."""
@@ -41,15 +41,15 @@ class Outcome:
 
 
 def choose(tiles: Sequence[str], turns: Turns) -> Outcome:
-    heat = _ranked(tiles, _round(turns([DEFAULT, *tiles]), *_HEAT))
-    finalists = [trial.tile for trial in heat[:_FINALISTS]]
+    first = _ranked(tiles, _round(turns([DEFAULT, *tiles]), *_FIRST))
+    finalists = [trial.tile for trial in first[:_FINALISTS]]
     final = _round(turns([DEFAULT, TWIN, *finalists]), *_FINAL)
     trials = _ranked(finalists, final)
     best = trials[0].tile if trials else TWIN
     speedups = _speedups(best, final)
     noise = max(LEAST_GAIN, _doubt(speedups) + abs(statistics.median(_speedups(TWIN, final)) - 1))
     winner = trials[0] if trials and statistics.median(speedups) > 1 + noise else None
-    return Outcome(_milliseconds(DEFAULT, final), noise, winner, trials + heat[_FINALISTS:])
+    return Outcome(_milliseconds(DEFAULT, final), noise, winner, trials + first[_FINALISTS:])
 
 
 def _round(turns: Generator[Turn, None, None], fewest: int, most: int, seconds: float) -> list[Turn]:

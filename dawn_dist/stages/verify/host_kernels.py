@@ -51,7 +51,7 @@ class HostKernel:
         """The coarsest half-precision type that it rounds to."""
 
     def terms(self, dims: Sequence[int]) -> int:
-        """Those of all its reductions, such as the multiplications of a matrix product."""
+        """Those of all its reductions, such as the multiplications of a matmul."""
         if self.nest is None:
             return 0
         extents = self.nest.extents

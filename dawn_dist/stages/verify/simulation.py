@@ -23,7 +23,7 @@ from dawn_dist.stages.verify.sampling import SampleError, Sampler
 WHOLE_WORK = 1 << 30
 """A program with no more work than this runs whole, which takes some seconds."""
 _ELEMENT_WORK = 32
-"""Simulating an element's load or store takes about as long as this many terms of a product."""
+"""Simulating an element's load or store takes about as long as this many terms of a matmul."""
 
 
 def judge(
@@ -66,7 +66,7 @@ def judge(
 
 
 def work(linked: Linked, linalg: Mapping[str, str], reference: Reference) -> int:
-    """Of loading the program and running every example and the trials that luck calls for, in terms of a product."""
+    """Of loading the program and running every example and the trials that luck calls for, in terms of a matmul."""
 
     def of(launches: Sequence[Launch], sizes: Sizes) -> int:
         total = 0

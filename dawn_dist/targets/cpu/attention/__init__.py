@@ -10,7 +10,6 @@ from dawn_dist.ir.linalg.nests import AttentionNest
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.calls import BLOCK, Block
 from dawn_dist.plan.shapes import ceildiv
-from dawn_dist.targets.common import online_softmax
 from dawn_dist.targets.cpu.attention.head import CpuHead, Keys
 from dawn_dist.targets.cpu.attention.rows import Rows
 from dawn_dist.targets.cpu.attention.strips import Strips, strip_width
