@@ -251,7 +251,7 @@ done:
   ret void
 }
 
-; Sixteen bytes at a time, since a product does little else. The stamps are padded for that.
+; Sixteen bytes at a time, since a matmul does little else. The stamps are padded for that.
 define internal void @stamp_read(ptr %writes, ptr %reads, i64 %address, i64 %size) {
 begin:
   call void @note_shared_access(i64 %address, i64 %size)

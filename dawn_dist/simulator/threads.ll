@@ -156,7 +156,7 @@ switch:
 
 define internal void @live() {
   call void @reset_ordering()
-  call void @reset_products()
+  call void @reset_in_flight()
   %entry = load ptr, ptr @entry
   %arguments = load ptr, ptr @arguments
   call void %entry(ptr %arguments)

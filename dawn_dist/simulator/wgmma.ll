@@ -11,29 +11,29 @@
   i64                     ; 4 its group
 }
 
-%Products = type {
+%InFlight = type {
   i64,                    ; 0 groups committed
   i64,                    ; 1 operands recorded
   i64,                    ; 2 operands waited for
   [${MAX_COPIES} x %Operand] ; 3 a ring
 }
 
-@products = internal global [32 x %Products] zeroinitializer
+@in_flight = internal global [32 x %InFlight] zeroinitializer
 @shared_base = internal global i64 0
 ; Whether each thread has written shared memory since its last proxy fence.
 @unpublished = internal global [${MAX_THREADS} x i8] zeroinitializer
 ; The latest even and odd epochs that such a thread ended.
 @unpublished_epochs = internal global [2 x i32] zeroinitializer
-; Each has a row for every k. The product has one for every row of the warp.
+; Each has a row for every k. The result has one for every row of the warp.
 @left = internal global [16 x [256 x float]] zeroinitializer, align 64
 @right = internal global [16 x [256 x float]] zeroinitializer, align 64
-@product = internal global [16 x [256 x float]] zeroinitializer, align 64
+@result = internal global [16 x [256 x float]] zeroinitializer, align 64
 
-define internal ptr @own_products() {
+define internal ptr @own_in_flight() {
   %thread = load i64, ptr @thread
   %warp = lshr i64 %thread, 5
-  %products = getelementptr %Products, ptr @products, i64 %warp
-  ret ptr %products
+  %in_flight = getelementptr %InFlight, ptr @in_flight, i64 %warp
+  ret ptr %in_flight
 }
 
 define internal i1 @leads_warp() {
@@ -42,14 +42,14 @@ define internal i1 @leads_warp() {
   ret i1 %leads
 }
 
-define internal void @reset_products() {
+define internal void @reset_in_flight() {
 begin:
   call void @note_published(i1 true)
   %leads = call i1 @leads_warp()
   br i1 %leads, label %warp, label %done
 warp:
-  %products = call ptr @own_products()
-  call void @llvm.memset(ptr %products, i8 0, i64 24, i1 false)
+  %in_flight = call ptr @own_in_flight()
+  call void @llvm.memset(ptr %in_flight, i8 0, i64 24, i1 false)
   %thread = load i64, ptr @thread
   %first = icmp eq i64 %thread, 0
   br i1 %first, label %block, label %done
@@ -97,10 +97,10 @@ done:
 
 define internal void @after_barrier() {
 begin:
-  %products = call ptr @own_products()
-  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %in_flight = call ptr @own_in_flight()
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
   %waited = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
   br i1 %leads, label %operand, label %done
@@ -110,7 +110,7 @@ operand:
   br i1 %pending, label %read, label %done
 read:
   %slot = urem i64 %i, ${MAX_COPIES}
-  %place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
   %record = load %Operand, ptr %place
   call void @read_operand(%Operand %record, i1 false, ptr null)
   %next = add i64 %i, 1
@@ -124,23 +124,23 @@ define void @sim.nvvm.wgmma.fence.sync.aligned() {
 }
 
 define void @sim.nvvm.wgmma.commit_group.sync.aligned() {
-  %products = call ptr @own_products()
-  %groups = load i64, ptr %products
+  %in_flight = call ptr @own_in_flight()
+  %groups = load i64, ptr %in_flight
   %leads = call i1 @leads_warp()
   %step = zext i1 %leads to i64
   %next = add i64 %groups, %step
-  store i64 %next, ptr %products
+  store i64 %next, ptr %in_flight
   ret void
 }
 
 define void @sim.nvvm.wgmma.wait_group.sync.aligned(i64 %newest) {
 begin:
-  %products = call ptr @own_products()
-  %groups = load i64, ptr %products
+  %in_flight = call ptr @own_in_flight()
+  %groups = load i64, ptr %in_flight
   %due = call i64 @llvm.usub.sat(i64 %groups, i64 %newest)
-  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
   %oldest = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
   br i1 %leads, label %operand, label %done
@@ -148,7 +148,7 @@ operand:
   %i = phi i64 [ %oldest, %begin ], [ %next, %operand ]
   store i64 %i, ptr %waited_place
   %slot = urem i64 %i, ${MAX_COPIES}
-  %group_place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot, i32 4
+  %group_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot, i32 4
   %group = load i64, ptr %group_place
   %pending = icmp ult i64 %i, %recorded
   %is_due = icmp ult i64 %group, %due
@@ -172,7 +172,7 @@ define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
   ret void
 }
 
-; Adds to the sums in @sim.value. Of each four, the first two are at (g, p) in the next 8 columns, and the others at
+; Adds to the accumulators in @sim.value. Of each four, two are at (g, p) in the next 8 columns, and then two at
 ; (g + 8, p). %base has the address bits that a descriptor lacks.
 define void @sim.wgmma.multiply(
     i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats) {
@@ -212,7 +212,7 @@ add:
   %eighth = lshr i32 %pair, 1
   %across = shl i32 %eighth, 3
   %column = add i32 %p, %across
-  %term_place = getelementptr [256 x float], ptr @product, i32 %row, i32 %column
+  %term_place = getelementptr [256 x float], ptr @result, i32 %row, i32 %column
   %term = load <2 x float>, ptr %term_place
   %sum_place = getelementptr <2 x float>, ptr @sim.value, i64 %i
   %sum = load <2 x float>, ptr %sum_place
@@ -227,11 +227,11 @@ done:
 }
 
 define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i1 %bfloats, ptr %into) {
-  %products = call ptr @own_products()
-  %group = load i64, ptr %products
-  %recorded_place = getelementptr %Products, ptr %products, i64 0, i32 1
+  %in_flight = call ptr @own_in_flight()
+  %group = load i64, ptr %in_flight
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %Products, ptr %products, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
   %waited = load i64, ptr %waited_place
   %pending = sub i64 %recorded, %waited
   %room = icmp ult i64 %pending, ${MAX_COPIES}
@@ -242,7 +242,7 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
   %4 = insertvalue %Operand %3, i64 %transposed, 3
   %record = insertvalue %Operand %4, i64 %group, 4
   %slot = urem i64 %recorded, ${MAX_COPIES}
-  %place = getelementptr %Products, ptr %products, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
   store %Operand %record, ptr %place
   %next = add i64 %recorded, 1
   store i64 %next, ptr %recorded_place
@@ -405,7 +405,7 @@ step:
   %more_steps = icmp ult i64 %next_k, 16
   br i1 %more_steps, label %step, label %keep
 keep:
-  %place = getelementptr [256 x float], ptr @product, i64 %row, i64 %column
+  %place = getelementptr [256 x float], ptr @result, i64 %row, i64 %column
   store <8 x float> %sum, ptr %place
   %next = add i64 %i, 1
   %more = icmp ult i64 %next, %count
