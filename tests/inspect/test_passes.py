@@ -13,7 +13,7 @@ class Spelt(torch.nn.Module):
     def forward(self, x, weight):
         x, positions = x.float() @ weight.float(), torch.arange(600)
         scores = (x @ x.T).masked_fill(positions > positions[:, None], -torch.inf)
-        return scores.softmax(-1) @ x
+        return (scores.softmax(-1) @ x).cumsum(0)
 
 def build():
     return Spelt(), (torch.randn(600, 16).half(), torch.randn(16, 16).half())
@@ -58,6 +58,7 @@ def test_the_rewrites_of_partition_are_steps(store, dawn, tmp_path):
     assert "= attention " not in rows(steps["read-linalg"], "+")
     assert "= attention " in rows(steps["match-attention"], "+")
     assert "math.exp" in rows(steps["fuse"], "-")
+    assert "= opaque " in rows(steps["read-linalg"], "+")
     (replay,) = dawn("passes spelt partition --op spelt.py:7 --step match-attention --json")
     assert "= attention " in rows(replay["steps"][0], "+")
 

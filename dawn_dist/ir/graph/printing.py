@@ -43,7 +43,7 @@ def text(order: Iterable[Tensor], fused: Collection[Tensor] = ()) -> str:
 
     for tensor in order:
         stated = ((field.name, getattr(tensor, field.name)) for field in fields(tensor)[len(fields(Tensor)) :])
-        words = [f"{name}={spelt(value, tensor.origins)}" for name, value in stated if value not in (None, ())]
+        words = [f"{name}={spelt(value, tensor.origins)}" for name, value in stated if value is not None]
         kind = "fused" if tensor in fused else type(tensor).__name__.lower()
         define(tensor, f"{kind} {' '.join(words)} : {tensor.element}{spelt(tensor.shape, ())}", ())
     return "\n".join(lines) + "\n"

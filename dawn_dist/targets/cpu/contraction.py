@@ -65,9 +65,8 @@ class _Emitter:
         self.splits_k = not indexing.at_most(self.length, blocking.kc, {})
         self.columns = blocking.abreast * self.tile.columns
         self.area = self.tile.rows * self.columns
-        self.accumulators = kernel.allocate(
-            self.tile.element, (1 + (blocking.block if self.splits_k else 1)) * self.area
-        )
+        waiting = blocking.block if self.splits_k else 1
+        self.accumulators = kernel.allocate(self.tile.element, (1 + waiting) * self.area)
         """One row of register tiles that is ready for the epilogue, and after it those that wait for the next slice."""
         self.operands = Operands(kernel, nest, blocking)
 
@@ -170,10 +169,10 @@ class _Emitter:
             left = [self.operands.left(inside.bind(place)) for place in places]
             streams = self.operands.streams(left, self._panels(scope, group, window))
             return tile.accumulate(
-                current, *streams, part, whole_trips=is_whole, each_trip=lambda k: ahead.fetch(done + k)
+                current, *streams, part, whole_trips=run % UNROLL == 0, each_trip=lambda k: ahead.fetch(done + k)
             )
 
-        (start, stop), is_whole = span, run % UNROLL == 0
+        start, stop = span
 
         def add_window(window: Value, current: list[Value]) -> list[Value]:
             return add_run(window, current, (0, size(run)), (number * blocking.kc + window - start) * size(run))
