@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m dawn_dist.runtime.check",
         description="Runs exported programs on their device, compares them with their stored references, times them, "
-        "and times their matrix products beside cuBLAS or rocBLAS.",
+        "and times their matmuls beside cuBLAS or rocBLAS.",
     )
     parser.add_argument("programs", nargs="+", metavar="PROGRAM.dawn", help="what `dawn export` wrote, or a folder")
     parser.add_argument("--device", type=_whole, metavar="N", help="the GPU's number (default: the first that fits)")
@@ -102,16 +102,16 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _row(timed: Timed) -> tuple[str, ...]:
-    product, ours, theirs = timed.product, timed.microseconds, timed.library_microseconds
+    matmul, ours, theirs = timed.product, timed.microseconds, timed.library_microseconds
 
     def figures(microseconds: float | None) -> tuple[str, str]:
-        rate = f"{product.operations / microseconds / 1e6:.1f}" if product and microseconds else "-"
+        rate = f"{matmul.operations / microseconds / 1e6:.1f}" if matmul and microseconds else "-"
         return "-" if microseconds is None else f"{microseconds:.1f}", rate
 
     shape = "-"
-    if product:
-        batch = f"{product.batch} of " if product.batch > 1 else ""
-        shape = f"{batch}{product.rows}x{product.columns}x{product.depth} {product.dtype}"
-        shape += "" if product.result is product.dtype else f" to {product.result}"
+    if matmul:
+        batch = f"{matmul.batch} of " if matmul.batch > 1 else ""
+        shape = f"{batch}{matmul.rows}x{matmul.columns}x{matmul.depth} {matmul.dtype}"
+        shape += "" if matmul.result is matmul.dtype else f" to {matmul.result}"
     share = f"{theirs / ours:.0%}" if theirs and ours else "-"
     return timed.kernel, shape, str(timed.launches), *figures(ours), *figures(theirs), share

@@ -1,4 +1,4 @@
-"""Recognises the plain matrix products among a plan's launches, from the shapes of their views."""
+"""Recognises the plain matmuls among a plan's launches, from the shapes of their views: a program holds no IR."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Matmul:
 
     dtype: DType
     result: DType
-    """`dtype`, or float32 where a product of halves is stored so."""
+    """`dtype`, or float32 where a matmul of halves is stored so."""
     batch: int
     rows: int
     columns: int
@@ -36,7 +36,7 @@ def contractions(plan: Plan) -> list[Launch]:
 
 
 def recognise(launch: Launch, sizes: Sizes) -> Matmul | None:
-    """A convolution is the product of its patches with its filters. None if the kernel pads it.
+    """A convolution is the matmul of its patches with its filters. None if the kernel pads it.
 
     A view has an axis for each loop that moves it: first those of the result, in its order, then those of the sum.
     So the factors are the two reads that end in the same axes, and whose other axes make up the result between them.
@@ -47,10 +47,10 @@ def recognise(launch: Launch, sizes: Sizes) -> Matmul | None:
     found = []
     for left, right in permutations([_Axes.of(view, sizes) for view in launch.reads], 2):
         for summed in range(1, min(len(left.shape), len(right.shape)) + 1):
-            if product := _product(left, right, summed, result):
+            if matmul := _matmul(left, right, summed, result):
                 # Where sizes coincide, an epilogue's operands fit too. A read with an axis of its own cannot be one.
                 doubtful = sum(_make_up(result.shape, result.shape, factor.shape) for factor in (left, right))
-                found.append(((doubtful, product.batch), product))
+                found.append(((doubtful, matmul.batch), matmul))
     return min(found, key=lambda ranked: ranked[0])[1] if found else None
 
 
@@ -67,7 +67,7 @@ class _Axes(NamedTuple):
         return _Axes(view.dtype, tuple(n for n, _ in axes), tuple(stride for _, stride in axes))
 
 
-def _product(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Matmul | None:
+def _matmul(left: _Axes, right: _Axes, summed: int, written: _Axes) -> Matmul | None:
     result = written.shape
     lefts, rights, depths = left.shape[:-summed], right.shape[:-summed], left.shape[-summed:]
     if left.dtype is not right.dtype or not left.dtype.is_float or depths != right.shape[-summed:]:

@@ -1,6 +1,6 @@
 """What becomes of a launch when one of its sizes is 0.
 
-One with nothing to write is skipped. So is a product with no terms, or an attention with no keys, and another launch
+One with nothing to write is skipped. So is a matmul with no terms, or an attention with no keys, and another launch
 stands in for it. A kernel takes each of its own dimensions to be at least 1, so one that must run with a measured
 dimension at 0 is given one more than that dimension.
 """
@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import reduce
 
 from dawn_dist.ir.graph import expressions
-from dawn_dist.ir.graph.expressions import Reduce
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.shapes import Size
@@ -30,13 +29,12 @@ def none_left(extents: Sequence[Size]) -> Size:
 
 def terms(nest: Nest) -> tuple[Size, ...]:
     """The extents at risk in a contraction's sum. The schedule of any other reduction copes with no terms."""
-    product = nest.contraction or nest.depthwise
-    return at_risk(product.sum.loops.values()) if product else ()
+    contraction = nest.contraction or nest.depthwise
+    return at_risk(contraction.k.values()) if contraction else ()
 
 
 def without_terms(nest: Nest) -> Nest:
-    rewriter = expressions.Rewriter(nest.extents, lambda node: node.start if isinstance(node, Reduce) else node)
-    return replace(nest, value=rewriter.rewrite(nest.value, {}))
+    return replace(nest, value=expressions.with_reductions(nest.value, nest.extents, lambda node: node.start))
 
 
 def excess(dimension: str, when: Sequence[Size]) -> int:

@@ -15,9 +15,8 @@ from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import facts
 from dawn_dist.targets.common.kernel_builder import KernelBuilder
-from dawn_dist.targets.gpu.chips import Chip
-from dawn_dist.targets.gpu.mma_atoms import WIDEST, MmaAtom, MultiplyAdds
-from dawn_dist.targets.gpu.vendor import Vendor
+from dawn_dist.targets.gpu.chips import WIDEST, Chip
+from dawn_dist.targets.gpu.vendor import Vendor, numbering
 
 GLOBAL, SHARED = 1, 3
 """LLVM's address spaces, on both vendors."""
@@ -51,7 +50,7 @@ class GpuKernelBuilder(KernelBuilder):
     @cached_property
     def thread(self) -> Value:
         with ir.InsertionPoint.at_block_begin(self.function.regions[0].blocks[0]):
-            return Value.of(self.vendor.thread(self.threads)).cast("index_castui", "index")
+            return Value.of(numbering(self.vendor.thread_id, self.threads)).cast("index_castui", "index")
 
     @property
     def lane(self) -> Value:
@@ -132,12 +131,6 @@ class GpuKernelBuilder(KernelBuilder):
         for distance in (1 << bit for bit in range(size.bit_length() - 1)):
             value = builder.apply(op, value, self.exchange(value, distance))
         return value
-
-
-def unit_for(operands: Sequence[str], chip: Chip, vendor: Vendor) -> MmaAtom:
-    if len(set(operands)) == 1 and operands[0] in elements.HALVES:
-        return vendor.matrix_unit(operands[0])
-    return MultiplyAdds("f64" if "f64" in operands else "f32", chip.warp)
 
 
 def vector_width(extent: Size, element: str) -> int:

@@ -1,6 +1,6 @@
 """Attention for queries side by side in vectors.
 
-With a query in each lane, both products take single elements of keys and values, from wherever those lie, and the
+With a query in each lane, both matmuls take single elements of keys and values, from wherever those lie, and the
 softmax never combines lanes. Only the queries and the results are transposed, once for each tile.
 """
 
@@ -19,15 +19,16 @@ from dawn_dist.ir.mlir.evaluation import Lanes, Scope
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 from dawn_dist.targets.common import online_softmax
-from dawn_dist.targets.cpu.attention.head import KEY, QUERY, VALUE, Head, Keys, rounded_up
+from dawn_dist.targets.common.online_softmax import KEY, QUERY, VALUE
+from dawn_dist.targets.cpu.attention.head import CpuHead, Keys, rounded_up
 from dawn_dist.targets.cpu.chips import CACHE_LINE
-from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile
+from dawn_dist.targets.cpu.microkernel import UNROLL, RegisterTile, Stream
 
 _ROWS = 6
-"""Of a register tile. Its sums then take three quarters of the registers."""
+"""Of a register tile. Its accumulators then take three quarters of the registers."""
 
 
-def strip_width(head: Head) -> int:
+def strip_width(head: CpuHead) -> int:
     """As many queries as the registers take, or the power of two that covers them all."""
     most = head.lanes * (head.kernel.chip.registers // (_ROWS + 2))
     return max(head.lanes, min(most, 1 << (indexing.estimate(head.queries) - 1).bit_length()))
@@ -43,14 +44,14 @@ class _Matrix:
 class Strips:
     """In scratch memory a strip is the innermost axis, and each strip has an area of its own."""
 
-    def __init__(self, head: Head, top: Value, bottom: Value) -> None:
+    def __init__(self, head: CpuHead, top: Value, bottom: Value) -> None:
         self.head, self.attention, self.top, self.bottom = head, head.attention, top, bottom
         self.width = width = strip_width(head)
-        self.tile = RegisterTile(head.element, _ROWS, width // head.lanes, head.lanes)
+        self.tile = RegisterTile(head.kernel.chip.dot(head.element), _ROWS, width // head.lanes)
         self.is_ragged = head.queries % width != 0
         self.depth = rounded_up(self.attention.depth, head.lanes)
         self.columns = rounded_up(head.width + _ROWS, head.lanes)
-        self.queries, self.sums = head.allocate(BLOCK * self.depth), head.allocate(BLOCK * self.columns)
+        self.queries, self.accumulators = head.allocate(BLOCK * self.depth), head.allocate(BLOCK * self.columns)
         self.highest, self.totals = head.allocate(BLOCK), head.allocate(BLOCK)
         self.scores = head.allocate((BLOCK + _ROWS) * width)
         loads = (load for root in self.attention.adjustments for load in expressions.loads(root))
@@ -67,7 +68,7 @@ class Strips:
         with self._each() as strip:
             packed, scale = self._area(self.queries, strip, self.depth), head.scale()
             self._transpose(head.matrix(QUERY), strip, packed, lambda scope, row: head.read(QUERY, scope, row) * scale)
-            head.fill(self._area(self.sums, strip, self.columns), size(self.columns * self.width), 0.0)
+            head.fill(self._area(self.accumulators, strip, self.columns), size(self.columns * self.width), 0.0)
             head.fill(self._area(self.totals, strip), self.width, 0.0)
             head.fill(self._area(self.highest, strip), self.width, -math.inf)
 
@@ -81,11 +82,11 @@ class Strips:
     def finish(self) -> None:
         head, lanes = self.head, self.head.lanes
         with self._each() as strip, builder.loop(0, builder.minimum(self.bottom - strip, self.width), lanes) as lane:
-            share = online_softmax.share(self.attention, (self._area(self.totals, strip) + lane).load(lanes))
-            sums = self._area(self.sums, strip, self.columns) + lane
+            share = self.head.share((self._area(self.totals, strip) + lane).load(lanes))
+            acc = self._area(self.accumulators, strip, self.columns) + lane
 
             def square(scope: Scope, _: object) -> None:
-                places = (sums + (scope.indices[COLUMN] + column) * self.width for column in range(lanes))
+                places = (acc + (scope.indices[COLUMN] + column) * self.width for column in range(lanes))
                 rows = builder.transpose([place.load(lanes) * share for place in places])
                 # Lanes past the last query go to its place, before it does.
                 for number in reversed(range(lanes)):
@@ -94,14 +95,13 @@ class Strips:
             head.scope(head.queries, head.width).sweep(COLUMN, lanes, square)
 
     def _score(self, strip: Value, keys: Keys, key: _Matrix, value: _Matrix) -> None:
-        tile, depth = self.tile, self.attention.depth
+        tile, depth, size = self.tile, self.attention.depth, self.head.kernel.size
         right = self._vectors(self._area(self.queries, strip, self.depth))
         with builder.loop(0, keys.count, tile.rows) as first:
             rows = [builder.minimum(first + row, keys.count - 1) for row in range(tile.rows)]
             self._prefetch(value, rows, self.head.width)
-            left = [key.corner + row * key.down for row in rows]
-            span, strides = (0, self.head.kernel.size(depth)), (key.across, self.width)
-            scores = tile.accumulate(tile.zeros(), left, right, strides, span, whole_trips=depth % UNROLL == 0)
+            left, span = Stream([key.corner + row * key.down for row in rows], key.across), (0, size(depth))
+            scores = tile.accumulate(tile.zeros(), left, right, span, whole_trips=depth % UNROLL == 0)
             tile.store(scores, self.scores + first * self.width, self.width)
 
     def _online_softmax(self, strip: Value, keys: Keys) -> Value:
@@ -117,11 +117,11 @@ class Strips:
         else:
             place.store(self._adjust(strip, keys, before, is_masked=False))
         highest = place.load(width)
-        decay = online_softmax.applied(attention, online_softmax.weight(before, highest))
+        decay = self.head.applied(online_softmax.weight(before, highest))
 
         def weigh(key: Value, current: list[Value]) -> list[Value]:
             weight = online_softmax.weight((self.scores + key * width).load(width), highest)
-            (self.scores + key * width).store(online_softmax.applied(attention, weight))
+            (self.scores + key * width).store(self.head.applied(weight))
             return [current[0] + weight]
 
         total = self._area(self.totals, strip)
@@ -146,7 +146,7 @@ class Strips:
             for load, room in turned.items():
                 held = (room + key * width).load(width)
                 scope.known[load] = ~held.equals(0) if load.element == "i1" else held.to_float(load.element)
-            score = online_softmax.modified(attention, scope, (self.scores + key * width).load(width))
+            score = self.head.modified(scope, (self.scores + key * width).load(width))
             score = head.masked(scope, score) if is_masked else score
             if roots or is_masked:
                 (self.scores + key * width).store(score)
@@ -168,11 +168,11 @@ class Strips:
         factors = [builder.shuffle(decay, decay, [*range(n, n + lanes)]) for n in range(0, self.width, lanes)]
         with builder.loop(0, columns, tile.rows) as first:
             self._prefetch(key, [first + row + BLOCK for row in range(tile.rows)], self.attention.depth)
-            corner = self._area(self.sums, strip, self.columns) + first * self.width
+            corner = self._area(self.accumulators, strip, self.columns) + first * self.width
             left = [value.corner + builder.minimum(first + n, columns - 1) * value.across for n in range(tile.rows)]
-            span, strides = (0, keys.count), (value.down, self.width)
+            streams = Stream(left, value.down), self._vectors(self.scores)
             is_whole = self.attention.keys % UNROLL == 0 and not self.attention.causal
-            added = tile.accumulate(tile.zeros(), left, self._vectors(self.scores), strides, span, whole_trips=is_whole)
+            added = tile.accumulate(tile.zeros(), *streams, (0, keys.count), whole_trips=is_whole)
             terms = zip(tile.load(corner, self.width), factors * tile.rows, added, strict=True)
             tile.store([builder.multiply_add(*each) for each in terms], corner, self.width)
 
@@ -196,7 +196,7 @@ class Strips:
         return copy
 
     def _prefetch(self, matrix: _Matrix, rows: Sequence[Value], length: Size) -> None:
-        """Each product fetches what the other reads next."""
+        """Each matmul prefetches what the other reads next."""
         line = CACHE_LINE // elements.itemsize(self.head.element)
         with builder.loop(0, self.head.kernel.size(length), line) as column:
             for row in rows:
@@ -230,8 +230,8 @@ class Strips:
     def _area(self, start: Pointer, strip: Value, each: Size = 1) -> Pointer:
         return start + (strip - self.top) * self.head.kernel.size(each)
 
-    def _vectors(self, start: Pointer) -> list[Pointer]:
-        return [start + lane for lane in range(0, self.width, self.head.lanes)]
+    def _vectors(self, start: Pointer) -> Stream:
+        return Stream([start + lane for lane in range(0, self.width, self.head.lanes)], self.width)
 
     def _query(self, row: Value) -> Value:
         """A strip at the edge repeats the last query."""
