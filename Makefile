@@ -5,8 +5,8 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Tests share the cores, so PyTorch's idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+# Many tests wait for a child or a timeout, so there is a worker more than cores. PyTorch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=$$(($$(nproc) + 1)) --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 CHECKED := dawn_dist tests benchmarks examples cluster conformance
 
 .PHONY: demo test test-slow lint bench conformance cluster gpu-kit

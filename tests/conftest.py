@@ -9,6 +9,11 @@ from tests.required_tools import HARDWARE
 _VENDORS = ["cuda:sm_80", "rocm:gfx90a"]
 
 
+def pytest_collection_modifyitems(items):
+    """A worker takes a file at a time, so a long one that started last would leave the other cores idle."""
+    items.sort(key=lambda item: item.path.parent.name not in ("zoo", "mixed", "manual", "targets"))
+
+
 def pytest_collection_finish():
     """Every framework is loaded by now. A collection that walked them all would take longer than most tests."""
     gc.freeze()

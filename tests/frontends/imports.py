@@ -2,12 +2,14 @@
 
 import hashlib
 import multiprocessing
+import os
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 from dawn_dist.frontends.config.zoo import read_models
+from dawn_dist.frontends.deps import recorder
 from dawn_dist.frontends.deps.reads import Reads
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Reference, Signature, StoredTensor, Weights
@@ -76,8 +78,13 @@ def run_stage(options):
 
 def in_child(function, *arguments):
     """An import keeps its process: it loads the user's modules, and stays traced."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _as_if_started_now) as child:
         return child.submit(function, *arguments).result()
+
+
+def _as_if_started_now():
+    recorder._initial_environment = os.environ.copy
+    recorder.prepare_recording()
 
 
 def write(path, text):

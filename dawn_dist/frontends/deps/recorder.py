@@ -28,8 +28,9 @@ _NOT_SEARCHED = {"dawn_dist", "__main__", "__mp_main__"}
 
 _started_ns = time.time_ns()
 _loaded: dict[str, Distribution] = {}
+_covered: set[str] = set()
 _stamps: dict[str, object] = {}
-"""These two describe the libraries of this process as they were when it had loaded them."""
+"""These three describe the libraries of this process as they were when it had loaded them."""
 
 
 def prepare_recording() -> None:
@@ -45,16 +46,17 @@ def prepare_recording() -> None:
             raise OutdatedError(f"{name} changed after it was loaded")
     for each in used:
         _ = _loaded.setdefault(each.name, each).edits
+    _covered.update(files - loose)
 
 
 class Recorder:
-    """Follows this process from its making on. A process can have only one."""
+    """Follows this process from its making on. A process can have only one, after `prepare_recording`."""
 
     def __init__(self, search_path: Sequence[str] | None = None) -> None:
         """`search_path` is the driver's, on a cluster."""
         self._lookups = lookups.watch()
         # Libraries set variables as they load, which the process that decides on reuse would not have.
-        self._environment = _initial_environment() if _loaded else os.environ.copy()
+        self._environment = _initial_environment()
         self._is_remote = search_path is not None
         self._search_path = reads.search_path(is_remote=False) if search_path is None else list(search_path)
         self._distributions = installed.distributions() | _loaded
@@ -110,11 +112,12 @@ class Recorder:
 
     def _files(self, accesses: Accesses) -> tuple[tuple[Package, ...], tuple[PathState, ...]]:
         """A package stands for all its files, which are thousands, and lie elsewhere on another machine."""
-        for path in _module_files():
+        # Looking at a file is slow under the tracer, and `_loaded` already stands for these.
+        for path in _module_files() - _covered:
             accesses.add_module(path)
         every = self._distributions.values()
         used, loose = _owners(accesses.paths(), every, accesses.absent())
-        packages = {each.name: self._package(each) for each in used}
+        packages = {each.name: self._package(each) for each in (*_loaded.values(), *used)}
         for each in every:
             if each.name not in packages and accesses.was_read(str(Path(each.manifest).with_name("METADATA"))):
                 packages[each.name] = _version_only(each)

@@ -1,6 +1,7 @@
 """Which PyTorch ops are rewritten into simpler ones before import."""
 
 import operator
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -41,7 +42,9 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     if ATTENTION in table:
         # Two branches must lay their results out alike.
         table[ATTENTION] = lambda *args, **kwargs: _table()[ATTENTION](*args, **kwargs).contiguous()
-    with flex.as_primitives(program.graph), _rules_before_autograd():
+    # PyTorch registers 11,000 kernels meanwhile. Each evaluates an annotation, which only `typing`'s class caches.
+    cached_annotations = mock.patch("torch._ops.Callable", typing.Callable)
+    with flex.as_primitives(program.graph), _rules_before_autograd(), cached_annotations:
         decomposed: ExportedProgram = at_any_length(
             lambda: program.run_decompositions(table | custom_ops.decompositions())
         )
@@ -111,6 +114,7 @@ def _mark_casts(graph: Graph) -> None:
 def prepare() -> None:
     """Does beforehand what the first `decompose` of a process would."""
     _table()
+    torch.export.default_decompositions()
 
 
 @cache
