@@ -12,13 +12,9 @@ def is_dynamic(kind: ir.Type) -> bool:
     return isinstance(kind, ir.ShapedType) and not kind.has_static_shape
 
 
-def size_of(tensor: ir.Value, axis: int) -> Value:
-    return Value.of(create("tensor.dim", [tensor, builder.constant(axis).raw], [ir.IndexType.get()]).result)
-
-
 def sizes_of(tensor: ir.Value) -> list[Operand]:
     kind = tensor.type
-    return [size_of(tensor, axis) if kind.is_dynamic_dim(axis) else size for axis, size in enumerate(kind.shape)]
+    return [builder.extent(tensor, a) if kind.is_dynamic_dim(a) else size for a, size in enumerate(kind.shape)]
 
 
 def marked(sizes: Sequence[Operand]) -> list[int]:

@@ -22,7 +22,7 @@ HOW_TO_PIN = "to pin a dimension, give its size in the example inputs and leave 
 
 
 def persisting(step: Step) -> Step:
-    """A conversion that notes each op that it cannot convert, takes it out and goes on. `refuse` must follow."""
+    """A conversion that notes each op that it cannot convert, takes it out and goes on. A refusal must follow."""
 
     def apply(module: ir.Module) -> None:
         while True:
@@ -34,24 +34,34 @@ def persisting(step: Step) -> Step:
                 same = modules.find(module, illegal[1].__eq__) if illegal else []
                 if not (culprits := [op for op in same if op.location == place] or same):
                     raise
-            _take_out(module, culprits)
+            take_out(module, culprits)
 
     return dataclasses.replace(step, apply=apply)
 
 
-def _take_out(module: ir.Module, culprits: list[ir.Operation]) -> None:
+def take_out(module: ir.Module, culprits: list[ir.Operation]) -> None:
     attributes = module.operation.attributes
     noted = {entry.name: entry.attr for entry in attributes.get(_MISSING) or ()}
-    attributes[_MISSING] = ir.DictAttr.get({name_of(culprits[0]): culprits[0].location.attr} | noted)
+    if culprits:
+        attributes[_MISSING] = ir.DictAttr.get({name_of(op): op.location.attr for op in reversed(culprits)} | noted)
     for op in culprits:
         with ir.InsertionPoint(op), op.location:
             kinds = [result.type for result in op.results]
             modules.replace(op, *(create(_STAND_IN, list(op.operands), kinds).results if kinds else ()))
 
 
-def refuse(module: ir.Module) -> None:
+def taken_out(module: ir.Module) -> dict[str, int | None]:
+    """Each name with the id of its first use."""
     noted = module.operation.attributes.get(_MISSING) or ()
-    missing = {entry.name: modules.line(ir.Location.from_attr(entry.attr)) for entry in noted}
+    return _in_order({entry.name: modules.line(ir.Location.from_attr(entry.attr)) for entry in noted})
+
+
+def _in_order(missing: dict[str, int | None]) -> dict[str, int | None]:
+    return dict(sorted(missing.items(), key=lambda entry: entry[1] or 0))
+
+
+def refuse(module: ir.Module) -> None:
+    missing = taken_out(module)
     for op in modules.find(module, lambda name: name != _STAND_IN):
         if op.name.startswith(_UNKNOWN) or not op.name.startswith(_KNOWN + _ALSO_KNOWN):
             if not op.name.endswith((".return", ".yield")):
@@ -61,7 +71,7 @@ def refuse(module: ir.Module) -> None:
             if not elements.is_known(element := str(kind.element_type)):
                 missing.setdefault(f"arithmetic@{element}", modules.line(op.location))
     if missing:
-        raise UnsupportedError(dict(sorted(missing.items(), key=lambda entry: entry[1] or 0)))
+        raise UnsupportedError(_in_order(missing))
 
 
 def static_only(op: ir.Operation) -> StageError:
@@ -70,5 +80,7 @@ def static_only(op: ir.Operation) -> StageError:
 
 def name_of(op: ir.Operation) -> str:
     """An op that stands for any other is named with that one."""
+    if op.name.startswith("torch."):
+        return str(op.attributes["name"].value if op.name == "torch.operator" else op.name).removeprefix("torch.")
     inner = op.attributes.get("call_target_name") or op.attributes.get("operator_name")
     return op.name if inner is None else f"{op.name}@{inner.value}"

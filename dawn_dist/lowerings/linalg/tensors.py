@@ -19,8 +19,7 @@ def require(condition: Value, message: str) -> None:
 
 def cast(tensor: ir.Value, shape: Sequence[int]) -> ir.Value:
     """To a type that states more of its sizes, or fewer."""
-    kind = ir.RankedTensorType.get(shape, tensor.type.element_type)
-    return tensor if kind == tensor.type else create("tensor.cast", [tensor], [kind]).result
+    return builder.tensor_cast(tensor, ir.RankedTensorType.get(shape, tensor.type.element_type))
 
 
 def blank(sizes: Sequence[Operand], element: str) -> ir.Value:
@@ -30,10 +29,6 @@ def blank(sizes: Sequence[Operand], element: str) -> ir.Value:
 def with_element(tensor: ir.Value, index: Sequence[Operand], value: Value) -> ir.Value:
     positions = [builder.index(position).raw for position in index]
     return create("tensor.insert", [value.raw, tensor, *positions], [tensor.type]).result
-
-
-def filled(sizes: Sequence[Operand], value: Value) -> ir.Value:
-    return generics.tabulated(type_of(sizes, value.raw.type), lambda _: value, sizes)
 
 
 def sliced(
@@ -69,19 +64,17 @@ def on_slice(
     )
 
 
-def padded(tensor: ir.Value, low: Sequence[Operand], high: Sequence[Operand], fill: Value) -> ir.Value:
-    """A negative amount cuts elements off."""
-    sizes = [size + before + after for size, before, after in zip(sizes_of(tensor), low, high, strict=True)]
+def padded(tensor: ir.Value, low: Sequence[Operand], high: Sequence[Operand], fill: Value, kind: ir.Type) -> ir.Value:
     op = create(
         "tensor.pad",
         [tensor, *unmarked(low), *unmarked(high)],
-        [type_of(sizes, tensor.type.element_type)],
+        [kind],
         regions=1,
         static_low=ir.DenseI64ArrayAttr.get(marked(low)),
         static_high=ir.DenseI64ArrayAttr.get(marked(high)),
         operandSegmentSizes=segments(1, len(unmarked(low)), len(unmarked(high))),
     )
-    with ir.InsertionPoint(op.regions[0].blocks.append(*[ir.IndexType.get()] * len(sizes))):
+    with ir.InsertionPoint(op.regions[0].blocks.append(*[ir.IndexType.get()] * kind.rank)):
         create("tensor.yield", [fill.raw])
     return op.result
 
@@ -91,12 +84,16 @@ def joined(tensors: Sequence[ir.Value], axis: int, shape: Sequence[int]) -> ir.V
     return create("tensor.concat", tensors, [kind], dim=builder.integer_attribute(axis)).result
 
 
+def with_shape(tensor: ir.Value, sizes: Sequence[Operand], kind: ir.Type) -> ir.Value:
+    listed = [builder.index(size).raw for size in sizes]
+    shape = create("tensor.from_elements", listed, [type_of([len(sizes)], ir.IndexType.get())]).result
+    return create("tensor.reshape", [tensor, shape], [kind]).result
+
+
 def reshaped(tensor: ir.Value, sizes: Sequence[Operand]) -> ir.Value:
     kind = type_of(sizes, tensor.type.element_type)
     if sizes and ir.InsertionPoint.current.block.owner.operation.name == "func.func":
-        listed = [builder.index(size).raw for size in sizes]
-        shape = create("tensor.from_elements", listed, [type_of([len(sizes)], ir.IndexType.get())]).result
-        return create("tensor.reshape", [tensor, shape], [kind]).result
+        return with_shape(tensor, sizes, kind)
     # The general path, which a loop takes, cannot follow the sizes of a `tensor.reshape`.
     old = sizes_of(tensor)
     before, after = (builder.index(reduce(operator.mul, each, 1)) for each in (old, sizes))

@@ -8,9 +8,8 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.ir.mlir import calls, modules
 from dawn_dist.ir.mlir.attributes import DIMENSIONS, SHAPE, SHAPES, layout_attributes, read_sizes
-from dawn_dist.ir.mlir.builder import Value, create
+from dawn_dist.ir.mlir.builder import Value, create, extent
 from dawn_dist.ir.passes.steps import Step, module_passes
-from dawn_dist.lowerings.linalg import generics
 from dawn_dist.lowerings.onnx import dialect, table
 from dawn_dist.lowerings.onnx.nodes import Node
 from dawn_dist.lowerings.ops import sizes
@@ -66,7 +65,7 @@ def _dimensions(function: ir.OpView) -> tuple[Dimension, ...]:
 def _value_of(dimension: Dimension, arguments: Sequence[Tensor]) -> Value:
     for argument in arguments:
         if (size := shapes.symbol(dimension.name)) in argument.shape:
-            return generics.size_of(argument.value, argument.shape.index(size))
+            return extent(argument.value, argument.shape.index(size))
     raise StageError(f"no input has the dimension {dimension.name!r} as a size")
 
 

@@ -11,6 +11,8 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value, create, fold, minimum, segments, select
 from dawn_dist.lowerings.linalg import generics, tensors
 from dawn_dist.lowerings.linalg.generics import marked, sizes_of, unmarked
+from dawn_dist.lowerings.ops import scalars
+from dawn_dist.plan.model import DType
 
 Less = Callable[[list[Value], list[Value]], Value]
 Combine = Callable[[Value, Value], Value]
@@ -23,8 +25,8 @@ _Writer = Callable[[Value, Value, Value], Value]
 
 def sort(operands: Sequence[ir.Value], axis: int, less: Less) -> list[ir.Value]:
     """Tensors of one shape, each row in the order of `less`, which gets an element of each. Equals keep their order."""
-    order = argsort(operands, axis, less)
-    return [_take_along(tensor, order, axis % order.type.rank) for tensor in operands]
+    positions = argsort(operands, axis, less)
+    return [_take_along(tensor, positions, axis % positions.type.rank) for tensor in operands]
 
 
 def argsort(operands: Sequence[ir.Value], axis: int, less: Less) -> ir.Value:
@@ -48,6 +50,16 @@ def argsort(operands: Sequence[ir.Value], axis: int, less: Less) -> ir.Value:
         return fold(0, length, 1, [row], copy)[0]
 
     return _by_rows(operands[0], axis, "i64", sort_row)
+
+
+def order(tensor: ir.Value, axis: int, dtype: DType, *, descending: bool) -> ir.Value:
+    """An `argsort` of numbers, with NaN as the largest."""
+
+    def less(left: list[Value], right: list[Value]) -> Value:
+        (low,), (high,) = (right, left) if descending else (left, right)
+        return scalars.compared("lt", low, high, dtype) | (low.equals(low) & ~high.equals(high))
+
+    return argsort([tensor], axis, less)
 
 
 def scan(tensor: ir.Value, axis: int, combine: Combine, *, reverse: bool = False, total: str | None = None) -> ir.Value:
@@ -164,14 +176,12 @@ def _by_rows(like: ir.Value, axis: int, element: str, fill: Callable[[Value, _Re
 
 
 def _take_along(tensor: ir.Value, positions: ir.Value, axis: int) -> ir.Value:
-    rank, result = tensor.type.rank, tensors.blank(sizes_of(tensor), str(tensor.type.element_type))
-
-    def read(position: Value, _: Value) -> Value:
-        index = [generics.position(loop) for loop in range(rank)]
+    def read(position: Value) -> Value:
+        index = [generics.position(loop) for loop in range(tensor.type.rank)]
         index[axis] = position.cast("index_cast", "index")
         return generics.element(tensor, index)
 
-    return generics.generic([positions], result, [ir.AffineMap.get_identity(rank)] * 2, read)
+    return generics.mapped(generics.type_of(sizes_of(positions), tensor.type.element_type), [positions], read)
 
 
 def _insert(tensor: Value, index: Sequence[Operand], value: Value) -> Value:

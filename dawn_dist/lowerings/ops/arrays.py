@@ -5,14 +5,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from torch_mlir import ir
-
 from dawn_dist.ir.graph.tensors import axis_name
 from dawn_dist.ir.linalg import views
 from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, create, segments
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.lowerings.linalg import tensors as tensor_ops
 from dawn_dist.lowerings.ops import scalars, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, combine, elementwise, full, generate
+from dawn_dist.lowerings.ops.tensors import (
+    Index,
+    Position,
+    Shape,
+    Tensor,
+    combine,
+    elementwise,
+    extents,
+    full,
+    generate,
+)
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
@@ -38,17 +47,7 @@ def sliced(x: Tensor, starts: Sequence[Size], shape: Sequence[Size], steps: Sequ
     """The caller sees to it that the slice is within `x`."""
     if sizes.are_static(*x.shape, *starts, *shape) or 0 in shape:
         return view(x, shape, lambda i: [start + step * k for start, step, k in zip(starts, steps, i, strict=True)])
-    result, moved, varying = Tensor(tuple(shape), x.dtype), tensors.dynamic(starts), tensors.dynamic(shape)
-    piece = create(
-        "tensor.extract_slice",
-        [x.value, *moved, *varying],
-        [result.type],
-        static_offsets=tensors.static(starts),
-        static_sizes=tensors.static(shape),
-        static_strides=tensors.static(steps),
-        operandSegmentSizes=segments(1, len(moved), len(varying), 0),
-    )
-    return Tensor(result.shape, x.dtype, piece.result)
+    return Tensor(tuple(shape), x.dtype, tensor_ops.sliced(x.value, extents(starts), extents(shape), steps))
 
 
 def part(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
@@ -88,7 +87,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return view(x, shape, lambda _: views.reshaped(x.shape, shape))
 
 
-def _reshape_dynamic(x: Tensor, shape: tensors.Shape) -> Tensor:
+def _reshape_dynamic(x: Tensor, shape: Shape) -> Tensor:
     """An indexing map where one can say it, which takes the axes in groups so that others' sizes play no part."""
     if 0 in (*x.shape, *shape):
         return tensors.empty(shape, x.dtype)
@@ -100,7 +99,7 @@ def _reshape_dynamic(x: Tensor, shape: tensors.Shape) -> Tensor:
     return _with_shape(x, shape)
 
 
-def _groups(old: tensors.Shape, new: tensors.Shape) -> Iterator[tuple[tensors.Shape, tensors.Shape]]:
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
     """The shortest runs of axes that hold as many elements on both sides, and then whatever is left."""
     while old or new:
         ends = ((a, b) for a in range(len(old) + 1) for b in range(len(new) + 1) if a or b)
@@ -110,7 +109,7 @@ def _groups(old: tensors.Shape, new: tensors.Shape) -> Iterator[tuple[tensors.Sh
         old, new = old[a:], new[b:]
 
 
-def _regrouped(groups: Sequence[tuple[tensors.Shape, tensors.Shape]], index: Index) -> list[Size]:
+def _regrouped(groups: Sequence[tuple[Shape, Shape]], index: Index) -> list[Size]:
     positions, given = list[Size](), iter(index)
     for old, new in groups:
         own = {axis_name(axis): next(given) for axis in range(len(new))}
@@ -118,10 +117,8 @@ def _regrouped(groups: Sequence[tuple[tensors.Shape, tensors.Shape]], index: Ind
     return positions
 
 
-def _with_shape(x: Tensor, shape: tensors.Shape) -> Tensor:
-    kind = ir.RankedTensorType.get([len(shape)], ir.IndexType.get())
-    listed = create("tensor.from_elements", [tensors.at(size).raw for size in shape], [kind]).result
-    return Tensor(shape, x.dtype, create("tensor.reshape", [x.value, listed], [Tensor(shape, x.dtype).type]).result)
+def _with_shape(x: Tensor, shape: Shape) -> Tensor:
+    return Tensor(shape, x.dtype, tensor_ops.with_shape(x.value, extents(shape), Tensor(shape, x.dtype).type))
 
 
 def on_axis(x: Tensor, axis: int, rank: int) -> Tensor:
@@ -165,31 +162,39 @@ def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
     if len(pieces) == 1 or result.count == 0:
         return pieces[0] if result.count else full(result.shape, result.dtype, 0)
     values = [conformed(piece, replaced(others, axis, piece.shape[axis])).value for piece in pieces]
-    joined = create("tensor.concat", values, [result.type], dim=builder.integer_attribute(axis))
-    return Tensor(result.shape, result.dtype, joined.result)
+    return Tensor(result.shape, result.dtype, tensor_ops.joined(values, axis, result.type.shape))
 
 
 def stack(pieces: Iterable[Tensor], axis: int = 0) -> Tensor:
     return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: float) -> Tensor:
-    result = Tensor(tuple(map(shapes.total, zip(low, x.shape, high, strict=True))), x.dtype)
-    if result.shape == x.shape or x.count == 0:
-        return full(result.shape, x.dtype, fill) if x.count == 0 else x
-    number, before, after = scalars.constant(fill, x.dtype), tensors.dynamic(low), tensors.dynamic(high)
-    padded = create(
-        "tensor.pad",
-        [x.value, *before, *after],
-        [result.type],
-        regions=1,
-        static_low=tensors.static(low),
-        static_high=tensors.static(high),
-        operandSegmentSizes=segments(1, len(before), len(after)),
-    )
-    with ir.InsertionPoint(padded.regions[0].blocks.append(*[ir.IndexType.get()] * x.rank)):
-        create("tensor.yield", [number.raw])
-    return Tensor(result.shape, x.dtype, padded.result)
+def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: Value) -> Tensor:
+    """A negative amount cuts elements off."""
+    if not any((*low, *high)):
+        return x
+    shape = tuple(map(shapes.total, zip(low, x.shape, high, strict=True)))
+    if x.count == 0:
+        return generate(shape, x.dtype, lambda _: fill)
+    before, after = ([sizes.maximum(amount, 0) for amount in side] for side in (low, high))
+    grown = Tensor(tuple(map(shapes.total, zip(before, x.shape, after, strict=True))), x.dtype)
+    if grown.shape != x.shape:
+        x = Tensor(grown.shape, x.dtype, tensor_ops.padded(x.value, extents(before), extents(after), fill, grown.type))
+    starts = [added - amount for added, amount in zip(before, low, strict=True)]
+    return x if shape == x.shape else sliced(x, starts, shape, [1] * x.rank)
+
+
+def spread(x: Tensor, steps: Sequence[Size], fill: Value) -> Tensor:
+    """With its elements `steps` apart."""
+    whole = Tensor(tuple(map(spread_size, x.shape, steps)), x.dtype)
+    if whole.shape == x.shape:
+        return x
+    filled = generate(whole.shape, x.dtype, lambda _: fill)
+    return Tensor(whole.shape, x.dtype, tensor_ops.inserted(x.value, filled.value, [0] * x.rank, extents(steps)))
+
+
+def spread_size(size: Size, step: Size) -> Size:
+    return size if step == 1 else sizes.maximum((size - 1) * step + 1, 0)
 
 
 def reduce(kind: str, x: Tensor, axes: Iterable[int]) -> Tensor:
@@ -212,7 +217,7 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 def require(x: Tensor, holds: Callable[[Value], Value], message: str) -> None:
     """A call fails unless this is true of each element."""
     everywhere = reduce("min", elementwise(holds, x, dtype=DType.BOOL), range(x.rank))
-    create("cf.assert", [everywhere[[0] * everywhere.rank].raw], msg=ir.StringAttr.get(message))
+    tensor_ops.require(everywhere[[0] * everywhere.rank], message)
 
 
 def require_lengths(lengths: Tensor, most: Size) -> None:
@@ -225,9 +230,9 @@ def require_lengths(lengths: Tensor, most: Size) -> None:
 def contract(
     shape: Sequence[Size], over: Sequence[Size], dtype: DType, factors: Callable[[Index, Index], Sequence[Value]]
 ) -> Tensor:
-    """A sum of products of elements of `dtype`. That of halves is in float32."""
+    """A sum of products of elements of `dtype`. For half precision, the result is float32."""
     wide = scalars.widened(dtype)
-    # The kernels of products need a term, and a plan stands in for them only where a size depends on data.
+    # A matmul kernel needs at least one term. A plan has a launch for none only where a size depends on data.
     for size in over:
         if not measured.among(size):
             sizes.insist("le", 1, size)

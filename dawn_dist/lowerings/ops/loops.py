@@ -7,9 +7,10 @@ from typing import TypeAlias
 from torch_mlir import ir
 
 from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, create, segments
-from dawn_dist.lowerings.ops import arrays, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import Tensor, empty, extent, scratch
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.lowerings.linalg import tensors
+from dawn_dist.lowerings.ops import arrays, sizes
+from dawn_dist.lowerings.ops.tensors import Tensor, empty, extent, extents, scratch
 from dawn_dist.plan.shapes import Size
 
 Step: TypeAlias = Callable[[int | Value, list[Tensor]], list[Tensor]]
@@ -72,13 +73,5 @@ def _rolled(count: Size, state: list[Tensor], step: Step) -> list[Tensor]:
 
 
 def _with_row(rows: Tensor, number: Value, row: Tensor) -> ir.Value:
-    varying = tensors.dynamic(row.shape)
-    return create(
-        "tensor.insert_slice",
-        [row.value, rows.value, number.raw, *varying],
-        [rows.type],
-        static_offsets=ir.DenseI64ArrayAttr.get([ir.ShapedType.get_dynamic_size(), *[0] * row.rank]),
-        static_sizes=tensors.static([1, *row.shape]),
-        static_strides=ir.DenseI64ArrayAttr.get([1] * rows.rank),
-        operandSegmentSizes=segments(1, 1, 1, len(varying), 0),
-    ).result
+    place = [number, *[0] * row.rank], extents([1, *row.shape])
+    return tensors.on_slice("tensor.insert_slice", [row.value, rows.value], [rows.type], *place).result

@@ -4,7 +4,7 @@ import math
 
 from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, apply, compare, select
+from dawn_dist.ir.mlir.builder import Operand, Value, apply, compare, select
 from dawn_dist.plan.model import DType
 
 
@@ -29,8 +29,11 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 
 def constant(number: float, dtype: DType) -> Value:
-    if not dtype.is_float:
-        half = 1 if dtype is DType.BOOL else 1 << 8 * dtype.itemsize - 1
+    """An integer wraps around."""
+    if dtype is DType.BOOL:
+        number = bool(number)
+    elif not dtype.is_float:
+        half = 1 << 8 * dtype.itemsize - 1
         number = (int(number) + half) % (2 * half) - half
     return builder.constant(number, element(dtype))
 
@@ -52,9 +55,16 @@ def convert(value: Value, old: DType, new: DType) -> Value:
     return value.cast("extui" if is_unsigned(old) else "extsi", wanted)
 
 
-def ordered(relation: str, left: Value, right: Value, dtype: DType) -> Value:
-    """`relation` is `lt`, `le`, `gt` or `ge`."""
-    return compare(("o" if dtype.is_float else "u" if is_unsigned(dtype) else "s") + relation, left, right)
+def compared(relation: str, left: Value, right: Value, dtype: DType) -> Value:
+    """`relation` is `eq`, `ne`, `lt`, `le`, `gt` or `ge`. Only `ne` holds for NaN."""
+    if dtype.is_float:
+        return compare("une" if relation == "ne" else f"o{relation}", left, right)
+    return compare(("" if relation in ("eq", "ne") else "u" if is_unsigned(dtype) else "s") + relation, left, right)
+
+
+def is_extreme(value: Value, extreme: Value, dtype: DType) -> Value:
+    """Whether an element is the one that a `max` or `min` gave. Those keep a NaN, so any NaN is."""
+    return value.equals(extreme) | is_nan(value) if dtype.is_float else value.equals(extreme)
 
 
 def combiner(kind: str, dtype: DType) -> str:
@@ -73,13 +83,49 @@ def divide(left: Value, right: Value, dtype: DType) -> Value:
     return left / right if dtype.is_float else apply(f"arith.div{'u' if is_unsigned(dtype) else 's'}i", left, right)
 
 
+def remainder(left: Value, right: Value, dtype: DType, *, truncates: bool = False) -> Value:
+    """It has the divisor's sign, or the dividend's if the division `truncates`."""
+    if is_unsigned(dtype):
+        return left % right
+    rest = apply("arith.remf" if dtype.is_float else "arith.remsi", left, right)
+    return rest if truncates else select(~rest.equals(0) & ((rest < 0) ^ (right < 0)), rest + right, rest)
+
+
+def integer_power(base: Value, exponent: Value, dtype: DType) -> Value:
+    """By squaring. `dtype` is the exponent's. A negative one gives 0, unless the base is 1 or -1."""
+    result, square = base.filled(1), base
+    for bit in range(elements.bits(exponent.element) - (not is_unsigned(dtype))):
+        result, square = select(((exponent >> bit) & 1).equals(0), result, result * square), square * square
+    return result if is_unsigned(dtype) else select((exponent < 0) & ~(base.equals(1) | base.equals(-1)), 0, result)
+
+
+def shift(value: Value, count: Value, dtype: DType, *, left: bool) -> Value:
+    """A count out of range shifts every bit out, where MLIR leaves the result undefined."""
+    bits = elements.bits(value.element)
+    if left or is_unsigned(dtype):
+        return select(count.within(bits), apply("arith.shli" if left else "arith.shrui", value, count), 0)
+    return value >> select(count.within(bits), count, bits - 1)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (apply("math.exp", -x) + 1.0)
+
+
+def gelu(x: Value, approximation: str) -> Value:
+    if approximation == "tanh":
+        odd = apply("math.tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        odd = apply("math.erf", x * math.sqrt(0.5))
+    return x * ((odd + 1.0) * 0.5)
+
+
 def magnitude(value: Value, dtype: DType) -> Value:
     if dtype.is_float:
         return apply("math.absf", value)
     return value if is_unsigned(dtype) else select(value < 0, -value, value)
 
 
-def clamp(value: Value, low: float, high: float) -> Value:
+def clamp(value: Value, low: Operand, high: Operand) -> Value:
     """Of a float or a signed integer. NaN stays NaN."""
     return select(value < low, low, select(value > high, high, value))
 

@@ -133,13 +133,17 @@ class Tensor:
 
     def __getitem__(self, index: Sequence[Position]) -> Value:
         """A position that comes from data is checked when the kernel runs."""
+        return self.read(index, is_in_range=False)
+
+    def read(self, index: Sequence[Position], *, is_in_range: bool) -> Value:
+        """A caller that knows the index to be in range saves the proof, which unknown sizes may not allow."""
         if len(index) != self.rank:
             raise ValueError(f"an operand has rank {self.rank}, and must have rank {len(index)}")
         plain = tuple(position for position in index if not isinstance(position, Value))
         if len(plain) == len(index):
             if (uniform := self._uniform) is not None:
                 return scalar(uniform, self.dtype)
-            if _nests and _nests[-1].can_map(self, plain):
+            if _nests and _nests[-1].can_map(self, plain, is_in_range):
                 return _nests[-1].operand(self, plain)
         with _nests[-1].outside if _nests else ir.InsertionPoint.current:
             source = self.value
@@ -169,8 +173,8 @@ class Tensor:
         return elementwise(op, self, other)
 
 
-def scalar(number: float | Size, dtype: DType) -> Value:
-    if isinstance(number, shapes.Expr):
+def scalar(number: float | Position, dtype: DType) -> Value:
+    if isinstance(number, shapes.Expr | Value):
         return scalars.convert(at(number).cast("index_cast", "i64"), DType.I64, dtype)
     return scalars.constant(number, dtype)
 
@@ -186,17 +190,7 @@ def table(numbers: Array, dtype: DType) -> Tensor:
 
 
 def empty(shape: Sequence[Size], dtype: DType) -> Tensor:
-    kind = Tensor(tuple(shape), dtype).type
-    return Tensor(tuple(shape), dtype, create("tensor.empty", dynamic(shape), [kind]).result)
-
-
-def dynamic(listed: Sequence[Size]) -> list[ir.Value]:
-    """The operands that go with `static`."""
-    return builder.dynamic_sizes(listed, sizes.values())
-
-
-def static(listed: Sequence[Size]) -> ir.Attribute:
-    return ir.DenseI64ArrayAttr.get(builder.static_sizes(listed))
+    return Tensor(tuple(shape), dtype, generics.empty(Tensor(tuple(shape), dtype).type, extents(shape)))
 
 
 def at(position: Position) -> Value:
@@ -213,21 +207,28 @@ def extent(size: Size) -> int | Value:
     return size if isinstance(size, int) else at(size)
 
 
+def extents(listed: Sequence[Size]) -> list[int | Value]:
+    return list(map(extent, listed))
+
+
 def generate(shape: Sequence[Size], dtype: DType, element: Callable[[Index], Value]) -> Tensor:
-    result = empty(shape, dtype)
-    return result if result.count == 0 else _Nest(shape).build(result, element, None)
+    return fold(empty(shape, dtype), (), lambda i, _k, _so_far: element(i))
+
+
+def fold(start: Tensor, over: Sequence[Size], step: Callable[[Index, Index, Value], Value]) -> Tensor:
+    """`step` updates each element of `start` for each index within `over`. It gets both indices, and the element."""
+    return start if 0 in (*start.shape, *over) else _Nest((*start.shape, *over)).build(start, step)
 
 
 def combine(
     kind: str, shape: Sequence[Size], over: Sequence[Size], dtype: DType, term: Callable[[Index, Index], Value]
 ) -> Tensor:
     """Each element is the `add`, `mul`, `max` or `min` of its terms. `term` gets its index, and one within `over`."""
-    start, rank = full(shape, dtype, scalars.identity(kind, dtype)), len(shape)
-    if 0 in (*shape, *over):
-        return start
+    op = scalars.combiner(kind, dtype)
     if shapes.product(over) == 1:
         return generate(shape, dtype, lambda i: term(i, (0,) * len(over)))
-    return _Nest((*shape, *over)).build(start, lambda i: term(i[:rank], i[rank:]), scalars.combiner(kind, dtype))
+    start = full(shape, dtype, scalars.identity(kind, dtype))
+    return fold(start, over, lambda i, k, so_far: builder.apply(op, term(i, k), so_far))
 
 
 def elementwise(function: Callable[..., Value], *operands: Tensor, dtype: DType | None = None) -> Tensor:
@@ -257,13 +258,14 @@ class _Nest:
         self.outside = ir.InsertionPoint.current
         self.inputs: list[tuple[ir.Value, Index]] = []
 
-    def build(self, start: Tensor, element: Callable[[Index], Value], combiner: str | None) -> Tensor:
+    def build(self, start: Tensor, step: Callable[[Index, Index, Value], Value]) -> Tensor:
         loops, output = tuple(map(shapes.symbol, self.extents)), start.value
         extents = list(self.extents.values())
         with scratch() as self.block:
+            index, so_far = identity(extents), self._argument(start)
             _nests.append(self)
             try:
-                result = element(identity(extents))
+                result = step(index[: start.rank], index[start.rank :], so_far)
             finally:
                 _nests.pop()
             if result.element != scalars.element(start.dtype):
@@ -274,8 +276,10 @@ class _Nest:
                 with self.outside:
                     window = empty([extents[loop] for loop in bare], start.dtype)
                 self.operand(window, tuple(loops[loop] for loop in bare))
-            before = Value.of(self.block.add_argument(start.type.element_type, ir.Location.current))
-            create("linalg.yield", [(builder.apply(combiner, result, before) if combiner else result).raw])
+            create("linalg.yield", [result.raw])
+            # The output's argument must come after those of the inputs.
+            so_far.raw.replace_all_uses_with(self._argument(start).raw)
+            self.block.erase_argument(0)
             indices = [*(index for _, index in self.inputs), loops[: start.rank]]
             maps = [builder.indexing_map(index, list(self.extents)) for index in indices]
             with self.outside:
@@ -283,7 +287,7 @@ class _Nest:
             self.block.append_to(generic.regions[0])
         return Tensor(start.shape, start.dtype, generic.result)
 
-    def can_map(self, tensor: Tensor, index: Index) -> bool:
+    def can_map(self, tensor: Tensor, index: Index, is_in_range: bool) -> bool:
         """A map is affine, and a loop that is a whole position must run over the whole axis. Nothing checks a map
         when the kernel runs, and Linalg verifies only static ones, so any other must be proved to stay in range.
         """
@@ -293,11 +297,14 @@ class _Nest:
             if (loop := shapes.sole_atom(position)) in self.extents:
                 if not sizes.are_equal(self.extents[loop], size):
                     return False
-            elif not sizes.are_static(size, *(self.extents[loop] for loop in shapes.symbols(position))) and not (
-                sizes.at_most(0, position, self.extents) and sizes.at_most(position + 1, size, self.extents)
-            ):
+            elif not (is_in_range or self._stays_within(position, size)):
                 return False
         return True
+
+    def _stays_within(self, position: Size, size: Size) -> bool:
+        if sizes.are_static(size, *(self.extents[loop] for loop in shapes.symbols(position))):
+            return True
+        return sizes.at_most(0, position, self.extents) and sizes.at_most(position + 1, size, self.extents)
 
     def _is_affine(self, size: Size) -> bool:
         plain = all(call.function == "//" and isinstance(call.right, int) for call in bounds.calls(size))
@@ -306,6 +313,9 @@ class _Nest:
     def operand(self, tensor: Tensor, index: Index) -> Value:
         with self.outside:
             self.inputs.append((tensor.value, index))
+        return self._argument(tensor)
+
+    def _argument(self, tensor: Tensor) -> Value:
         return Value.of(self.block.add_argument(tensor.type.element_type, ir.Location.current))
 
     def evaluate(self, size: Size) -> Value:

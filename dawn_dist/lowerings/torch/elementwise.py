@@ -11,16 +11,19 @@ from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.ir.graph.elements import HALVES, is_float
+from dawn_dist.ir.graph.elements import HALVES
 from dawn_dist.ir.mlir import builder, modules
 from dawn_dist.ir.mlir.builder import Operand, Value, create
 from dawn_dist.lowerings.linalg import generics, tensors
+from dawn_dist.lowerings.ops import scalars
 from dawn_dist.lowerings.torch import arithmetic
-from dawn_dist.lowerings.torch.arithmetic import FUNCTIONS, KINDS, PREDICATES
+from dawn_dist.lowerings.torch.arithmetic import DTYPES, FUNCTIONS, PREDICATES
+from dawn_dist.lowerings.torch.operands import constant, is_constant, producer
+from dawn_dist.plan.model import DType
 
 _NAME = re.compile(r"torch\.(?:aten|prims)\.(\w+)(?:\.(?:Tensor|Scalar|self|dtype$)\w*)?")
-_TENSOR = re.compile(rf"!torch\.vtensor<\[([\d?,]*)\],({'|'.join(KINDS)})>")
-_NUMBERS = {"!torch.bool": "i1", "!torch.int": "si64", "!torch.float": "f64"}
+_TENSOR = re.compile(rf"!torch\.vtensor<\[([\d?,]*)\],({'|'.join(DTYPES)})>")
+_NUMBERS = {"!torch.bool": DType.BOOL, "!torch.int": DType.I64, "!torch.float": DType.F64}
 _OPTIONS = ("torch.constant.none", "torch.constant.str")
 _CONVERSIONS = {"to": slice(1), "convert_element_type": slice(1), "scalar_tensor": slice(1), "full": slice(1, 2)}
 """Each with the operand that it converts."""
@@ -32,7 +35,7 @@ _WRITTEN = "dawn.written"
 
 @dataclass(frozen=True)
 class _Argument:
-    kind: str
+    dtype: DType
     given: Any
     """A value of the torch dialect, or a Python number."""
     shape: tuple[int, ...] | None = None
@@ -45,7 +48,7 @@ class _Argument:
 
     @property
     def builtin_type(self) -> ir.Type:
-        element = builder.type_of(arithmetic.element(self.kind))
+        element = builder.type_of(scalars.element(self.dtype))
         return element if self.shape is None else ir.RankedTensorType.get(list(self.shape), element)
 
     def builtin(self) -> ir.Value:
@@ -59,7 +62,7 @@ def lower(module: ir.Module) -> None:
         if name is None or len(op.results) != 1 or (result := _tensor(op.result)) is None:
             continue
         operands = list(op.operands)[_CONVERSIONS.get(name, slice(None))]
-        options = [_constant(value) for value in operands if _producer(value) in _OPTIONS]
+        options = [constant(value) for value in operands if producer(value) in _OPTIONS]
         arguments = [each for value in operands if (each := _argument(value))]
         if len(arguments) + len(options) < len(operands):
             continue
@@ -72,7 +75,7 @@ def lower(module: ir.Module) -> None:
             inputs = [each.builtin() for each in arguments if each.priority]
             kind = result.builtin_type
             sizes = _listed_sizes(op.operands[0], kind) if name == "full" else _broadcast_sizes(inputs, kind)
-            made = _lowered(name, result.kind, arguments, options, inputs, generics.empty(kind, sizes))
+            made = _lowered(name, result.dtype, arguments, options, inputs, generics.empty(kind, sizes))
             modules.replace(op, create("torch_c.from_builtin_tensor", [made], [op.result.type]).result)
 
 
@@ -90,33 +93,25 @@ def _function(op: str) -> str | None:
     return name if name in FUNCTIONS or name in PREDICATES or name in _CONVERSIONS else None
 
 
-def _producer(value: ir.Value) -> str:
-    return "" if isinstance(value.owner, ir.Block) else str(value.owner.operation.name)
-
-
-def _constant(value: ir.Value) -> Any:
-    return value.owner.attributes["value"].value if "value" in value.owner.attributes else None
-
-
 def _tensor(value: ir.Value) -> _Argument | None:
     if (match := _TENSOR.fullmatch(str(value.type))) is None:
         return None
     sizes = (ir.ShapedType.get_dynamic_size() if size == "?" else int(size) for size in match[1].split(",") if size)
-    return _Argument(match[2], value, tuple(sizes))
+    return _Argument(DTYPES[match[2]], value, tuple(sizes))
 
 
 def _argument(value: ir.Value) -> _Argument | None:
     """None if it is no number, or has a type that Dawn does not compute in."""
     # The importer boxes a Python float that stands for a tensor as a float32, whatever the op's type is.
-    if _producer(value) == "torch.prim.NumToTensor.Scalar":
+    if producer(value) == "torch.prim.NumToTensor.Scalar":
         return _argument(value.owner.operands[0])
-    if kind := _NUMBERS.get(str(value.type)):
-        return _Argument(kind, _constant(value) if _producer(value).startswith("torch.constant.") else value)
+    if dtype := _NUMBERS.get(str(value.type)):
+        return _Argument(dtype, constant(value) if is_constant(value) else value)
     return _tensor(value)
 
 
 def _listed_sizes(sizes: ir.Value, kind: ir.Type) -> list[Operand]:
-    listed = (_Argument("si64", size) for size in (sizes.owner.operands if generics.is_dynamic(kind) else ()))
+    listed = (_Argument(DType.I64, size) for size in (sizes.owner.operands if generics.is_dynamic(kind) else ()))
     return [Value.of(size.builtin()).cast("index_cast", "index") for size in listed]
 
 
@@ -134,10 +129,10 @@ def _broadcast_sizes(inputs: Sequence[ir.Value], kind: ir.Type) -> list[Operand]
 
 
 def _lowered(
-    name: str, kind: str, arguments: list[_Argument], options: list[Any], inputs: list[ir.Value], output: ir.Value
+    name: str, dtype: DType, arguments: list[_Argument], options: list[Any], inputs: list[ir.Value], output: ir.Value
 ) -> ir.Value:
-    loops, inner = generics.loops(output.type.rank), _computed_in(name, kind, arguments)
-    scalars = {each: each.builtin() for each in arguments if not each.priority and isinstance(each.given, ir.Value)}
+    loops, inner = generics.loops(output.type.rank), _computed_in(name, dtype, arguments)
+    numbers = {each: each.builtin() for each in arguments if not each.priority and isinstance(each.given, ir.Value)}
 
     def index(tensor: ir.Value) -> list[ir.AffineExpr]:
         first = len(loops) - tensor.type.rank
@@ -147,51 +142,44 @@ def _lowered(
     def body(*elements: Value) -> Value:
         loaded = iter(elements)
 
-        def operand(argument: _Argument, wanted: str) -> Value:
+        def operand(argument: _Argument, wanted: DType) -> Value:
             if not isinstance(argument.given, ir.Value):
-                return arithmetic.constant(argument.given, wanted)
-            value = next(loaded) if argument.priority else Value.of(scalars[argument])
-            converted = arithmetic.convert(value, argument.kind, wanted)
-            if name == "to" and converted is not value and wanted in HALVES:
+                return scalars.constant(argument.given, wanted)
+            value = next(loaded) if argument.priority else Value.of(numbers[argument])
+            converted = arithmetic.convert(value, argument.dtype, wanted)
+            if name == "to" and converted is not value and wanted.is_half:
                 converted.raw.owner.attributes[_WRITTEN] = ir.UnitAttr.get()
             return converted
 
-        values = [operand(each, "i1" if (name, n) == ("where", 0) else inner) for n, each in enumerate(arguments)]
+        values = [operand(each, DType.BOOL if (name, n) == ("where", 0) else inner) for n, each in enumerate(arguments)]
         if name in PREDICATES:
-            return PREDICATES[name](inner, *values)
+            return PREDICATES[name](*values, dtype=inner)
         if name in _CONVERSIONS:
             return values[0]
-        return arithmetic.convert(FUNCTIONS[name](inner, *values, *options), inner, kind)
+        return arithmetic.convert(FUNCTIONS[name](*values, *options, dtype=inner), inner, dtype)
 
     return generics.generic(inputs, output, generics.maps_over(len(loops), *map(index, inputs), loops), body)
 
 
-def _computed_in(name: str, kind: str, arguments: Sequence[_Argument]) -> str:
+def _computed_in(name: str, dtype: DType, arguments: Sequence[_Argument]) -> DType:
     if name in PREDICATES:
         return _promoted(arguments)
-    if kind not in HALVES:
-        return kind
-    loses_digits = name in _EXACT_SCALARS and not _fits(arguments[1], kind)
-    return "f32" if loses_digits or name in ("gelu", "elu") else kind
+    loses_digits = dtype.is_half and name in _EXACT_SCALARS and not _fits(arguments[1], dtype)
+    return scalars.widened(dtype) if loses_digits or name in ("gelu", "elu") else dtype
 
 
-def _fits(argument: _Argument, half: str) -> bool:
+def _fits(argument: _Argument, half: DType) -> bool:
     """Whether converting it to that half is what PyTorch does, or loses nothing."""
     if isinstance(argument.given, ir.Value):
-        return argument.priority == 2 or argument.kind == half
-    return bool(ir.FloatAttr.get(builder.type_of(half), float(argument.given)).value == argument.given)
+        return argument.priority == 2 or argument.dtype == half
+    return bool(ir.FloatAttr.get(builder.type_of(half.value), float(argument.given)).value == argument.given)
 
 
-def _promoted(arguments: Sequence[_Argument]) -> str:
+def _promoted(arguments: Sequence[_Argument]) -> DType:
     """As `torch.result_type`: an operand of lower priority counts only if it is in a higher category."""
-
-    def category(kind: str) -> int:
-        return 2 if is_float(kind) else int(kind != "i1")
-
-    result = None
+    found = []
     for priority in (2, 1, 0):
-        if kinds := [each.kind for each in arguments if each.priority == priority]:
-            kind = reduce(arithmetic.promote, kinds)
-            if result is None or category(kind) > category(result):
-                result = "f32" if (priority, kind) == (0, "f64") else kind
-    return str(result)
+        if dtypes := [each.dtype for each in arguments if each.priority == priority]:
+            dtype = reduce(arithmetic.promote, dtypes)
+            found.append(DType.F32 if (priority, dtype) == (0, DType.F64) else dtype)
+    return max(found, key=lambda dtype: (dtype.is_float, dtype is not DType.BOOL))

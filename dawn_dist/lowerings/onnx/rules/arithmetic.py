@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
-from dawn_dist.ir.mlir.builder import Value, apply, compare, select
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
 from dawn_dist.lowerings.ops import arrays, scalars
 from dawn_dist.lowerings.ops.tensors import Tensor, elementwise, full
@@ -18,18 +18,8 @@ _MATH = {
 }
 
 
-def _sigmoid(x: Value) -> Value:
-    return 1.0 / (apply("math.exp", -x) + 1.0)
-
-
 def _softplus(x: Value) -> Value:
     return select(x < 0.0, 0.0, x) + apply("math.log1p", apply("math.exp", -apply("math.absf", x)))
-
-
-def _gelu(x: Value, node: Node) -> Value:
-    if node["approximate"] == "tanh":
-        return x * 0.5 * (apply("math.tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
-    return x * 0.5 * (apply("math.erf", x * math.sqrt(0.5)) + 1.0)
 
 
 ACTIVATIONS: Mapping[str, Callable[[Value, Node], Value]] = {
@@ -41,14 +31,14 @@ ACTIVATIONS: Mapping[str, Callable[[Value, Node], Value]] = {
     "Elu": lambda x, n: select(x < 0.0, apply("math.expm1", x) * n["alpha"], x),
     "Celu": lambda x, n: select(x < 0.0, apply("math.expm1", x / n["alpha"]) * n["alpha"], x),
     "Selu": lambda x, n: select(x < 0.0, apply("math.expm1", x) * n["alpha"], x) * n["gamma"],
-    "Sigmoid": lambda x, _: _sigmoid(x),
+    "Sigmoid": lambda x, _: scalars.sigmoid(x),
     "HardSigmoid": lambda x, n: scalars.clamp(x * n["alpha"] + n["beta"], 0.0, 1.0),
-    "Swish": lambda x, n: x * _sigmoid(x * n["alpha"]),
+    "Swish": lambda x, n: x * scalars.sigmoid(x * n["alpha"]),
     "HardSwish": lambda x, _: x * scalars.clamp(x * (1 / 6) + 0.5, 0.0, 1.0),
     "Softplus": lambda x, _: _softplus(x),
     "Softsign": lambda x, _: x / (apply("math.absf", x) + 1.0),
     "Mish": lambda x, _: x * apply("math.tanh", _softplus(x)),
-    "Gelu": _gelu,
+    "Gelu": lambda x, n: scalars.gelu(x, n["approximate"]),
 }
 _PLAIN: Mapping[str, Callable[..., Value]] = {
     "Neg": operator.neg,
@@ -65,7 +55,7 @@ _ARITHMETIC: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Mul": operator.mul,
     "Div": operator.truediv,
 }
-_RELATIONS = {"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
+_RELATIONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
 
 
 @rule(*ACTIVATIONS)
@@ -102,12 +92,7 @@ def _extreme(node: Node, *operands: Tensor) -> Tensor:
 
 @rule(*_RELATIONS)
 def _relation(node: Node, x: Tensor, y: Tensor) -> Tensor:
-    return elementwise(partial(scalars.ordered, _RELATIONS[node.op], dtype=x.dtype), x, y, dtype=DType.BOOL)
-
-
-@rule("Equal")
-def _equal(_: Node, x: Tensor, y: Tensor) -> Tensor:
-    return elementwise(Value.equals, x, y, dtype=DType.BOOL)
+    return elementwise(partial(scalars.compared, _RELATIONS[node.op], dtype=x.dtype), x, y, dtype=DType.BOOL)
 
 
 @rule("Where")
@@ -123,7 +108,7 @@ def _abs(_: Node, x: Tensor) -> Tensor:
 @rule("Sign")
 def _sign(_: Node, x: Tensor) -> Tensor:
     def element(value: Value) -> Value:
-        above, below = (scalars.ordered(relation, value, value.filled(0), x.dtype) for relation in ("gt", "lt"))
+        above, below = (scalars.compared(relation, value, value.filled(0), x.dtype) for relation in ("gt", "lt"))
         return select(above, 1, select(below, -1, value))
 
     return elementwise(element, x)
@@ -143,7 +128,7 @@ def _is_inf(node: Node, x: Tensor) -> Tensor:
 @rule("Clip")
 def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     def limit(beyond: str, value: Value, bound: Value) -> Value:
-        return select(scalars.ordered(beyond, value, bound, x.dtype), bound, value)
+        return select(scalars.compared(beyond, value, bound, x.dtype), bound, value)
 
     for name, beyond, bound in (("min", "lt", low), ("max", "gt", high)):
         if name in node.attributes:
@@ -157,47 +142,27 @@ def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None 
 def _power(_: Node, x: Tensor, y: Tensor) -> Tensor:
     wide = scalars.widened(x.dtype) if x.dtype.is_float else DType.F64
 
-    def by_squaring(base: Value, exponent: Value) -> Value:
-        """Exact, where float64 is not. A negative exponent leaves a fraction unless the base is 1 or -1."""
-        result, square = base.filled(1), base
-        for bit in range(8 * y.dtype.itemsize):
-            result, square = select(((exponent >> bit) & 1).equals(0), result, result * square), square * square
-        is_fraction = scalars.ordered("lt", exponent, exponent.filled(0), y.dtype) & ~(base.equals(1) | base.equals(-1))
-        return select(is_fraction, 0, result)
-
     def element(base: Value, exponent: Value) -> Value:
         power = apply("math.powf", scalars.convert(base, x.dtype, wide), scalars.convert(exponent, y.dtype, wide))
         return scalars.convert(power, wide, x.dtype)
 
-    return elementwise(element if x.dtype.is_float or y.dtype.is_float else by_squaring, x, y)
+    is_whole = not (x.dtype.is_float or y.dtype.is_float)
+    return elementwise(partial(scalars.integer_power, dtype=y.dtype) if is_whole else element, x, y)
 
 
 @rule("Mod")
 def _modulo(node: Node, x: Tensor, y: Tensor) -> Tensor:
     def element(left: Value, right: Value) -> Value:
-        if scalars.is_unsigned(x.dtype):
-            return left % right
-        rest = apply("arith.remf" if x.dtype.is_float else "arith.remsi", left, right)
-        if node["fmod"]:
-            return rest
-        zero = apply("math.copysign", rest, right) if x.dtype.is_float else rest
-        return select(rest.equals(0), zero, select((rest < 0) ^ (right < 0), rest + right, rest))
+        rest = scalars.remainder(left, right, x.dtype, truncates=node["fmod"])
+        # A zero has the divisor's sign too.
+        return apply("math.copysign", rest, right) if x.dtype.is_float and not node["fmod"] else rest
 
     return elementwise(element, x, y)
 
 
 @rule("BitShift")
 def _shift(node: Node, x: Tensor, y: Tensor) -> Tensor:
-    bits = 8 * x.dtype.itemsize
-
-    def element(value: Value, amount: Value) -> Value:
-        fits = compare("ult", amount, bits)
-        amount = select(fits, amount, bits - 1)
-        if node["direction"] == "LEFT":
-            return select(fits, value << amount, 0)
-        return select(fits, apply("arith.shrui", value, amount), 0) if scalars.is_unsigned(x.dtype) else value >> amount
-
-    return elementwise(element, x, y)
+    return elementwise(partial(scalars.shift, dtype=x.dtype, left=node["direction"] == "LEFT"), x, y)
 
 
 @rule("Cast")

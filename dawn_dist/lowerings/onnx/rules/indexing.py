@@ -130,12 +130,6 @@ def _top(node: Node, x: Tensor, k: Tensor | None = None) -> list[Tensor]:
     axis, count = x.axis(node["axis"]), node["k"] if k is None else k.size()
     if not (sizes.insist("le", 0, count) and sizes.insist("le", count, x.shape[axis])):
         raise ValueError(f"an axis of size {x.shape[axis]} does not have {count} elements")
-
-    def precedes(left: list[Value], right: list[Value]) -> Value:
-        """NaN is the largest."""
-        (low,), (high,) = (right, left) if node.get("largest", 1) else (left, right)
-        below = scalars.ordered("lt", low, high, x.dtype)
-        return below | (scalars.is_nan(high) & ~scalars.is_nan(low)) if x.dtype.is_float else below
-
-    order = arrays.part(Tensor(x.shape, DType.I64, algorithms.argsort([x.value], axis, precedes)), axis, 0, count)
+    whole = Tensor(x.shape, DType.I64, algorithms.order(x.value, axis, x.dtype, descending=node.get("largest", 1)))
+    order = arrays.part(whole, axis, 0, count)
     return [arrays.view(x, order.shape, partial(_along, x, order, axis)), order]

@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
 from dawn_dist.lowerings.ops import arrays, scalars, sizes
-from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, elementwise, extent, full, generate, scalar
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, full, generate, scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
@@ -119,28 +118,27 @@ def _pad(
     amounts, low, high = node.sizes("pads", pads), list[Size]([0] * x.rank), list[Size]([0] * x.rank)
     chosen = range(x.rank) if axes is None else map(x.axis, axes.numbers())
     for axis, before, after in zip(chosen, amounts[: len(amounts) // 2], amounts[len(amounts) // 2 :], strict=True):
-        if not sizes.insist("le", 0, size := before + x.shape[axis] + after):
+        if not sizes.insist("le", 0, before + x.shape[axis] + after):
             raise ValueError(f"it cuts more than the {x.shape[axis]} elements of axis {axis}")
-        kept = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
-        x = arrays.part(x, axis, sizes.maximum(-before, 0), sizes.maximum(kept, 0))
-        low[axis] = _clamped(before, 0, size)
-        high[axis] = size - low[axis] - x.shape[axis]
+        low[axis], high[axis] = before, after
     if node["mode"] != "constant":
         for axis in (axis for axis in range(x.rank) if low[axis] or high[axis]):
-            if not sizes.insist("le", 1, x.shape[axis]):
-                raise ValueError(f"axis {axis} has no elements to repeat")
-            place = partial(_beyond_edge, node, x.shape[axis], low[axis])
-            x = arrays.along(x, axis, low[axis] + x.shape[axis] + high[axis], place)
+            x = _pad_from_within(node, x, axis, low[axis], high[axis])
         return x
-    if fill is None or fill.is_constant:
-        return arrays.pad(x, low, high, next(iter(fill.numbers() if fill else ()), node.get("value", 0)))
-    padded, ends = arrays.pad(x, low, high, 0), list(zip(low, x.shape, strict=True))
+    if fill is None or fill.count == 0:
+        fill = full((), x.dtype, node.get("value", 0))
+    return arrays.pad(x, low, high, fill[[0] * fill.rank])
 
-    def element(i: Index) -> Value:
-        inside = builder.every(*(at(k - start).within(extent(n)) for k, (start, n) in zip(i, ends, strict=True)))
-        return padded[i] if inside is None else select(inside, padded[i], fill[[0] * fill.rank])
 
-    return generate(padded.shape, x.dtype, element)
+def _pad_from_within(node: Node, x: Tensor, axis: int, low: Size, high: Size) -> Tensor:
+    """What a negative amount cuts off is not repeated."""
+    size, kept = low + x.shape[axis] + high, x.shape[axis] + sizes.minimum(low, 0) + sizes.minimum(high, 0)
+    x = arrays.part(x, axis, sizes.maximum(-low, 0), sizes.maximum(kept, 0))
+    if size == x.shape[axis]:
+        return x
+    if not sizes.insist("le", 1, x.shape[axis]):
+        raise ValueError(f"axis {axis} has no elements to repeat")
+    return arrays.along(x, axis, size, partial(_beyond_edge, node, x.shape[axis], _clamped(low, 0, size)))
 
 
 def _beyond_edge(node: Node, size: Size, low: Size, position: Size) -> Size:
@@ -206,9 +204,5 @@ def _range(_: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
             raise sizes.NotStaticError(shapes.symbols(begin) | shapes.symbols(end))
         count = shapes.ceildiv(end - begin if stride > 0 else begin - end, abs(stride))
 
-    def element(k: Value) -> Value:
-        moved: Value = k * step + (first if sizes.are_static(first) else scalar(first, wide))
-        return moved
-
-    counted = generate([sizes.maximum(count, 0)], DType.I64, lambda i: at(i[0]).cast("index_cast", "i64"))
-    return arrays.cast(elementwise(element, arrays.cast(counted, wide)), start.dtype)
+    numbers = generate([sizes.maximum(count, 0)], wide, lambda i: scalar(i[0], wide) * step + scalar(first, wide))
+    return arrays.cast(numbers, start.dtype)

@@ -56,17 +56,12 @@ def _reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return _kept(node, arrays.cast(_REDUCTIONS[node.op](wide, chosen), x.dtype), chosen)
 
 
-def is_extreme(value: Value, extreme: Value, dtype: DType) -> Value:
-    """A NaN is, since it is then what the reduction gave."""
-    return value.equals(extreme) | scalars.is_nan(value) if dtype.is_float else value.equals(extreme)
-
-
 def _place_of(kind: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
     extreme, choice = arrays.reduce(kind, x, [axis]), "max" if last else "min"
 
     def term(i: Index, k: Index) -> Value:
-        found = is_extreme(x[replaced(i, axis, *k)], extreme[i], x.dtype)
-        return select(found, at(k[0]).cast("index_cast", "i64"), scalar(0 if last else x.shape[axis], DType.I64))
+        found = scalars.is_extreme(x[replaced(i, axis, *k)], extreme[i], x.dtype)
+        return select(found, scalar(k[0], DType.I64), scalar(0 if last else x.shape[axis], DType.I64))
 
     return combine(choice, extreme.shape, [x.shape[axis]], DType.I64, term)
 
@@ -108,7 +103,7 @@ def _running(node: Node, x: Tensor, along: Tensor) -> Tensor:
     axis, kind, wide = x.axis(along.number()), "add" if node.op == "CumSum" else "mul", arrays.widen(x)
     if node["exclusive"]:
         ends = [[0] * x.rank, replaced([0] * x.rank, axis, 1)][:: 1 if node["reverse"] else -1]
-        padded = arrays.pad(wide, ends[0], ends[1], scalars.identity(kind, x.dtype))
+        padded = arrays.pad(wide, ends[0], ends[1], scalar(scalars.identity(kind, x.dtype), wide.dtype))
         wide = arrays.part(padded, axis, node["reverse"], x.shape[axis])
     step = partial(apply, scalars.combiner(kind, wide.dtype))
     scanned = algorithms.scan(wide.value, axis, step, reverse=bool(node["reverse"]))
