@@ -71,6 +71,38 @@ def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
 
 
+_SLIDES = "SymInt[] counts, int[] kernel, int[] stride, int[] dilation, int[] padding, bool ceil_mode"
+"""Windows that slide along the last axes. `counts` are the result's sizes there."""
+
+
+@_primitive(f"(Tensor x, {_SLIDES}) -> (Tensor, Tensor)")
+def max_pool(x: Tensor, counts: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
+    """With the first place that has each maximum, counted through the pooled axes."""
+    return _resized(x, counts), _resized(x, counts).long()
+
+
+@_primitive(f"(Tensor x, str kind, {_SLIDES}) -> Tensor")
+def sum_pool(x: Tensor, kind: str, counts: Sequence[int], *_: Any) -> Tensor:
+    """The kind is "sum", "mean", or "padded mean", whose divisor counts the padding."""
+    return _resized(x, counts)
+
+
+@_primitive(
+    "(Tensor x, Tensor weight, SymInt[] counts, int[] stride, int[] dilation, int[] padding, int groups, "
+    "bool transposed) -> Tensor"
+)
+def convolve(x: Tensor, weight: Tensor, counts: Sequence[int], *options: Any) -> Tensor:
+    """In float32, for half precision."""
+    *_, groups, transposed = options
+    is_half = x.dtype in (torch.float16, torch.bfloat16)
+    filters = weight.shape[1] * groups if transposed else weight.shape[0]
+    return x.new_empty(x.shape[0], filters, *counts, dtype=torch.float32 if is_half else x.dtype)
+
+
+def _resized(x: Tensor, lengths: Sequence[int]) -> Tensor:
+    return x.new_empty(*x.shape[: -len(lengths)], *lengths)
+
+
 @_primitive("(Tensor x, int axis, str kind) -> Tensor")
 def scan(x: Tensor, axis: int, kind: str) -> Tensor:
     return x.new_empty(x.shape)

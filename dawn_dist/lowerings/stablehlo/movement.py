@@ -9,9 +9,10 @@ from torch_mlir._mlir_libs import _stablehlo
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.lowerings.linalg import generics, signs, tensors
+from dawn_dist.lowerings.ops import arrays
+from dawn_dist.lowerings.stablehlo.operands import Operands
 from dawn_dist.lowerings.stablehlo.sizes import Sizes, position
 from dawn_dist.plan import shapes
-from dawn_dist.plan.shapes import Size
 
 
 def dimension_size(op: ir.Operation) -> Sequence[ir.Value]:
@@ -89,24 +90,11 @@ def reverse(op: ir.Operation) -> Sequence[ir.Value]:
 
 
 def pad(op: ir.Operation) -> Sequence[ir.Value]:
-    sizes, (source, fill) = Sizes(op), map(signs.without_sign, op.operands[:2])
+    given, fill = Operands(op), generics.element(signs.without_sign(op.operands[1]))
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
-    low, high, between = list(map(sizes.listed, op.operands[2:])) or [list(op.attributes[name]) for name in names]
-    return [spread(sizes, source, low, high, [gap + 1 for gap in between], generics.element(fill))]
-
-
-def spread(
-    sizes: Sizes, source: ir.Value, low: Sequence[Size], high: Sequence[Size], steps: Sequence[Size], fill: Value
-) -> ir.Value:
-    """With its elements `steps` apart, and padded at both ends."""
-    if any(step != 1 for step in steps):
-        whole = tensors.filled(sizes.emit(map(spread_size, sizes.shape(source), steps)), fill)
-        source = tensors.inserted(source, whole, [0] * len(steps), sizes.emit(steps))
-    return tensors.padded(source, sizes.emit(low), sizes.emit(high), fill) if any((*low, *high)) else source
-
-
-def spread_size(size: Size, step: Size) -> Size:
-    return size if step == 1 else shapes.maximum((size - 1) * step + 1, 0)
+    low, high, between = list(map(given.listed, op.operands[2:])) or [list(op.attributes[name]) for name in names]
+    spread = arrays.spread(given.tensor(op.operands[0]), [gap + 1 for gap in between], fill)
+    return [arrays.pad(spread, low, high, fill).value]
 
 
 def gather(op: ir.Operation) -> Sequence[ir.Value]:

@@ -16,9 +16,10 @@ from dawn_dist.ir.mlir.builder import Value, create, select
 from dawn_dist.ir.passes import retyping
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.linalg.missing import static_only
-from dawn_dist.lowerings.ops import algorithms
+from dawn_dist.lowerings.ops import algorithms, lifting, scalars
 from dawn_dist.lowerings.stablehlo import contractions, indexing, matrices, movement, regions, windows
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic
+from dawn_dist.plan.model import DType
 
 Rule = Callable[[ir.Operation], Sequence[ir.Value] | None]
 
@@ -33,23 +34,33 @@ _LAPACK: Mapping[str, Rule] = {
 
 def apply_to_dynamic_ops(module: ir.Module) -> None:
     """These read the ops that compute their sizes, so they go before any of those is lowered."""
-    for op in modules.find(module, lambda name: name.startswith("stablehlo.")):
-        name = op.name.removeprefix("stablehlo.")
-        name = op.attributes["call_target_name"].value if name == "custom_call" else name
-        with ir.InsertionPoint(op), op.location:
-            if name in SIZED_BY_OPERANDS:
-                _replace(op, SIZED_BY_OPERANDS[name](op))
-            elif name in _STATIC_ONLY and is_dynamic(op):
-                raise static_only(op)
+    _rewrite(module, _by_sizes)
 
 
 def apply(module: ir.Module) -> None:
+    _rewrite(module, _by_rule)
+
+
+def _rewrite(module: ir.Module, rule: Rule) -> None:
     """A rule copies the op's regions, so the ops inside them go first."""
-    for op in modules.find(module, lambda name: name.startswith("stablehlo.")):
-        name = op.name.removeprefix("stablehlo.")
-        rule = DYNAMIC_RULES[name] if name in DYNAMIC_RULES and is_dynamic(op) else RULES.get(name)
-        with ir.InsertionPoint(op), op.location:
-            _replace(op, _empty(op) or (rule(op) if rule else None))
+    with lifting.into(module):
+        for op in modules.find(module, lambda name: name.startswith("stablehlo.")):
+            with ir.InsertionPoint(op), op.location:
+                _replace(op, rule(op))
+
+
+def _by_sizes(op: ir.Operation) -> Sequence[ir.Value] | None:
+    name = op.name.removeprefix("stablehlo.")
+    name = op.attributes["call_target_name"].value if name == "custom_call" else name
+    if name in _STATIC_ONLY and is_dynamic(op):
+        raise static_only(op)
+    return SIZED_BY_OPERANDS[name](op) if name in SIZED_BY_OPERANDS else None
+
+
+def _by_rule(op: ir.Operation) -> Sequence[ir.Value] | None:
+    name = op.name.removeprefix("stablehlo.")
+    rule = DYNAMIC_RULES[name] if name in DYNAMIC_RULES and is_dynamic(op) else RULES.get(name)
+    return _empty(op) or (rule(op) if rule else None)
 
 
 def _replace(op: ir.Operation, results: Sequence[ir.Value] | None) -> None:
@@ -136,18 +147,8 @@ def _power(op: ir.Operation) -> Sequence[ir.Value] | None:
     element = op.result.type.element_type
     if not isinstance(element, ir.IntegerType):
         return _root(op) if elements.is_known(str(element)) else None
-
-    def power(base: Value, exponent: Value) -> Value:
-        result, square = base.filled(1), base
-        for bit in range(element.width):
-            result = select(((exponent >> bit) & 1).equals(0), result, result * square)
-            square = square * square
-        if element.is_unsigned:
-            return result
-        return select((exponent < 0) & ~(base.equals(1) | base.equals(-1)), 0, result)
-
-    operands = list(map(signs.without_sign, op.operands))
-    return [generics.mapped(operands[0].type, operands, power)]
+    operands, dtype = list(map(signs.without_sign, op.operands)), DType.U64 if element.is_unsigned else DType.I64
+    return [generics.mapped(operands[0].type, operands, partial(scalars.integer_power, dtype=dtype))]
 
 
 def _reduce_precision(op: ir.Operation) -> Sequence[ir.Value]:
@@ -245,7 +246,6 @@ DYNAMIC_RULES: Mapping[str, Rule] = {
     "gather": movement.gather,
     "pad": movement.pad,
     "reduce_precision": _reduce_precision,
-    "reduce_window": windows.sized_window,
     "reshape": movement.reshape,
     "reverse": movement.reverse,
     "slice": movement.slice_,
@@ -260,7 +260,7 @@ SIZED_BY_OPERANDS: Mapping[str, Rule] = {
     "dynamic_reshape": movement.reshape,
     "real_dynamic_slice": movement.slice_,
     "shape_assertion": movement.shape_assertion,
-    "stablehlo.dynamic_reduce_window": windows.sized_window,
+    "stablehlo.dynamic_reduce_window": windows.reduce_window,
     "stablehlo.shape_refinement_operand_wrapper": lambda op: [signs.without_sign(op.operands[0])],
 }
 """The last three are custom calls."""

@@ -11,8 +11,14 @@ from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder, calls, modules
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.linalg import generics, tensors
-from dawn_dist.lowerings.ops import algorithms, data_dependent, factorisations
-from dawn_dist.lowerings.torch import arithmetic, flex
+from dawn_dist.lowerings.ops import algorithms, arrays, data_dependent, factorisations, lifting, scalars, windows
+from dawn_dist.lowerings.ops.tensors import Tensor, generate
+from dawn_dist.lowerings.ops.windows import Slide
+from dawn_dist.lowerings.torch import flex
+from dawn_dist.lowerings.torch.operands import constant, is_constant, producer
+from dawn_dist.plan.model import DType
+from dawn_dist.plan.shapes import Size
+from dawn_dist.symbolic import indexing
 
 _KIND, _CALL, _PREFIX = "primitive", "dawn.primitive", "torch.dawn."
 
@@ -33,26 +39,39 @@ def lower(module: ir.Module) -> None:
     symbols, declarations = ir.SymbolTable(module.operation), calls.Declarations(module)
     lowerings: dict[str, Callable[..., Any]] = {
         **_LOWERINGS,
+        **{name: partial(_on_library, lowering) for name, lowering in _ON_LIBRARY.items()},
         **{name: partial(lowering, declarations) for name, lowering in _CALLS.items()},
     }
-    for call in calls.find(module, _KIND):
-        name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
-        with ir.InsertionPoint(call), call.location:
-            made = lowerings[name](*_read(arguments, list(call.operands)))
-            results = made if isinstance(made, list) else [made]
-            modules.replace(call, *map(_fitted, results, call.results.types))
+    with lifting.into(module):
+        for call in calls.find(module, _KIND):
+            name, *arguments = json.loads(symbols[call.attributes["callee"].value].attributes[_CALL].value)
+            with ir.InsertionPoint(call), call.location:
+                made = lowerings[name](*_read(arguments, list(call.operands)))
+                results = made if isinstance(made, list) else [made]
+                modules.replace(call, *map(builder.tensor_cast, results, call.results.types))
 
 
-def _fitted(result: ir.Value, kind: ir.Type) -> ir.Value:
-    return result if result.type == kind else tensors.cast(result, kind.shape)
+def _on_library(lowering: Callable[..., Any], *arguments: Any) -> list[ir.Value]:
+    """For a lowering that takes and gives the op library's tensors and sizes."""
+
+    def lifted(given: Any) -> Any:
+        if not isinstance(given, ir.Value):
+            return list(map(lifted, given)) if isinstance(given, list) else given
+        return lifting.tensor(given) if isinstance(given.type, ir.ShapedType) else lifting.size(_index(given))
+
+    made = lowering(*map(lifted, arguments))
+    return [each.value for each in (made if isinstance(made, list) else [made])]
+
+
+def _index(size: ir.Value | int) -> Value:
+    return builder.constant(size) if isinstance(size, int) else Value.of(size).cast("index_cast", "index")
 
 
 def _written(value: ir.Value, operands: list[ir.Value]) -> object:
-    producer = "" if isinstance(value.owner, ir.Block) else value.owner.operation.name
-    if producer == "torch.prim.ListConstruct":
+    if producer(value) == "torch.prim.ListConstruct":
         return [_written(each, operands) for each in value.owner.operands]
-    if producer.startswith("torch.constant."):
-        return value.owner.attributes["value"].value
+    if is_constant(value):
+        return constant(value)
     operands.append(value)
     return {"operand": len(operands) - 1}
 
@@ -78,27 +97,41 @@ def _reduce(x: ir.Value, axes: list[int], kind: str) -> ir.Value:
     return generics.generic([x], filled, maps, _combiner(kind))
 
 
-def _affine(x: ir.Value, shape: list[Any], steps: list[int]) -> ir.Value:
-    sizes = [size if isinstance(size, int) else Value.of(size).cast("index_cast", "index") for size in shape]
-    loops, index = generics.loops(len(shape)), []
-    for axis in range(x.type.rank):
-        terms = (loop * step for loop, step in zip(loops, steps[axis * len(loops) :], strict=False) if step)
-        index.append(sum(terms, ir.AffineConstantExpr.get(0)))
-    result = tensors.blank(sizes, str(x.type.element_type))
-    return generics.generic([x], result, generics.maps_over(len(loops), index, loops), lambda value, _: value)
+def _affine(x: Tensor, shape: list[Size], steps: list[int]) -> Tensor:
+    rows = [steps[axis * len(shape) :][: len(shape)] for axis in range(x.rank)]
+    return generate(shape, x.dtype, lambda i: x.read([indexing.dot(i, row) for row in rows], is_in_range=True))
 
 
-def _take(x: ir.Value, axis: int, places: ir.Value) -> ir.Value:
-    sizes, loops = generics.sizes_of(x), generics.loops(x.type.rank)
-    (sizes[axis],) = generics.sizes_of(places)
+def _take(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    return arrays.along(x, axis, places.count, lambda k: places[k,].cast("index_cast", "index"))
 
-    def read(place: Value, _: Value) -> Value:
-        index = [generics.position(loop) for loop in range(x.type.rank)]
-        index[axis] = place.cast("index_cast", "index")
-        return generics.element(x, index)
 
-    result = tensors.blank(sizes, str(x.type.element_type))
-    return generics.generic([places], result, generics.maps_over(len(loops), [loops[axis]], loops), read)
+def _slides(x: Tensor, counts: list[Size], *options: Any) -> list[Slide]:
+    *columns, ceil_mode = options
+    return [
+        Slide(size, kernel, stride, dilation, padding, padding, bool(ceil_mode), stated_count=count)
+        for size, count, kernel, stride, dilation, padding in zip(
+            x.shape[-len(counts) :], counts, *columns, strict=True
+        )
+    ]
+
+
+def _max_pool(x: Tensor, *options: Any) -> list[Tensor]:
+    highest = windows.pool("max", x, slides := _slides(x, *options))
+    return [highest, windows.argmax(x, slides, highest)]
+
+
+def _sum_pool(x: Tensor, kind: str, *options: Any) -> Tensor:
+    if kind == "sum":
+        return windows.pool("add", x, _slides(x, *options))
+    return windows.average(x, _slides(x, *options), counts_padding=kind == "padded mean")
+
+
+def _convolve(x: Tensor, weight: Tensor, counts: list[Size], *options: Any) -> Tensor:
+    *columns, groups, transposed = options
+    if transposed:
+        return windows.convolve_transposed(x, weight, list(map(Slide, counts, weight.shape[2:], *columns)), groups)
+    return windows.convolve(x, weight, _slides(x, counts, weight.shape[2:], *columns, False), groups)
 
 
 def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
@@ -109,16 +142,12 @@ def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
 
 def _require(condition: ir.Value) -> list[ir.Value]:
     value = generics.element(condition, [0] * condition.type.rank)
-    tensors.require(arithmetic.convert(value, value.element, "i1"), "a check failed")
+    tensors.require(scalars.convert(value, elements.dtype(value.element), DType.BOOL), "a check failed")
     return []
 
 
 def _argsort(x: ir.Value, axis: int, descending: bool) -> ir.Value:
-    def less(left: list[Value], right: list[Value]) -> Value:
-        (low,), (high,) = (right, left) if descending else (left, right)
-        return (low < high) | (low.equals(low) & ~high.equals(high))
-
-    return algorithms.argsort([x], axis, less)
+    return algorithms.order(x, axis, elements.dtype(str(x.type.element_type)), descending=descending)
 
 
 def _scatter(target: ir.Value, updates: ir.Value, indices: list[ir.Value], axes: list[int], kind: str) -> ir.Value:
@@ -135,11 +164,6 @@ def _scatter(target: ir.Value, updates: ir.Value, indices: list[ir.Value], axes:
 def _measure(declarations: calls.Declarations, count: ir.Value, dimension: str, size: str) -> ir.Value:
     scalar = generics.boxed(generics.element(count, [0] * count.type.rank).raw)
     return data_dependent.measure(declarations, scalar, dimension, size).cast("index_cast", "i64").raw
-
-
-def _true_places(mask: ir.Value, count: ir.Value | int) -> ir.Value:
-    size = builder.constant(count) if isinstance(count, int) else Value.of(count).cast("index_cast", "index")
-    return data_dependent.true_places(mask, size)
 
 
 _KINDS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -161,13 +185,11 @@ def _combiner(kind: str) -> Callable[[Value, Value], Value]:
 _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "apply": _apply,
     "reduce": _reduce,
-    "affine": _affine,
-    "take": _take,
     "scan": _scan,
     "require": _require,
     "argsort": _argsort,
     "scatter": _scatter,
-    "true_places": _true_places,
+    "true_places": lambda mask, count: data_dependent.true_places(mask, _index(count)),
     "lu": factorisations.lu,
     "swap_rows": factorisations.swap_rows,
     "cholesky": factorisations.cholesky,
@@ -175,6 +197,13 @@ _LOWERINGS: Mapping[str, Callable[..., Any]] = {
     "qr": factorisations.qr,
     "reflect": factorisations.reflect,
     "orthogonalize": factorisations.orthogonalize,
+}
+_ON_LIBRARY: Mapping[str, Callable[..., Any]] = {
+    "affine": _affine,
+    "take": _take,
+    "max_pool": _max_pool,
+    "sum_pool": _sum_pool,
+    "convolve": _convolve,
 }
 _CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
 """Those that stay calls."""

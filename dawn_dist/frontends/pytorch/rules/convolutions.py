@@ -1,13 +1,13 @@
-"""Every convolution becomes a plain one that upstream lowers, or a sum over windows."""
+"""Upstream lowers the plain convolutions of floats, and the op library all others."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dawn_dist.frontends.pytorch.rules.pooling import per_axis, slidings, windows
-from dawn_dist.frontends.pytorch.rules.shared import along, check_sizes, widened
+from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.pytorch.rules.pooling import window_count
+from dawn_dist.frontends.pytorch.rules.shared import along, check_sizes, per_axis
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 
@@ -25,31 +25,17 @@ def _convolution(
 ) -> Any:
     rank, given = weight.ndim - 2, (stride, padding, dilation, extra)
     stride, padding, dilation, extra = (per_axis(each, rank) for each in given)
-    if transposed:
-        x = _spread(x, weight.shape[2:], stride, padding, dilation, extra)
-        weight = (
-            torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
-        )
-        return aten.convolution(x, weight, bias, [1] * rank, [0] * rank, dilation, False, [0] * rank, groups)
-    if x.is_floating_point() and (groups == 1 or rank < 3):
+    if x.is_floating_point() and not transposed and (groups == 1 or rank < 3):
         if all(len(each) == rank for each in given):
             return NotImplemented
         return aten.convolution(x, weight, bias, stride, padding, dilation, False, extra, groups)
-    seen = windows(slidings(rank, weight.shape[2:], stride, padding, dilation), widened(x), 0)
-    filters = widened(weight).reshape(groups, -1, weight.shape[1], *[1] * rank, *weight.shape[2:])
-    totals = (torch.unflatten(seen, 1, (groups, 1, -1)) * filters).sum([3, *range(-rank, 0)]).flatten(1, 2)
+    axes = (x.shape[2:], weight.shape[2:], stride, dilation, padding)
+    counts = list(map(_transposed_length, *axes, extra) if transposed else map(window_count, *axes))
+    totals = primitives.convolve(x, weight, counts, stride, dilation, padding, groups, transposed)
     return (totals if bias is None else totals + along(bias, 1, totals.ndim)).to(x.dtype)
 
 
-def _spread(x: Tensor, *columns: Sequence[int]) -> Tensor:
-    """The input of the plain convolution that equals a transposed one: zeros between its elements, and around them."""
-    pad: list[int] = []
-    for axis, (size, stride, padding, dilation, extra) in enumerate(zip(*columns, strict=True), 2):
-        if stride > 1:
-            is_first = along(torch.arange(stride) == 0, axis + 1, x.ndim + 1)
-            x = torch.where(is_first, x.unsqueeze(axis + 1), 0).flatten(axis, axis + 1)
-        reach = dilation * (size - 1) - padding
-        check_sizes(x.shape[axis] - (stride - 1) + reach - padding + extra > 0)
-        pad[:0] = reach, reach + extra - (stride - 1)
-    padded: Tensor = aten.constant_pad_nd(x, pad)
-    return padded
+def _transposed_length(length: int, size: int, stride: int, dilation: int, padding: int, extra: int) -> int:
+    result = (length - 1) * stride + dilation * (size - 1) + 1 - 2 * padding + extra
+    check_sizes(result > 0)
+    return result

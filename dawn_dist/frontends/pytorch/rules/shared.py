@@ -11,6 +11,7 @@ from torch._prims_common import elementwise_dtypes
 from torch.utils import _pytree as pytree
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.pytorch.precision import HALVES
 
 
 def promoted(*operands: Any, to_float: bool = False) -> list[Tensor]:
@@ -37,7 +38,7 @@ def floating(least: torch.dtype) -> Callable[[Callable[..., Tensor]], Callable[.
 
 def widened(x: Tensor) -> Tensor:
     """Sums in half precision are kept in float32."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x.float() if x.dtype in HALVES else x
 
 
 def signed(x: Tensor) -> Tensor:
@@ -61,6 +62,11 @@ def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     """No axis stands for all of them."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return sorted({axis % x.ndim for axis in given}) if x.ndim else []
+
+
+def per_axis(values: int | Sequence[int], rank: int) -> list[int]:
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * (rank // len(listed))
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:

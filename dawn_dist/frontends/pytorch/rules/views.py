@@ -37,7 +37,7 @@ def _view(x: Tensor, shape: Sequence[int]) -> Any:
     return NotImplemented
 
 
-def affine(x: Tensor, shape: Sequence[int], steps: Sequence[dict[int, int]]) -> Tensor:
+def _affine(x: Tensor, shape: Sequence[int], steps: Sequence[dict[int, int]]) -> Tensor:
     """`steps` say, for each axis of `x`, how far a step along an axis of the result moves on it."""
     matrix = [int(row.get(axis, 0)) for row in steps for axis in range(len(shape))]
     result: Tensor = primitives.affine(x, shape, matrix)
@@ -51,7 +51,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis = dimension % x.ndim
     check_sizes(size <= x.shape[axis])
     shape = [*x.shape[:axis], (x.shape[axis] - size) // step + 1, *x.shape[axis + 1 :], size]
-    return affine(x, shape, [{a: step, x.ndim: 1} if a == axis else {a: 1} for a in range(x.ndim)])
+    return _affine(x, shape, [{a: step, x.ndim: 1} if a == axis else {a: 1} for a in range(x.ndim)])
 
 
 @rule(aten.diagonal.default)
@@ -61,7 +61,7 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
     if not length:
         return x.new_zeros(*x.shape[:-2], 0)
     square = x.narrow(-2, starts[0], length).narrow(-1, starts[1], length)
-    return affine(square, square.shape[:-1], [{min(axis, x.ndim - 2): 1} for axis in range(x.ndim)])
+    return _affine(square, square.shape[:-1], [{min(axis, x.ndim - 2): 1} for axis in range(x.ndim)])
 
 
 @rule(aten.diagonal_scatter.default)

@@ -6,9 +6,9 @@ from functools import partial
 from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of, rule
 from dawn_dist.lowerings.onnx.rules.reductions import norm
-from dawn_dist.lowerings.ops import arrays
+from dawn_dist.lowerings.ops import arrays, windows
 from dawn_dist.lowerings.ops.arrays import cast, widen
-from dawn_dist.lowerings.ops.tensors import Tensor, combine, elementwise
+from dawn_dist.lowerings.ops.tensors import Tensor, elementwise
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,9 +75,9 @@ def _unit_length(node: Node, x: Tensor) -> Tensor:
 
 @rule("LRN")
 def _local_response(node: Node, x: Tensor) -> Tensor:
-    wide, size, none = widen(x), node["size"], [0] * x.rank
-    squares = arrays.pad(wide * wide, arrays.replaced(none, 1, (size - 1) // 2), arrays.replaced(none, 1, size // 2), 0)
-    total = combine("add", x.shape, [size], wide.dtype, lambda i, k: squares[arrays.replaced(i, 1, i[1] + k[0])])
+    wide, size = widen(x), node["size"]
+    across = windows.Slide(x.shape[1], size, low=(size - 1) // 2, high=size // 2)
+    total = windows.pool("add", wide * wide, [across, *(windows.Slide(n, stated_count=n) for n in x.shape[2:])])
 
     def element(value: Value, near: Value) -> Value:
         return value / apply("math.powf", near * (node["alpha"] / size) + node["bias"], node["beta"])

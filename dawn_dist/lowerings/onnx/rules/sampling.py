@@ -93,7 +93,7 @@ def _deformed(
     def sample(i: Index) -> Value:
         group, taps, places = i[1] // (channels // node["offset_group"]), i[2 : x.rank], i[x.rank :]
         axes = [
-            _taps(_real(s.place(places[a], taps[a]) - s.low, source) + moved[i[0], group, *taps, a, *places], space[a])
+            _taps(_real(s.place(places[a], taps[a]), source) + moved[i[0], group, *taps, a, *places], space[a])
             for a, s in enumerate(slides)
         ]
         value = reduce(Value.__add__, _terms(source, i[:2], axes))
