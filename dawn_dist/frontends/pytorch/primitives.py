@@ -99,6 +99,24 @@ def convolve(x: Tensor, weight: Tensor, counts: Sequence[int], *options: Any) ->
     return x.new_empty(x.shape[0], filters, *counts, dtype=torch.float32 if is_half else x.dtype)
 
 
+@_primitive("(Tensor x, Tensor[] places) -> Tensor")
+def resize_linear(x: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """Reads the last axes at those places, which are vectors of floats."""
+    return _resized(x, [each.shape[0] for each in places])
+
+
+@_primitive("(Tensor x, int axis, Tensor places, SymInt width, Tensor stretch, bool cubic) -> Tensor")
+def resize_filtered(x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
+    """Reads one axis through a filter that is `stretch` times as wide, and covers at most `width` elements."""
+    return x.new_empty(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
+
+
+@_primitive("(Tensor x, Tensor[] places, str mode) -> Tensor")
+def sample(x: Tensor, places: Sequence[Tensor], mode: str) -> Tensor:
+    """`places` has a `[batch, ...]` for each axis of space. The mode is "linear" or "nearest", with zeros outside."""
+    return x.new_empty(*x.shape[:2], *places[0].shape[1:])
+
+
 def _resized(x: Tensor, lengths: Sequence[int]) -> Tensor:
     return x.new_empty(*x.shape[: -len(lengths)], *lengths)
 

@@ -11,12 +11,11 @@ from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import builder, calls, modules
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.linalg import generics, tensors
-from dawn_dist.lowerings.ops import algorithms, arrays, data_dependent, factorisations, lifting, scalars, windows
+from dawn_dist.lowerings.ops import algorithms, arrays, data_dependent, factorisations, lifting, resizing, windows
 from dawn_dist.lowerings.ops.tensors import Tensor, generate
 from dawn_dist.lowerings.ops.windows import Slide
 from dawn_dist.lowerings.torch import flex
 from dawn_dist.lowerings.torch.operands import constant, is_constant, producer
-from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 from dawn_dist.symbolic import indexing
 
@@ -134,6 +133,18 @@ def _convolve(x: Tensor, weight: Tensor, counts: list[Size], *options: Any) -> T
     return windows.convolve(x, weight, _slides(x, counts, weight.shape[2:], *columns, False), groups)
 
 
+def _resize_linear(x: Tensor, places: list[Tensor]) -> Tensor:
+    return resizing.linear(x, dict(enumerate(places, x.rank - len(places))), keeps_equal_axes=True)
+
+
+def _resize_filtered(x: Tensor, axis: int, places: Tensor, width: Size, stretch: Tensor, cubic: bool) -> Tensor:
+    return resizing.filtered(x, axis, places, width, stretch, -0.5 if cubic else None, is_strict=True)
+
+
+def _sample(x: Tensor, places: list[Tensor], mode: str) -> Tensor:
+    return resizing.sample(x, places[0].shape[1:], lambda i, axis: places[axis][i[0], *i[2:]], mode)
+
+
 def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
     """PyTorch keeps a running float32 total in float64, so that its error does not grow with the length."""
     is_inexact = str(x.type.element_type) == "f32" and kind not in ("amax", "amin")
@@ -142,7 +153,7 @@ def _scan(x: ir.Value, axis: int, kind: str) -> ir.Value:
 
 def _require(condition: ir.Value) -> list[ir.Value]:
     value = generics.element(condition, [0] * condition.type.rank)
-    tensors.require(scalars.convert(value, elements.dtype(value.element), DType.BOOL), "a check failed")
+    tensors.require(~value.equals(0), "a check failed")
     return []
 
 
@@ -204,6 +215,9 @@ _ON_LIBRARY: Mapping[str, Callable[..., Any]] = {
     "max_pool": _max_pool,
     "sum_pool": _sum_pool,
     "convolve": _convolve,
+    "resize_linear": _resize_linear,
+    "resize_filtered": _resize_filtered,
+    "sample": _sample,
 }
 _CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
 """Those that stay calls."""

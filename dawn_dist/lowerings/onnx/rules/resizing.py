@@ -1,35 +1,23 @@
-"""Resizing, whose positions and weights all follow from shapes.
-
-They are tables with a row for each position of the result. numpy works out those of a static axis, and a kernel those
-of a dynamic one, by the same formulas.
-"""
+"""Where ONNX's resizing reads. The same formulas serve numpy, for a static axis, and a kernel."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, apply, select
+from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
-from dawn_dist.lowerings.ops import arrays, scalars, sizes
-from dawn_dist.lowerings.ops.tensors import Index, Tensor, elementwise, generate, scalar, table
+from dawn_dist.lowerings.ops import arrays, resizing, scalars, sizes
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, full, generate, scalar, table
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
 from dawn_dist.runtime.tensors import Array
 
 _FINEST_SCALE = 64
 """The largest denominator of a scale for a dynamic axis."""
-
-
-def cubic_near(distance: Any, a: float) -> Any:
-    return (distance * (a + 2) - (a + 3)) * distance * distance + 1.0
-
-
-def cubic_far(distance: Any, a: float) -> Any:
-    return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a
 
 
 @dataclass(frozen=True)
@@ -48,7 +36,6 @@ class _Axis:
 
 @rule("Resize", "Upsample")
 def _resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
-    """One axis at a time."""
     region, factors, wanted = (*[None] * (node.version < 11), *operands, None, None)[:3]
     axes = [x.axis(axis) for axis in node.get("axes", range(x.rank))]
     old = [x.shape[axis] for axis in axes]
@@ -65,16 +52,17 @@ def _resize(node: Node, x: Tensor, *operands: Tensor | None) -> Tensor:
         raise ValueError(f"it needs a size or a positive scale for each of {len(axes)} axes")
     crops = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     corners = region.numbers() if crops and region else [0] * len(axes) + [1] * len(axes)
-    result, outside = x, []
+    changed, outside = [], []
     for number, size, scale, *ends in zip(axes, shape, scales, corners, corners[len(axes) :], strict=False):
         axis = _Axis(number, x.shape[number], size, scale, ends)
         if (size, scale, ends) != (axis.old, 1, [0, 1]):
             if not sizes.insist("le", 1, axis.old):
                 raise ValueError(f"axis {number} has no elements to take")
-            result = (_nearest if node["mode"] == "nearest" else _interpolated)(node, result, axis)
+            changed.append(axis)
             if crops:
                 places = _static_places(node, axis)
                 outside.append((number, table((places < 0) | (places > sizes.fixed(axis.old) - 1), DType.BOOL)))
+    result = (_nearest if node["mode"] == "nearest" else _interpolated)(node, x, changed) if changed else x
 
     def element(i: Index) -> Value:
         value = scalars.convert(result[i], result.dtype, x.dtype)
@@ -129,11 +117,9 @@ def _static_places(node: Node, axis: _Axis) -> Array:
     )
 
 
-def _dynamic_place(node: Node, axis: _Axis, k: Size) -> Value:
-    def real(size: Size) -> Value:
-        return scalar(size, _precision(node))
-
-    place: Value = _places(node, axis, real(k), real)
+def _place(node: Node, axis: _Axis, i: Index) -> Value:
+    real = partial(scalar, dtype=_precision(node))
+    place: Value = _places(node, axis, real(i[0]), real)
     return place
 
 
@@ -145,15 +131,6 @@ def _rounded(node: Node, axis: _Axis, places: Any, floor: Callable[[Any], Any]) 
         "ceil": -floor(-places),
     }
     return node.pick("nearest_mode", rounded, "ceil" if axis.scale is not None and axis.scale < 1 else "floor")
-
-
-def _floor(value: Value) -> Value:
-    return apply("math.floor", value)
-
-
-def _held(position: Value, size: Size) -> Value:
-    """A whole float as an integer, which is the nearest that is in range."""
-    return builder.minimum(apply("arith.maxsi", position.cast("fptosi", "i64"), 0), scalar(size - 1, DType.I64))
 
 
 def _static_picks(node: Node, axis: _Axis) -> Array:
@@ -173,62 +150,34 @@ def _repeats(node: Node, axis: _Axis) -> int | None:
     return repeats if np.array_equal(picks, np.arange(len(picks)) // repeats) else None
 
 
-def _nearest(node: Node, x: Tensor, axis: _Axis) -> Tensor:
+def _nearest(node: Node, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    for axis in axes:
+        x = arrays.along(x, axis.number, axis.new, _picker(node, axis))
+    return x
+
+
+def _picker(node: Node, axis: _Axis) -> Callable[[Size], Size | Value]:
     def pick(i: Index) -> Value:
-        return _held(_rounded(node, axis, _dynamic_place(node, axis, *i), _floor), axis.old)
+        return resizing.clamped(_rounded(node, axis, _place(node, axis, i), resizing.floor), axis.old)
 
     if repeats := _repeats(node, axis):
-        return arrays.along(x, axis.number, axis.new, lambda k: k // repeats)
+        return lambda k: k // repeats
     listed = table(_static_picks(node, axis), DType.I64) if axis.is_static else generate([axis.new], DType.I64, pick)
-    return arrays.along(x, axis.number, axis.new, lambda k: listed[k,].cast("index_cast", "index"))
+    return lambda k: listed[k,].cast("index_cast", "index")
 
 
-def _interpolated(node: Node, x: Tensor, axis: _Axis) -> Tensor:
+def _interpolated(node: Node, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     if not x.dtype.is_float:
         raise ValueError("integers can only be resized to the nearest element")
-    x, squeeze = arrays.widen(x), 1.0
-    if node.get("antialias"):
-        squeeze = min(axis.scale or sizes.fixed(axis.new) / sizes.fixed(axis.old) or 1, 1)
-    radius = math.ceil(node.pick("mode", {"linear": 1, "bilinear": 1, "cubic": 2}) / squeeze)
-    listed, shares = (_static_taps if axis.is_static else _dynamic_taps)(node, axis, radius, squeeze, x.dtype)
-
-    def factors(i: Index, k: Index) -> tuple[Value, Value]:
-        row = i[axis.number]
-        return x[arrays.replaced(i, axis.number, listed[row, *k].cast("index_cast", "index"))], shares[row, *k]
-
-    return arrays.contract(arrays.replaced(x.shape, axis.number, axis.new), [2 * radius], x.dtype, factors)
-
-
-def _weight(node: Node, distance: Any, where: Callable[..., Any]) -> Any:
-    if node["mode"] != "cubic":
-        return where(distance < 1.0, 1.0 - distance, 0.0)
-    a = node["cubic_coeff_a"]
-    return where(distance <= 1.0, cubic_near(distance, a), where(distance < 2.0, cubic_far(distance, a), 0.0))
-
-
-def _static_taps(node: Node, axis: _Axis, radius: int, squeeze: float, dtype: DType) -> tuple[Tensor, Tensor]:
-    """The positions that are read, and their weights."""
-    places = _static_places(node, axis)
-    taps = np.floor(places).astype(np.int64)[:, None] + np.arange(1 - radius, radius + 1)
-    weights = _weight(node, np.abs(taps - places[:, None]) * squeeze, np.where)
-    picks = taps.clip(0, sizes.fixed(axis.old) - 1)
-    weights = weights * (picks == taps) if node.get("exclude_outside") else weights
-    totals = weights.sum(1, keepdims=True)
-    return table(picks, DType.I64), table(weights / np.where(totals, totals, 1), dtype)
-
-
-def _dynamic_taps(node: Node, axis: _Axis, radius: int, squeeze: float, dtype: DType) -> tuple[Tensor, Tensor]:
-    def tap(i: Index) -> tuple[Value, Value]:
-        place = _dynamic_place(node, axis, i[0])
-        return _floor(place) + scalar(i[1] + 1 - radius, DType.F64), place
-
-    def weight(i: Index) -> Value:
-        position, place = tap(i)
-        value: Value = _weight(node, apply("math.absf", position - place) * squeeze, select)
-        is_inside = (position >= 0.0) & (position < scalar(axis.old, DType.F64))
-        return select(is_inside, value, 0.0) if node.get("exclude_outside") else value
-
-    shape = (axis.new, 2 * radius)
-    weights = generate(shape, DType.F64, weight)
-    totals = elementwise(lambda total: select(total.equals(0.0), 1.0, total), arrays.reduce("add", weights, [1]))
-    return generate(shape, DType.I64, lambda i: _held(tap(i)[0], axis.old)), arrays.cast(weights / totals, dtype)
+    x, radius = arrays.widen(x), node.pick("mode", {"linear": 1, "bilinear": 1, "cubic": 2})
+    places = {axis.number: generate([axis.new], DType.F64, partial(_place, node, axis)) for axis in axes}
+    if radius == 1 and not node.get("antialias"):
+        return resizing.linear(x, places)
+    cubic, is_strict = node["cubic_coeff_a"] if radius == 2 else None, bool(node.get("exclude_outside"))
+    for axis in axes:
+        squeeze = 1.0
+        if node.get("antialias"):
+            squeeze = min(axis.scale or sizes.fixed(axis.new) / sizes.fixed(axis.old) or 1, 1)
+        width, stretch = 2 * math.ceil(radius / squeeze), full((), DType.F64, 1 / squeeze)
+        x = resizing.filtered(x, axis.number, places[axis.number], width, stretch, cubic, is_strict=is_strict)
+    return x

@@ -1,66 +1,16 @@
 """Ops that read between the elements of a tensor, at coordinates that come from data."""
 
-import itertools
 import math
-from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
 
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.onnx.rules import windows
-from dawn_dist.lowerings.onnx.rules.resizing import cubic_far, cubic_near
-from dawn_dist.lowerings.ops import arrays, scalars, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, at, generate
+from dawn_dist.lowerings.ops import arrays, resizing, scalars, sizes, tensors
+from dawn_dist.lowerings.ops.resizing import Tap, taps, whole
+from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, generate, scalar
 from dawn_dist.plan.model import DType
-
-_FARTHEST = 2.0**30
-"""Coordinates are held to this, so that they fit an integer."""
-
-
-class _Tap(NamedTuple):
-    position: Value
-    weight: Any
-    counts: Value | None
-
-
-def _whole(value: Value) -> Value:
-    held = select(scalars.is_nan(value), -_FARTHEST, scalars.clamp(value, -_FARTHEST, _FARTHEST))
-    return held.cast("fptosi", "i64").cast("index_cast", "index")
-
-
-def _real(position: Position, like: Tensor) -> Value:
-    return scalars.convert(at(position).cast("index_cast", "i64"), DType.I64, like.dtype)
-
-
-def _taps(place: Value, size: int, mode: str = "linear", padding: str = "zeros", aligned: int = 0) -> list[_Tap]:
-    """What is read along one axis."""
-    whole = apply("math.roundeven" if mode == "nearest" else "math.floor", place)
-    past = select(apply("math.absf", place) < _FARTHEST, place - whole, 0.0)
-    weights: dict[int, Any] = {0: 1.0} if mode == "nearest" else {0: 1.0 - past, 1: past}
-    if mode == "cubic":
-        weights = {k: cubic_near(1.0 - weight, -0.75) for k, weight in weights.items()}
-        weights |= {-1: cubic_far(past + 1.0, -0.75), 2: cubic_far(2.0 - past, -0.75)}
-    taps, first = [], _whole(whole)
-    for offset, weight in weights.items():
-        tap = first + offset
-        if padding == "reflection":
-            period = max(2 * (size - aligned), 1)
-            phase = select(tap < 0, aligned - 1 - tap, tap) % period
-            tap = select(phase < size, phase, period + aligned - 1 - phase)
-        taps.append(_Tap(scalars.clamp(tap, 0, size - 1), weight, tap.within(size) if padding == "zeros" else None))
-    return taps
-
-
-def _terms(x: Tensor, plane: Sequence[Position], axes: Sequence[Sequence[_Tap]]) -> list[Value]:
-    """Their sum is the sample."""
-    terms = []
-    for corner in itertools.product(*axes):
-        term = math.prod((tap.weight for tap in corner), start=x[*plane, *(tap.position for tap in corner)])
-        counts = builder.every(*(tap.counts for tap in corner))
-        terms.append(term if counts is None else select(counts, term, 0.0))
-    return terms
 
 
 @rule("GridSample")
@@ -68,15 +18,11 @@ def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     wide, aligned = DType.F64 if x.dtype is DType.F64 else DType.F32, node["align_corners"]
     source, grid, mode = arrays.cast(x, wide), arrays.cast(grid, wide), node["mode"].removeprefix("bi")
 
-    def element(i: Index) -> Value:
-        axes = []
-        for axis, size in enumerate(map(sizes.fixed, x.shape[2:])):
-            twice = grid[i[0], *i[2:], x.rank - 3 - axis] + 1.0
-            place = (twice * float(size - 1) if aligned else twice * float(size) - 1.0) * 0.5
-            axes.append(_taps(place, size, mode, node["padding_mode"], aligned))
-        return reduce(Value.__add__, _terms(source, i[:2], axes))
+    def place(i: Index, axis: int) -> Value:
+        twice, size = grid[i[0], *i[2:], x.rank - 3 - axis] + 1.0, sizes.fixed(x.shape[2 + axis])
+        return (twice * float(size - 1) if aligned else twice * float(size) - 1.0) * 0.5
 
-    return arrays.cast(generate((*x.shape[:2], *grid.shape[1:-1]), wide, element), x.dtype)
+    return arrays.cast(resizing.sample(source, grid.shape[1:-1], place, mode, node["padding_mode"], aligned), x.dtype)
 
 
 @rule("DeformConv")
@@ -87,19 +33,17 @@ def _deformed(
     batch, (channels, *space) = x.shape[0], map(sizes.fixed, x.shape[1:])
     filters, depth, *kernel = map(sizes.fixed, weight.shape)
     slides, source, counts = windows.slides_of(node, space, kernel), arrays.widen(x), offsets.shape[2:]
+    share = channels // node["offset_group"]
     moved = arrays.reshape(arrays.widen(offsets), (batch, node["offset_group"], *kernel, len(space), *counts))
     scales = mask and arrays.reshape(arrays.widen(mask), (batch, node["offset_group"], *kernel, *counts))
 
-    def sample(i: Index) -> Value:
-        group, taps, places = i[1] // (channels // node["offset_group"]), i[2 : x.rank], i[x.rank :]
-        axes = [
-            _taps(_real(s.place(places[a], taps[a]), source) + moved[i[0], group, *taps, a, *places], space[a])
-            for a, s in enumerate(slides)
-        ]
-        value = reduce(Value.__add__, _terms(source, i[:2], axes))
-        return value * scales[i[0], group, *i[2:]] if scales else value
+    def place(i: Index, axis: int) -> Value:
+        tap, window = i[2 : x.rank], i[x.rank :]
+        start = scalar(slides[axis].place(window[axis], tap[axis]), source.dtype)
+        return start + moved[i[0], i[1] // share, *tap, axis, *window]
 
-    seen, wide = generate((batch, channels, *kernel, *counts), source.dtype, sample), arrays.widen(weight)
+    samples, wide = resizing.sample(source, (*kernel, *counts), place), arrays.widen(weight)
+    seen = samples * arrays.along(scales, 1, channels, lambda c: c // share) if scales else samples
 
     def factors(i: Index, k: Index) -> tuple[Value, Value]:
         return seen[i[0], i[1] // (filters // node["group"]) * depth + k[0], *k[1:], *i[2:]], wide[i[1], *k]
@@ -122,24 +66,28 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
         for axis, count in enumerate(bins):
             start, end = (regions[i[0], k - axis] * node["spatial_scale"] - 0.5 * is_centred for k in (1, 3))
             width = (end - start if is_centred else scalars.clamp(end - start, 1.0, math.inf)) / float(count)
-            samples = at(node["sampling_ratio"]) if node["sampling_ratio"] else _whole(apply("math.ceil", width))
-            grids.append((start + _real(i[2 + axis], source) * width, width / _real(samples, source), samples))
+            samples = at(node["sampling_ratio"]) if node["sampling_ratio"] else whole(apply("math.ceil", width))
+            grids.append(
+                (start + scalar(i[2 + axis], source.dtype) * width, width / scalar(samples, source.dtype), samples)
+            )
 
-        def visit(axes: list[list[_Tap]], total: Value) -> Value:
+        def visit(axes: list[list[Tap]], total: Value) -> Value:
             if len(axes) == len(grids):
-                return reduce(merge, _terms(source, plane, axes), total)
+                return reduce(merge, resizing.terms(source, plane, axes), total)
             (start, step, samples), size = grids[len(axes)], sizes.fixed(x.shape[2 + len(axes)])
 
             def along(k: Value, now: list[Value]) -> list[Value]:
-                place = start + (_real(k, source) + 0.5) * step
-                near, taps = (place >= -1.0) & (place <= float(size)), _taps(scalars.clamp(place, 0.0, size - 1), size)
-                return [visit([*axes, [tap._replace(counts=near) for tap in taps]], now[0])]
+                place = start + (scalar(k, source.dtype) + 0.5) * step
+                near, read = (place >= -1.0) & (place <= float(size)), taps(scalars.clamp(place, 0.0, size - 1), size)
+                return [visit([*axes, [tap._replace(counts=near) for tap in read]], now[0])]
 
             return builder.fold(0, samples, 1, [total], along)[0]
 
         total = visit([], scalars.constant(0 if is_mean else -math.inf, source.dtype))
         (*_, rows), (*_, columns) = grids
-        return select((rows > 0) & (columns > 0), total / _real(rows * columns, source) if is_mean else total, 0.0)
+        return select(
+            (rows > 0) & (columns > 0), total / scalar(rows * columns, source.dtype) if is_mean else total, 0.0
+        )
 
     return arrays.cast(generate((regions.shape[0], x.shape[1], *bins), source.dtype, element), x.dtype)
 
@@ -149,11 +97,11 @@ def _pool_regions(node: Node, x: Tensor, regions: Tensor) -> Tensor:
     regions = arrays.widen(regions)
 
     def term(i: Index, k: Index) -> Value:
-        value = x[_whole(regions[i[0], 0]), i[1], *k]
+        value = x[whole(regions[i[0], 0]), i[1], *k]
         for axis, count in enumerate(node["pooled_shape"]):
             start, end = (apply("math.round", regions[i[0], c - axis] * node["spatial_scale"]) for c in (2, 4))
             width = scalars.clamp(end - start + 1.0, 1.0, math.inf) / float(count)
-            place, number = _real(k[axis], regions) - start, _real(i[2 + axis], regions)
+            place, number = scalar(k[axis], regions.dtype) - start, scalar(i[2 + axis], regions.dtype)
             is_in = (place >= apply("math.floor", number * width)) & (
                 place < apply("math.ceil", (number + 1.0) * width)
             )
