@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401
 
-from dawn_dist.frontends.pytorch.rewrites.experts import grouped_product
+from dawn_dist.frontends.pytorch.rewrites.experts import grouped_matmul
 from tests.compiling import HERE, VENDORS, check
 
 LOOP = torch.ops.transformers.grouped_mm_fallback
@@ -16,7 +16,7 @@ def test_any_routing_with_idle_experts_and_rows_left_over(seed):
     count, experts = int(torch.randint(1, 150, ())), int(torch.randint(1, 9, ()))
     ends = (torch.randint(0, count + 40, (experts,)) - 20).clamp(0, count).sort().values.int()
     rows, weights = torch.randn(count, 5), torch.randn(experts, 5, 3)
-    torch.testing.assert_close(grouped_product(rows, weights, ends), LOOP(rows, weights, ends))
+    torch.testing.assert_close(grouped_matmul(rows, weights, ends), LOOP(rows, weights, ends))
 
 
 def test_it_is_one_contraction():

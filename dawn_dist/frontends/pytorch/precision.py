@@ -18,7 +18,7 @@ aten = torch.ops.aten
 AnyCall = TypeVar("AnyCall", bound=ModuleCall)
 
 HALVES = (torch.float16, torch.bfloat16)
-_PRODUCTS = {op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution)}
+_MATMULS = {op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.convolution)}
 
 
 def torch_type(dtype: DType) -> torch.dtype:
@@ -64,7 +64,7 @@ def widened(value: Any) -> Any:
 
 def as_it_is(call: ModuleCall) -> tuple[torch.Tensor, ...]:
     """The outputs in the model's own types."""
-    with _QuickProducts():  # type: ignore[no-untyped-call]
+    with _QuickMatmuls():  # type: ignore[no-untyped-call]
         return call.outputs()
 
 
@@ -87,8 +87,8 @@ class _Widening(TorchFunctionMode):
             )
 
 
-class _QuickProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """PyTorch's half-precision products sum in float32 and round once, but on most CPUs they do so in scalar loops.
+class _QuickMatmuls(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """PyTorch's half-precision matmuls sum in float32 and round once, but on most CPUs they do so in scalar loops.
 
     This does the same arithmetic through the float32 BLAS, so only the order of the sums differs.
     """
@@ -99,7 +99,7 @@ class _QuickProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _PRODUCTS:
+        if func in _MATMULS:
             first, *others = {tensor.dtype for tensor in tensors_in(args)}
             # Mixed types are PyTorch's to refuse.
             if first in HALVES and not others:

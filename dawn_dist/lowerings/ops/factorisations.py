@@ -55,7 +55,7 @@ def _each(start: Operand, stop: Operand, *written: _Stack) -> Iterator[Value]:
 
 
 def _dot(start: Operand, stop: Operand, left: _Line, right: _Line) -> Value:
-    """In float64."""
+    """The dot product is summed in float64."""
 
     def add(i: Value, total: list[Value]) -> list[Value]:
         return [total[0] + left(i).to_float("f64") * right(i).to_float("f64")]

@@ -71,7 +71,7 @@ class Tensor:
 
     @property
     def is_constant(self) -> bool:
-        """The same at every call."""
+        """Whether its elements are numbers, and so the same at every call."""
         return self.known is not None and self.known.dtype != object
 
     @property
@@ -106,7 +106,7 @@ class Tensor:
         return self.known.item(0) if len({each.tobytes() for each in np.ravel(distinct)}) == 1 else None
 
     def written(self) -> Tensor:
-        """For a constant that is read many times, or in a loop."""
+        """Emits a constant here and only once, for a rule that reads it many times or in a loop."""
         return Tensor(self.shape, self.dtype, self.value)
 
     def sizes(self) -> list[Any]:

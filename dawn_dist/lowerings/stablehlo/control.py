@@ -14,7 +14,7 @@ _MOST_TRIPS = 128
 _MOST_OPS = 20_000
 """A scan over a model's layers is within both. One over a long sequence would take minutes to partition."""
 _FEWEST_ELEMENTS = 4096
-"""Arithmetic on fewer takes less time than the launches that it would become."""
+"""Arithmetic on fewer elements takes less time than the launches that it would become."""
 
 
 def unroll(module: ir.Module) -> None:

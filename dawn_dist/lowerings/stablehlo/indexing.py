@@ -36,7 +36,7 @@ def dynamic_slice(op: ir.Operation) -> Sequence[ir.Value]:
 
 
 def dynamic_update_slice(op: ir.Operation) -> Sequence[ir.Value] | None:
-    """In a loop, a slice is the better one, since it is written in place. Upstream has that for static sizes."""
+    """In a loop it becomes a `tensor.insert_slice`, which writes in place. Upstream has that for static sizes."""
     is_in_loop = op.parent.operation.name != "func.func"
     if is_in_loop and not is_dynamic(op):
         return None

@@ -28,7 +28,7 @@ def shape_assertion(op: ir.Operation) -> Sequence[ir.Value]:
 
 
 def _result_sizes(op: ir.Operation) -> list[Operand]:
-    """Of an op whose last operand is its shape, unless its type has that."""
+    """The result's sizes, from its type if that is static, and else from the last operand."""
     if op.result.type.has_static_shape:
         return list(op.result.type.shape)
     sizes = Sizes(op)
@@ -127,7 +127,7 @@ def gather(op: ir.Operation) -> Sequence[ir.Value]:
 
 
 def last_starts(whole: Sequence[Operand], window: Sequence[Operand]) -> list[Operand]:
-    """Of a window, which must fit."""
+    """The last position at which a window can start on each axis. A call fails if it does not fit."""
     starts = [size - width for size, width in zip(whole, window, strict=True)]
     for start in starts:
         if isinstance(start, Value):

@@ -220,4 +220,4 @@ _ON_LIBRARY: Mapping[str, Callable[..., Any]] = {
     "sample": _sample,
 }
 _CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
-"""Those that stay calls."""
+"""These become calls that `partition` reads."""

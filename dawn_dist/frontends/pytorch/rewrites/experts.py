@@ -1,4 +1,4 @@
-"""The grouped product of a mixture of experts, in sizes that do not depend on how the rows were routed."""
+"""The grouped matmul of a mixture of experts, in sizes that do not depend on how the rows were routed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +9,10 @@ _BLOCK = 32
 """Rows that share one copy of an expert's weights. Each expert wastes less than a block on padding."""
 
 
-def grouped_product(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def grouped_matmul(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Expert `e` takes the rows from `ends[e - 1]` to `ends[e]`, and any rows after the last give zeros.
 
-    Each group is padded to whole blocks, which makes the work one batched product.
+    Each group is padded to whole blocks, which makes the work one batched matmul.
     """
     count, experts = rows.shape[0], weights.shape[0]
     ends = ends.long()
@@ -27,9 +27,9 @@ def grouped_product(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tenso
     blocks, places = torch.arange(count // _BLOCK + experts), torch.arange(count)
     owners = group(blocks, block_ends)
     taken = (blocks * _BLOCK - padding[owners])[:, None] + torch.arange(_BLOCK)
-    products = torch.bmm(rows[taken.clamp(max=count - 1)], weights[owners]).flatten(0, 1)
-    padded = (places + padding[group(places, ends)]).clamp(max=products.shape[0] - 1)
-    return torch.where((places < ends[-1])[:, None], products[padded], 0)
+    results = torch.bmm(rows[taken.clamp(max=count - 1)], weights[owners]).flatten(0, 1)
+    padded = (places + padding[group(places, ends)]).clamp(max=results.shape[0] - 1)
+    return torch.where((places < ends[-1])[:, None], results[padded], 0)
 
 
 def _grouped_mm(
@@ -37,11 +37,11 @@ def _grouped_mm(
 ) -> Any:
     if (rows.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None or out_dtype not in (None, rows.dtype):
         return NotImplemented
-    return grouped_product(rows, weights, offs)
+    return grouped_matmul(rows, weights, offs)
 
 
 RULES: dict[str, Callable[..., Any]] = {
     "aten._grouped_mm": _grouped_mm,
-    "transformers.grouped_mm_fallback": grouped_product,
+    "transformers.grouped_mm_fallback": grouped_matmul,
 }
 """By name, since a library defines its op only when a model uses it."""

@@ -1,4 +1,4 @@
-"""Products that upstream lacks, and linear algebra.
+"""Matmuls that upstream lacks, and linear algebra.
 
 Factorisations are computed in float64. One whose result is only defined up to signs or order has no rule.
 """
@@ -18,17 +18,17 @@ from dawn_dist.frontends.pytorch.rules.shared import require
 from dawn_dist.frontends.pytorch.rules.table import aten, borrow, rule
 
 
-def _product(op: Callable[..., Tensor], x: Tensor, y: Tensor) -> Any:
-    """Upstream's crashes on bytes. A sum wraps around in int32 to the same low bits."""
+def _matmul(op: Callable[..., Tensor], x: Tensor, y: Tensor) -> Any:
+    """Upstream's lowering crashes on bytes. A sum wraps around in int32 to the same low bits."""
     return NotImplemented if x.is_floating_point() or x.itemsize >= 4 else op(x.int(), y.int()).to(x.dtype)
 
 
-rule(aten.mm.default)(functools.partial(_product, torch.mm))
-rule(aten.bmm.default)(functools.partial(_product, torch.bmm))
+rule(aten.mm.default)(functools.partial(_matmul, torch.mm))
+rule(aten.bmm.default)(functools.partial(_matmul, torch.bmm))
 
 
 @rule(aten.addbmm.default)
-def _add_products(x: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
+def _add_matmuls(x: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **scales)
 
 
@@ -162,7 +162,7 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> Any:
 
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Whose product is the determinant."""
+    """The elements of the first result multiply to the determinant."""
     packed, pivots, _ = _factor(a)
     return torch.where(pivots == torch.arange(1, a.shape[-1] + 1), 1, -1) * _diagonal(packed), packed, pivots
 
@@ -242,7 +242,7 @@ def _checked_singular_values(a: Tensor, **_: Any) -> Any:
 
 @rule(aten.linalg_eigvalsh.default)
 def _eigenvalues(a: Tensor, triangle: str = "L") -> Any:
-    """Once none is negative, they are the singular values."""
+    """The eigenvalues of a matrix that is shifted until none is negative are its singular values."""
     whole = _symmetric(a.double(), triangle.upper() == "L")
     shift = (whole * whole).sum((-2, -1), keepdim=True).sqrt()
     values = _singular_values(whole + shift * _eye(a.shape[-1])).flip(-1) - shift.squeeze(-1)

@@ -15,7 +15,7 @@ from dawn_dist.frontends.pytorch.rules.shared import axes_of, signed, widened
 from dawn_dist.frontends.pytorch.rules.table import aten, borrow, rule
 
 
-def reduce(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+def _reduce(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     axes = axes_of(x, dim)
     result: Tensor = primitives.reduce(x if x.dtype is torch.bool else widened(signed(x)), axes, kind).to(x.dtype)
     return functools.reduce(torch.unsqueeze, axes, result) if keepdim else result
@@ -26,7 +26,7 @@ def _extreme(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepd
     for axis in axes_of(x, dim):
         if has_free_unbacked_symbols(x.shape[axis]):
             torch._check(x.shape[axis] > 0)  # type: ignore[no-untyped-call]
-    return reduce(kind, x, dim, keepdim)
+    return _reduce(kind, x, dim, keepdim)
 
 
 rule(aten.amax.default, aten.max.default)(functools.partial(_extreme, "amax"))
@@ -34,7 +34,7 @@ rule(aten.amin.default, aten.min.default)(functools.partial(_extreme, "amin"))
 
 
 def _truth(kind: str, x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-    found = x.bool() if isinstance(dim, Sequence) and not dim else reduce(kind, x.bool(), dim, keepdim)
+    found = x.bool() if isinstance(dim, Sequence) and not dim else _reduce(kind, x.bool(), dim, keepdim)
     return found.to(torch.uint8) if x.dtype is torch.uint8 else found
 
 
@@ -43,24 +43,24 @@ rule(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, "a
 
 
 def accumulated(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """In the type of its sum."""
+    """Converted to the type that PyTorch sums it in."""
     return x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
 
 
 @rule(aten.prod.default, aten.prod.dim_int)
 def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-    return reduce("prod", accumulated(x, dtype), dim, keepdim)
+    return _reduce("prod", accumulated(x, dtype), dim, keepdim)
 
 
 @rule(aten.sum.dim_IntList)
 def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-    return reduce("sum", accumulated(x, dtype), dim, keepdim)
+    return _reduce("sum", accumulated(x, dtype), dim, keepdim)
 
 
 @rule(aten.mean.dim)
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     kind, count = dtype or x.dtype, math.prod(x.shape[axis] for axis in axes_of(x, dim))
-    return (reduce("sum", x.to(torch.promote_types(kind, torch.float32)), dim, keepdim) / count).to(kind)
+    return (_reduce("sum", x.to(torch.promote_types(kind, torch.float32)), dim, keepdim) / count).to(kind)
 
 
 @rule(aten._softmax.default)

@@ -20,7 +20,7 @@ def _as_size(count: Tensor) -> int:
 
 
 def _places(mask: Tensor) -> Tensor:
-    """Of its true elements, in row-major order."""
+    """The flat positions of the true elements, in row-major order."""
     flat = mask.flatten().bool()
     places: Tensor = primitives.true_places(flat, _as_size(flat.sum()))
     return places

@@ -59,7 +59,7 @@ def check_sizes(condition: Any) -> None:
 
 
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
-    """No axis stands for all of them."""
+    """Where no axis is given, all are meant."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return sorted({axis % x.ndim for axis in given}) if x.ndim else []
 
@@ -70,7 +70,7 @@ def per_axis(values: int | Sequence[int], rank: int) -> list[int]:
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """So that it broadcasts over the other axes."""
+    """A vector laid along one axis, so that it broadcasts over the others."""
     return vector.reshape([vector.numel() if each == axis % rank else 1 for each in range(rank)])
 
 

@@ -15,10 +15,10 @@ from dawn_dist.frontends.pytorch.rules.shared import floating
 from dawn_dist.frontends.pytorch.rules.table import aten, rule
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
-"""Those of even index, from 2 on."""
+"""The Bernoulli numbers of even index, from 2 on."""
 _EULER = 0.5772156649015329
 _SHIFT = 12
-"""From here on, series in those numbers are right to the last digits."""
+"""From this argument on, asymptotic series in the Bernoulli numbers are right to the last digits."""
 
 
 def _special(*names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 import string
 
@@ -18,10 +18,10 @@ def _matmul(_: Node, a: Tensor, b: Tensor) -> Tensor:
 @rule("Gemm")
 def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     a, b = (arrays.move_axis(x, -1, -2) if node[flag] else x for x, flag in ((a, "transA"), (b, "transB")))
-    product = arrays.matmul(a, b)
+    total = arrays.matmul(a, b)
     if not (a.dtype.is_float or node["alpha"] == node["beta"] == 1):
-        product = arrays.cast(product, DType.F64)
-    result = product * node["alpha"]
+        total = arrays.cast(total, DType.F64)
+    result = total * node["alpha"]
     return arrays.cast(result + arrays.cast(c, result.dtype) * node["beta"] if c and node["beta"] else result, a.dtype)
 
 

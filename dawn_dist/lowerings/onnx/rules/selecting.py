@@ -10,7 +10,7 @@ from dawn_dist.plan.model import DType
 
 
 def _true_places(node: Node, x: Tensor) -> Tensor:
-    """In row-major order."""
+    """The flat positions of the true elements, in row-major order."""
     mask = arrays.reshape(arrays.cast(x, DType.BOOL), [x.count])
     count = sizes.measure(
         node[dialect.MEASURES], arrays.reshape(arrays.reduce("add", arrays.cast(mask, DType.I64), [0]), ()).value

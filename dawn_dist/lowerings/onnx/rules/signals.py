@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of sines. A last axis holds the real part, and any imaginary one."""
+"""Fourier transforms, as matmuls with a matrix of sines. A last axis holds the real part, and any imaginary one."""
 
 import math
 
