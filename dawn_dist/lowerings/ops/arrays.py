@@ -1,11 +1,12 @@
 """Operations on whole tensors, much as numpy has them, from which rules are put together."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from dawn_dist.ir.graph.tensors import axis_name
+from dawn_dist.ir.graph.tensors import axes as loops_of
 from dawn_dist.ir.linalg import views
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value
@@ -80,41 +81,17 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         raise ValueError(f"a tensor of shape {list(x.shape)} cannot take the shape {list(shape)}")
     if shape == x.shape:
         return x
-    if not sizes.are_static(*x.shape, *shape):
-        return _reshape_dynamic(x, shape)
-    if x.known is not None:
+    if x.known is not None and sizes.are_static(*shape):
         return Tensor(shape, x.dtype, known=x.known.reshape(list(map(sizes.fixed, shape))))
-    return view(x, shape, lambda _: views.reshaped(x.shape, shape))
-
-
-def _reshape_dynamic(x: Tensor, shape: Shape) -> Tensor:
-    """An indexing map where one can say it, which takes the axes in groups so that others' sizes play no part."""
     if 0 in (*x.shape, *shape):
         return tensors.empty(shape, x.dtype)
-    groups = list(_groups(x.shape, shape))
     if shapes.product(shape) != x.count:
-        x = conformed(_with_shape(x, (x.count,)), [shapes.product(shape)])
-    elif all(sizes.are_static(*[size for size in side if size != 1][1:]) for group in groups for side in group):
-        return view(x, shape, partial(_regrouped, groups))
+        return _with_shape(conformed(_with_shape(x, (x.count,)), [shapes.product(shape)]), shape)
+    # An indexing map can say it unless it multiplies or divides by a dynamic size.
+    index = views.reshaped(x.shape, shape)
+    if all(shapes.symbols(position) <= loops_of(shape).keys() for position in index):
+        return generate(shape, x.dtype, lambda _: x.read(index, is_in_range=True))
     return _with_shape(x, shape)
-
-
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The shortest runs of axes that hold as many elements on both sides, and then whatever is left."""
-    while old or new:
-        ends = ((a, b) for a in range(len(old) + 1) for b in range(len(new) + 1) if a or b)
-        equal = ((a, b) for a, b in ends if shapes.product(old[:a]) == shapes.product(new[:b]))
-        a, b = next(equal, (len(old), len(new)))
-        yield old[:a], new[:b]
-        old, new = old[a:], new[b:]
-
-
-def _regrouped(groups: Sequence[tuple[Shape, Shape]], index: Index) -> list[Size]:
-    positions, given = list[Size](), iter(index)
-    for old, new in groups:
-        own = {axis_name(axis): next(given) for axis in range(len(new))}
-        positions += (shapes.substitute(position, own) for position in views.reshaped(old, new))
-    return positions
 
 
 def _with_shape(x: Tensor, shape: Shape) -> Tensor:
@@ -169,28 +146,21 @@ def stack(pieces: Iterable[Tensor], axis: int = 0) -> Tensor:
     return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: Value) -> Tensor:
-    """A negative amount cuts elements off."""
-    if not any((*low, *high)):
-        return x
-    shape = tuple(map(shapes.total, zip(low, x.shape, high, strict=True)))
+def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: Value, steps: Sequence[Size] = ()) -> Tensor:
+    """A negative amount cuts elements off. With `steps`, the elements are spread so far apart."""
+    spans = tuple(map(spread_size, x.shape, steps)) or x.shape
+    shape = tuple(map(shapes.total, zip(low, spans, high, strict=True)))
     if x.count == 0:
         return generate(shape, x.dtype, lambda _: fill)
     before, after = ([sizes.maximum(amount, 0) for amount in side] for side in (low, high))
-    grown = Tensor(tuple(map(shapes.total, zip(before, x.shape, after, strict=True))), x.dtype)
-    if grown.shape != x.shape:
-        x = Tensor(grown.shape, x.dtype, tensor_ops.padded(x.value, extents(before), extents(after), fill, grown.type))
+    grown = Tensor(tuple(map(shapes.total, zip(before, spans, after, strict=True))), x.dtype)
+    if spans != x.shape:
+        filled = generate(grown.shape, x.dtype, lambda _: fill).value
+        x = replace(grown, made=tensor_ops.inserted(x.value, filled, extents(before), extents(steps)))
+    elif grown.shape != x.shape:
+        x = replace(grown, made=tensor_ops.padded(x.value, extents(before), extents(after), fill, grown.type))
     starts = [added - amount for added, amount in zip(before, low, strict=True)]
     return x if shape == x.shape else sliced(x, starts, shape, [1] * x.rank)
-
-
-def spread(x: Tensor, steps: Sequence[Size], fill: Value) -> Tensor:
-    """With its elements `steps` apart."""
-    whole = Tensor(tuple(map(spread_size, x.shape, steps)), x.dtype)
-    if whole.shape == x.shape:
-        return x
-    filled = generate(whole.shape, x.dtype, lambda _: fill)
-    return Tensor(whole.shape, x.dtype, tensor_ops.inserted(x.value, filled.value, [0] * x.rank, extents(steps)))
 
 
 def spread_size(size: Size, step: Size) -> Size:

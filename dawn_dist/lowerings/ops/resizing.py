@@ -20,20 +20,21 @@ _FARTHEST = 2.0**30
 """Places that come from data are clamped to this, so that they fit an integer."""
 
 
-def floor(place: Value) -> Value:
-    return apply("math.floor", place)
-
-
 def clamped(position: Value, size: Size) -> Value:
     """A whole float as the nearest `i64` that is in range."""
     return builder.minimum(apply("arith.maxsi", position.cast("fptosi", "i64"), 0), scalar(size - 1, DType.I64))
 
 
 def linear(x: Tensor, places: Mapping[int, Tensor], *, keeps_equal_axes: bool = False) -> Tensor:
-    """Along each of those axes at once. A weighted sum, since a difference of neighbours makes NaN of an infinity.
+    """Along each of those axes. A weighted sum, since a difference of neighbours makes NaN of an infinity.
 
     With `keeps_equal_axes`, an axis whose size stays reads no neighbours.
     """
+    if len(places) > 1 and all(sizes.at_most(x.shape[axis], each.count) for axis, each in places.items()):
+        # Only the last axis needs vector gathers, so it goes first and alone, while the tensor is small.
+        for axis in sorted(places, reverse=True):
+            x = linear(x, {axis: places[axis]}, keeps_equal_axes=keeps_equal_axes)
+        return x
     neighbours = {axis: _neighbours(each, x.shape[axis], x.dtype, keeps_equal_axes) for axis, each in places.items()}
 
     def blended(i: Sequence[Position], axes: Sequence[int]) -> Value:
@@ -69,20 +70,24 @@ def filtered(
     A tap outside the axis reads the nearest element. If `is_strict` it counts for nothing, and nor does a tap outside
     the filter, so that a NaN spreads no further.
     """
-    size, shape = x.shape[axis], (places.count, width)
+    size = x.shape[axis]
 
-    def tap(i: Index) -> tuple[Value, Value, Value]:
-        """Its position, whether it is within both the filter and the axis, and its weight."""
-        place, radius = places[i[:1]], stretch[()] * (1.0 if cubic is None else 2.0)
-        position = floor(place + 0.5 - radius + 0.5) + scalar(i[1], places.dtype)
-        is_inside = (position >= 0.0) & (position < scalar(size, places.dtype))
-        counts = is_inside & (position < floor(place + 0.5 + radius + 0.5))
-        weight = _filter(apply("math.absf", position - place) / stretch[()], cubic)
-        return clamped(position, size), counts, select(counts, weight, 0.0) if is_strict else weight
+    def edge(i: Index, side: float) -> Value:
+        """The first position within the filter, or the first beyond it."""
+        radius = stretch[()] * (side if cubic is None else 2 * side)
+        return apply("math.floor", places[i[:1]] + 0.5 + radius + 0.5)
 
-    positions = generate(shape, DType.I64, lambda i: tap(i)[0])
-    counts = generate(shape, DType.BOOL, lambda i: tap(i)[1])
-    weights = generate(shape, places.dtype, lambda i: tap(i)[2])
+    def is_counted(i: Index) -> Value:
+        return (taps[i] >= 0.0) & (taps[i] < scalar(size, places.dtype)) & (taps[i] < edge(i, 1.0))
+
+    def weight(i: Index) -> Value:
+        value = _filter(apply("math.absf", taps[i] - places[i[:1]]) / stretch[()], cubic)
+        return select(counts[i], value, 0.0) if is_strict else value
+
+    taps = generate((places.count, width), places.dtype, lambda i: edge(i, -1.0) + scalar(i[1], places.dtype))
+    positions = elementwise(lambda tap: clamped(tap, size), taps, dtype=DType.I64)
+    counts = generate(taps.shape, DType.BOOL, is_counted)
+    weights = generate(taps.shape, places.dtype, weight)
     totals = elementwise(lambda total: select(total.equals(0.0), 1.0, total), arrays.reduce("add", weights, [1]))
     shares = arrays.cast(weights / totals, x.dtype)
 

@@ -2,12 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.ops import arrays, scalars, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import Index, Tensor, at, combine, extent, generate, scalar
-from dawn_dist.plan import shapes
+from dawn_dist.lowerings.ops.tensors import (
+    Index,
+    Position,
+    Tensor,
+    at,
+    combine,
+    extent,
+    extents,
+    full,
+    generate,
+    scalar,
+)
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
@@ -64,24 +75,19 @@ class Slide:
         """In the axis without its padding."""
         return window * self.stride + tap * self.dilation - self.low
 
-    def taps_inside(self, window: Size, *, counts_padding: bool) -> Size:
-        if not self.rounds_up if counts_padding else not (self.low or self.overhang):
-            return self.kernel
-        start, end = self.place(window, 0), self.size + self.high * counts_padding
-        skipped = 0 if counts_padding else shapes.maximum(ceildiv(-start, self.dilation), 0)
-        return shapes.minimum(ceildiv(end - start, self.dilation), self.kernel) - skipped
+
+def _padded(x: Tensor, slides: Sequence[Slide], fill: Value) -> Tensor:
+    amounts = [(0, 0, 1)] * (x.rank - len(slides)) + [(s.low, s.overhang, s.spacing) for s in slides]
+    low, high, steps = ([each[column] for each in amounts] for column in range(3))
+    return arrays.pad(x, low, high, fill, steps)
 
 
-def _reader(x: Tensor, slides: Sequence[Slide], fill: Value) -> Callable[[Index, Index], Value]:
-    """Gives the element that a tap of a window sees. The first index has the leading axes of `x`, then the window."""
-    first = x.rank - len(slides)
-    every = [*map(Slide, x.shape[:first]), *slides]
-    spread = arrays.spread(x, [s.spacing for s in every], fill)
-    padded = arrays.pad(spread, [s.low for s in every], [*[0] * first, *(s.overhang for s in slides)], fill)
+def _reader(padded: Tensor, slides: Sequence[Slide]) -> Callable[[Index, Index], Value]:
+    """Gives the element that a tap sees. The first index has the tensor's leading axes, and then the window."""
 
     def read(i: Index, taps: Index) -> Value:
-        places = (s.place(window, tap) + s.low for s, window, tap in zip(slides, i[first:], taps, strict=True))
-        return padded.read([*i[:first], *places], is_in_range=True)
+        places = (place + s.low for s, place in zip(slides, _places(slides, i, taps), strict=True))
+        return padded.read([*i[: len(i) - len(slides)], *places], is_in_range=True)
 
     return read
 
@@ -90,10 +96,10 @@ def _places(slides: Sequence[Slide], i: Index, taps: Index) -> list[Size]:
     return list(map(Slide.place, slides, i[len(i) - len(slides) :], taps))
 
 
-def _is_inside(slides: Sequence[Slide], i: Index, taps: Index) -> Value:
-    """Whether a tap sees an element, and not padding."""
+def _is_inside(slides: Sequence[Slide], places: Sequence[Position]) -> Value:
+    """Whether there is an element at those places, and not padding."""
     inside = scalar(1, DType.BOOL)
-    for slide, place in zip(slides, map(at, _places(slides, i, taps)), strict=True):
+    for slide, place in zip(slides, map(at, places), strict=True):
         inside &= place.within(extent(slide.span))
         if slide.spacing != 1:
             inside &= (place % slide.spacing).equals(0)
@@ -108,39 +114,59 @@ def fold(
     x: Tensor, slides: Sequence[Slide], start: Value, step: Callable[[Value, Value], Value], *, skips_padding: bool
 ) -> Tensor:
     """`step(so_far, element)` over each window, in row-major order. Padding that is not skipped holds `start`."""
-    read = _reader(x, slides, start)
+    shape, kernel = _pooled_shape(x, slides), [s.kernel for s in slides]
+    if not skips_padding:
+        read, starts = _reader(_padded(x, slides, start), slides), generate(shape, x.dtype, lambda _: start)
+        return tensors.fold(starts, kernel, lambda i, taps, so_far: step(so_far, read(i, taps)))
 
-    def take(i: Index, taps: Index, so_far: Value) -> Value:
-        taken = step(so_far, read(i, taps))
-        return select(_is_inside(slides, i, taps), taken, so_far) if skips_padding else taken
+    def element(i: Index) -> Value:
+        leading, firsts = list(map(at, i[: -len(slides)])), list(map(at, _places(slides, i, (0,) * len(i))))
 
-    return tensors.fold(generate(_pooled_shape(x, slides), x.dtype, lambda _: start), [s.kernel for s in slides], take)
+        def take(number: Value, so_far: list[Value]) -> list[Value]:
+            axes = zip(slides, firsts, builder.unravel(number, widths), strict=True)
+            places = [first + tap * s.dilation for s, first, tap in axes]
+            index = leading + [place // s.spacing for s, place in zip(slides, places, strict=True)]
+            return builder.choose(_is_inside(slides, places), lambda: [step(so_far[0], x[index])], so_far)
+
+        return builder.fold(0, math.prod(widths), 1, [start], take)[0]
+
+    widths = extents(kernel)
+    return generate(shape, x.dtype, element)
 
 
 def pool(kind: str, x: Tensor, slides: Sequence[Slide]) -> Tensor:
     """The `add`, `mul`, `max` or `min` of each window."""
-    read = _reader(x, slides, scalar(scalars.identity(kind, x.dtype), x.dtype))
+    read = _reader(_padded(x, slides, scalar(scalars.identity(kind, x.dtype), x.dtype)), slides)
     return combine(kind, _pooled_shape(x, slides), [s.kernel for s in slides], x.dtype, read)
 
 
 def average(x: Tensor, slides: Sequence[Slide], *, counts_padding: bool) -> Tensor:
     """What a window overhangs beyond the padding is never counted."""
+    divisors = [_taps_inside(slide, x.dtype, counts_padding) for slide in slides]
+    shaped = [arrays.on_axis(each, axis, len(slides)) for axis, each in enumerate(divisors)]
+    return pool("add", x, slides) / math.prod(shaped[1:], start=shaped[0])
 
-    def divisor(i: Index) -> Value:
-        counts = (at(s.taps_inside(window, counts_padding=counts_padding)) for s, window in zip(slides, i, strict=True))
-        return scalar(math.prod(counts, start=at(1)), x.dtype)
 
-    return pool("add", x, slides) / generate([slide.count for slide in slides], x.dtype, divisor)
+def _taps_inside(s: Slide, dtype: DType, counts_padding: bool) -> Tensor:
+    if not (s.low or s.overhang) or (counts_padding and not s.rounds_up):
+        return full((), dtype, s.kernel)
+    axis = replace(s, size=s.low + s.size + s.high, low=0) if counts_padding else s
+
+    def term(i: Index, k: Index) -> Value:
+        return scalars.convert(_is_inside([axis], [axis.place(i[0], k[0])]), DType.BOOL, dtype)
+
+    return combine("add", [s.count], [s.kernel], dtype, term)
 
 
 def argmax(x: Tensor, slides: Sequence[Slide], highest: Tensor) -> Tensor:
     """The first place in each window that has its `highest`, counted in row-major order through the pooled axes."""
-    read, strides = _reader(x, slides, scalar(0, x.dtype)), indexing.row_major([slide.size for slide in slides])
+    read = _reader(_padded(x, slides, scalar(0, x.dtype)), slides)
+    strides = indexing.row_major([slide.size for slide in slides])
 
     def candidate(i: Index, taps: Index) -> Value:
-        found = scalars.is_extreme(read(i, taps), highest[i], x.dtype) & _is_inside(slides, i, taps)
-        place = indexing.dot(_places(slides, i, taps), strides)
-        return select(found, scalar(place, DType.I64), scalar(x.count, DType.I64))
+        places = _places(slides, i, taps)
+        found = scalars.is_extreme(read(i, taps), highest[i], x.dtype) & _is_inside(slides, places)
+        return select(found, scalar(indexing.dot(places, strides), DType.I64), scalar(x.count, DType.I64))
 
     return combine("min", highest.shape, [slide.kernel for slide in slides], DType.I64, candidate)
 
@@ -151,7 +177,13 @@ def convolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int, *,
     Each group of filters reads its own channels, or else its own part of the batch.
     """
     batch, (filters, depth) = x.shape[0] // (groups if by_batch else 1), weight.shape[:2]
-    read, share, counts = _reader(x, slides, scalar(0, x.dtype)), filters // groups, [s.count for s in slides]
+    if all(s.spacing == 1 for s in slides):
+        padded = _padded(x, slides, scalar(0, x.dtype))
+    else:
+        # A spread tensor is stored in the order of its axes, and a convolution is fastest with its channels last.
+        every = [*slides, Slide(x.shape[1], stated_count=x.shape[1])]
+        padded = arrays.move_axis(_padded(arrays.move_axis(x, 1, -1), every, scalar(0, x.dtype)), -1, 1)
+    read, share, counts = _reader(padded, slides), filters // groups, [s.count for s in slides]
 
     def factors(i: Index, k: Index) -> tuple[Value, Value]:
         image, group, member, *window = i

@@ -93,8 +93,7 @@ def pad(op: ir.Operation) -> Sequence[ir.Value]:
     given, fill = Operands(op), generics.element(signs.without_sign(op.operands[1]))
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     low, high, between = list(map(given.listed, op.operands[2:])) or [list(op.attributes[name]) for name in names]
-    spread = arrays.spread(given.tensor(op.operands[0]), [gap + 1 for gap in between], fill)
-    return [arrays.pad(spread, low, high, fill).value]
+    return [arrays.pad(given.tensor(op.operands[0]), low, high, fill, [gap + 1 for gap in between]).value]
 
 
 def gather(op: ir.Operation) -> Sequence[ir.Value]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dawn_dist.ir.mlir.builder import Value, select
+from dawn_dist.ir.mlir.builder import Value, apply, select
 from dawn_dist.lowerings.onnx.nodes import Node, rule
 from dawn_dist.lowerings.ops import arrays, resizing, scalars, sizes
 from dawn_dist.lowerings.ops.tensors import Index, Tensor, full, generate, scalar, table
@@ -158,7 +158,7 @@ def _nearest(node: Node, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
 
 def _picker(node: Node, axis: _Axis) -> Callable[[Size], Size | Value]:
     def pick(i: Index) -> Value:
-        return resizing.clamped(_rounded(node, axis, _place(node, axis, i), resizing.floor), axis.old)
+        return resizing.clamped(_rounded(node, axis, _place(node, axis, i), partial(apply, "math.floor")), axis.old)
 
     if repeats := _repeats(node, axis):
         return lambda k: k // repeats
@@ -172,6 +172,8 @@ def _interpolated(node: Node, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     x, radius = arrays.widen(x), node.pick("mode", {"linear": 1, "bilinear": 1, "cubic": 2})
     places = {axis.number: generate([axis.new], DType.F64, partial(_place, node, axis)) for axis in axes}
     if radius == 1 and not node.get("antialias"):
+        for number in [axis.number for axis in axes if not sizes.at_most(axis.old, axis.new)]:
+            x = resizing.linear(x, {number: places.pop(number)})
         return resizing.linear(x, places)
     cubic, is_strict = node["cubic_coeff_a"] if radius == 2 else None, bool(node.get("exclude_outside"))
     for axis in axes:
