@@ -21,31 +21,32 @@ ELEMENTS = {
 }
 
 
+def _like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 def _primitive(
-    schema: str, on_constants: Callable[..., Tensor] | None = None
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The function gives tensors like the op's results.
+    schema: str, results: Callable[..., Any] = _like, on_constants: Callable[..., Tensor] | None = None
+) -> Callable[..., Any]:
+    """`results` takes the op's arguments, and gives tensors like its results.
 
     Tracing works out at once whatever depends only on a small constant, unless the op is tagged as random. An op on the
     way to a size needs `on_constants`, as for `x[:, torch.tensor([True, False])]`.
     """
-
-    def define(results: Callable[..., Any]) -> Callable[..., Any]:
-        tags = () if on_constants else (torch.Tag.nondeterministic_seeded,)
-        _LIBRARY.define(results.__name__ + schema, tags=tags)  # type: ignore[no-untyped-call]
-        if on_constants:
-            torch.library.impl(f"dawn::{results.__name__}", "cpu", on_constants, lib=_LIBRARY)
-        torch.library.register_fake(f"dawn::{results.__name__}", results, lib=_LIBRARY)
-        op: Callable[..., Any] = getattr(torch.ops.dawn, results.__name__).default
-        return op
-
-    return define
+    name = _LIBRARY.define(schema, tags=() if on_constants else (torch.Tag.nondeterministic_seeded,))  # type: ignore[no-untyped-call]
+    if on_constants:
+        torch.library.impl(f"dawn::{name}", "cpu", on_constants, lib=_LIBRARY)
+    torch.library.register_fake(f"dawn::{name}", results, lib=_LIBRARY)
+    op: Callable[..., Any] = getattr(torch.ops.dawn, name).default
+    return op
 
 
-@_primitive("(Tensor[] operands, str op, str element) -> Tensor")
-def apply(operands: Sequence[Tensor], op: str, element: str) -> Tensor:
-    """An op of MLIR's `arith` or `math` on each element."""
+def _applied(operands: Sequence[Tensor], _op: str, element: str) -> Tensor:
     return torch.empty_like(operands[0], dtype=next(kind for kind, name in ELEMENTS.items() if name == element))
+
+
+def _reduced(x: Tensor, axes: Sequence[int], _kind: str) -> Tensor:
+    return x.new_empty([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 def _reduce_constant(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
@@ -54,164 +55,99 @@ def _reduce_constant(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
     return x.clone()
 
 
-@_primitive("(Tensor x, int[] axes, str kind) -> Tensor", _reduce_constant)
-def reduce(x: Tensor, axes: Sequence[int], kind: str) -> Tensor:
-    return x.new_empty([size for axis, size in enumerate(x.shape) if axis not in axes])
-
-
-@_primitive("(Tensor x, SymInt[] shape, int[] steps) -> Tensor")
-def affine(x: Tensor, shape: Sequence[int], steps: Sequence[int]) -> Tensor:
-    """The element at `i` is that of `x` at `steps @ i`, where `steps` is a matrix in row-major order."""
-    return x.new_empty(shape)
-
-
-@_primitive("(Tensor x, int axis, Tensor places) -> Tensor", torch.index_select)
-def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """As `index_select`. A place out of range is an error, a negative one too."""
+def _taken(x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
 
 
-_SLIDES = "SymInt[] counts, int[] kernel, int[] stride, int[] dilation, int[] padding, bool ceil_mode"
-"""Windows that slide along the last axes. `counts` are the result's sizes there."""
-
-
-@_primitive(f"(Tensor x, {_SLIDES}) -> (Tensor, Tensor)")
-def max_pool(x: Tensor, counts: Sequence[int], *_: Any) -> tuple[Tensor, Tensor]:
-    """With the first place that has each maximum, counted through the pooled axes."""
-    return _resized(x, counts), _resized(x, counts).long()
-
-
-@_primitive(f"(Tensor x, str kind, {_SLIDES}) -> Tensor")
-def sum_pool(x: Tensor, kind: str, counts: Sequence[int], *_: Any) -> Tensor:
-    """The kind is "sum", "mean", or "padded mean", whose divisor counts the padding."""
-    return _resized(x, counts)
-
-
-@_primitive(
-    "(Tensor x, Tensor weight, SymInt[] counts, int[] stride, int[] dilation, int[] padding, int groups, "
-    "bool transposed) -> Tensor"
-)
-def convolve(x: Tensor, weight: Tensor, counts: Sequence[int], *options: Any) -> Tensor:
-    """In float32, for half precision."""
-    *_, groups, transposed = options
-    is_half = x.dtype in (torch.float16, torch.bfloat16)
-    filters = weight.shape[1] * groups if transposed else weight.shape[0]
-    return x.new_empty(x.shape[0], filters, *counts, dtype=torch.float32 if is_half else x.dtype)
-
-
-@_primitive("(Tensor x, Tensor[] places) -> Tensor")
-def resize_linear(x: Tensor, places: Sequence[Tensor]) -> Tensor:
-    """Reads the last axes at those places, which are vectors of floats."""
-    return _resized(x, [each.shape[0] for each in places])
-
-
-@_primitive("(Tensor x, int axis, Tensor places, SymInt width, Tensor stretch, bool cubic) -> Tensor")
-def resize_filtered(x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
-    """Reads one axis through a filter that is `stretch` times as wide, and covers at most `width` elements."""
-    return x.new_empty(*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
-
-
-@_primitive("(Tensor x, Tensor[] places, str mode) -> Tensor")
-def sample(x: Tensor, places: Sequence[Tensor], mode: str) -> Tensor:
-    """`places` has a `[batch, ...]` for each axis of space. The mode is "linear" or "nearest", with zeros outside."""
-    return x.new_empty(*x.shape[:2], *places[0].shape[1:])
-
-
-def _resized(x: Tensor, lengths: Sequence[int]) -> Tensor:
+def _resized(x: Tensor, lengths: Sequence[int], *_: Any) -> Tensor:
     return x.new_empty(*x.shape[: -len(lengths)], *lengths)
 
 
-@_primitive("(Tensor x, int axis, str kind) -> Tensor")
-def scan(x: Tensor, axis: int, kind: str) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@_primitive("(Tensor x, int axis, bool descending) -> Tensor")
-def argsort(x: Tensor, axis: int, descending: bool) -> Tensor:
-    """Stable, with NaN as the largest."""
-    return x.new_empty(x.shape, dtype=torch.int64)
-
-
-@_primitive("(Tensor target, Tensor updates, Tensor[] indices, int[] axes, str kind) -> Tensor")
-def scatter(target: Tensor, updates: Tensor, indices: Sequence[Tensor], axes: Sequence[int], kind: str) -> Tensor:
-    """All have one rank. An update goes to its own index, but on `axes`, where `indices` broadcast to say the place."""
-    return torch.empty_like(target)
-
-
-@_primitive("(Tensor condition) -> ()")
-def require(condition: Tensor) -> None:
-    """The call fails if its one element is zero. Rules write `shared.require`, which tracing keeps."""
-
-
-@_primitive("(Tensor count, str dimension, str size) -> SymInt")
-def measure(count: Tensor, dimension: str, size: str) -> Any:
-    """`count.item()`, as that dimension. `size` is its name too, or else an earlier size that it must equal."""
-    return torch.library.get_ctx().new_dynamic_size()
-
-
-@_primitive("(Tensor mask, SymInt count) -> Tensor", lambda mask, _: mask.nonzero().flatten())
-def true_places(mask: Tensor, count: int) -> Tensor:
-    """The positions of the `count` true elements of a vector."""
-    return mask.new_empty(count, dtype=torch.int64)
-
-
-@_primitive("(Tensor query, Tensor key) -> Tensor")
-def scores(query: Tensor, key: Tensor) -> Tensor:
-    """See `calls.SCORES`."""
-    return query.new_empty(*query.shape[:-1], key.shape[-2], dtype=torch.promote_types(query.dtype, torch.float32))
-
-
-@_primitive("(Tensor[] operands, Tensor[] lists, int[] block, float scale) -> Tensor")
-def flex(operands: Sequence[Tensor], lists: Sequence[Tensor], block: Sequence[int], scale: float) -> Tensor:
-    """The operands are query, key, value, mask and modified scores.
-
-    `lists` are the counts and indices of a `BlockMask`'s partial blocks, and then those of its full ones, if any.
-    """
-    return operands[0].new_empty(*operands[0].shape[:-1], operands[2].shape[-1])
-
-
-# The rest take stacks of float64 matrices, of rank 3. A vector is a matrix of one row.
-
-
-@_primitive("(Tensor a) -> (Tensor, Tensor)")
-def lu(a: Tensor) -> tuple[Tensor, Tensor]:
-    """As LAPACK's `getrf`, with pivots that count from 0."""
-    return a.new_empty(a.shape), _diagonal_like(a).long()
-
-
-@_primitive("(Tensor a, Tensor pivots) -> Tensor")
-def swap_rows(a: Tensor, pivots: Tensor) -> Tensor:
-    return a.new_empty(a.shape)
-
-
-@_primitive("(Tensor a) -> Tensor")
-def cholesky(a: Tensor) -> Tensor:
-    """Reads and replaces the lower triangle."""
-    return a.new_empty(a.shape)
-
-
-@_primitive("(Tensor lower, Tensor right) -> Tensor")
-def solve_lower(lower: Tensor, right: Tensor) -> Tensor:
-    return right.new_empty(right.shape)
-
-
-@_primitive("(Tensor a) -> (Tensor, Tensor)")
-def qr(a: Tensor) -> tuple[Tensor, Tensor]:
-    """As LAPACK's `geqrf`."""
-    return a.new_empty(a.shape), _diagonal_like(a)
-
-
-@_primitive("(Tensor x, Tensor vectors, Tensor scales, bool backwards) -> Tensor")
-def reflect(x: Tensor, vectors: Tensor, scales: Tensor, backwards: bool) -> Tensor:
-    """Applies the reflections that `qr` gave. Backwards, that is `Q @ x`."""
-    return x.new_empty(x.shape)
-
-
-@_primitive("(Tensor a, int carried) -> Tensor")
-def orthogonalize(a: Tensor, carried: int) -> Tensor:
-    """Rotates pairs of columns until all are orthogonal. The first `carried` rows turn along, and have no say."""
-    return a.new_empty(a.shape)
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _diagonal_like(a: Tensor) -> Tensor:
     return a.new_empty(a.shape[0], 1, min(a.shape[1:]))
+
+
+apply = _primitive("apply(Tensor[] operands, str op, str element) -> Tensor", _applied)
+"""An op of MLIR's `arith` or `math` on each element."""
+reduce = _primitive("reduce(Tensor x, int[] axes, str kind) -> Tensor", _reduced, _reduce_constant)
+scan = _primitive("scan(Tensor x, int axis, str kind) -> Tensor")
+argsort = _primitive("argsort(Tensor x, int axis, bool descending) -> Tensor", lambda x, *_: _like(x).long())
+"""Stable, with NaN as the largest."""
+affine = _primitive("affine(Tensor x, SymInt[] shape, int[] steps) -> Tensor", lambda x, shape, _: x.new_empty(shape))
+"""The element at `i` is that of `x` at `steps @ i`, where `steps` is a matrix in row-major order."""
+take = _primitive("take(Tensor x, int axis, Tensor places) -> Tensor", _taken, torch.index_select)
+"""As `index_select`. A place out of range is an error, a negative one too."""
+scatter = _primitive(
+    "scatter(Tensor target, Tensor updates, Tensor[] indices, int[] axes, str kind) -> Tensor",
+    lambda target, *_: torch.empty_like(target),
+)
+"""All have one rank. An update goes to its own index, but on `axes`, where `indices` broadcast to say the place."""
+require = _primitive("require(Tensor condition) -> ()", lambda _: None)
+"""The call fails if its one element is zero. Rules write `shared.require`, which tracing keeps."""
+measure = _primitive(
+    "measure(Tensor count, str dimension, str size) -> SymInt", lambda *_: torch.library.get_ctx().new_dynamic_size()
+)
+"""`count.item()`, as that dimension. `size` is its name too, or else an earlier size that it must equal."""
+true_places = _primitive(
+    "true_places(Tensor mask, SymInt count) -> Tensor",
+    lambda mask, count: mask.new_empty(count, dtype=torch.int64),
+    lambda mask, _: mask.nonzero().flatten(),
+)
+"""The positions of the `count` true elements of a vector."""
+
+# Windows slide along the last axes, and resizing changes those. A place in resizing is a float.
+
+_SLIDES = "SymInt[] lengths, int[] kernel, int[] stride, int[] dilation, int[] padding, bool ceil_mode"
+max_pool = _primitive(
+    f"max_pool(Tensor x, {_SLIDES}) -> (Tensor, Tensor)", lambda *given: (_resized(*given), _resized(*given).long())
+)
+"""With the first place that has each maximum, counted through the pooled axes."""
+sum_pool = _primitive(f"sum_pool(Tensor x, {_SLIDES}, str kind) -> Tensor", _resized)
+"""The kind is "sum", "mean", or "padded mean", whose divisor counts the padding."""
+convolve = _primitive(
+    "convolve(Tensor x, SymInt[] lengths, Tensor weight, int[] stride, int[] dilation, int[] padding, int groups, "
+    "bool transposed) -> Tensor",
+    lambda *given: _widened(_resized(*given)),
+)
+"""`lengths` start with the number of filters."""
+resize_linear = _primitive(
+    "resize_linear(Tensor x, Tensor[] places) -> Tensor", lambda x, places: _resized(x, [p.shape[0] for p in places])
+)
+resize_filtered = _primitive(
+    "resize_filtered(Tensor x, int axis, Tensor places, SymInt width, Tensor stretch, bool cubic) -> Tensor", _taken
+)
+"""Reads one axis through a filter that is `stretch` times as wide, and covers at most `width` elements."""
+sample = _primitive(
+    "sample(Tensor x, Tensor[] places, str mode) -> Tensor", lambda x, places, _: _resized(x, places[0].shape[1:])
+)
+"""`places` has a `[batch, ...]` for each axis of space. The mode is "linear" or "nearest", with zeros outside."""
+
+scores = _primitive(
+    "scores(Tensor query, Tensor key) -> Tensor", lambda query, key: _widened(_resized(query, key.shape[-2:-1]))
+)
+"""See `calls.SCORES`."""
+flex = _primitive(
+    "flex(Tensor[] operands, Tensor[] lists, int[] block, float scale) -> Tensor",
+    lambda operands, *_: _resized(operands[0], operands[2].shape[-1:]),
+)
+"""The operands are query, key, value, mask and modified scores. `lists` are the counts and indices of a `BlockMask`'s
+partial blocks, and then those of its full ones, if any."""
+
+# The rest take float64 matrices in stacks, of rank 3. A vector is a matrix of one row.
+
+lu = _primitive("lu(Tensor a) -> (Tensor, Tensor)", lambda a: (_like(a), _diagonal_like(a).long()))
+"""As LAPACK's `getrf`, with pivots that count from 0."""
+swap_rows = _primitive("swap_rows(Tensor a, Tensor pivots) -> Tensor")
+cholesky = _primitive("cholesky(Tensor a) -> Tensor")
+"""Reads and replaces the lower triangle."""
+solve_lower = _primitive("solve_lower(Tensor lower, Tensor right) -> Tensor", lambda _, right: _like(right))
+qr = _primitive("qr(Tensor a) -> (Tensor, Tensor)", lambda a: (_like(a), _diagonal_like(a)))
+"""As LAPACK's `geqrf`."""
+reflect = _primitive("reflect(Tensor x, Tensor vectors, Tensor scales, bool backwards) -> Tensor")
+"""Applies the reflections that `qr` gave. Backwards, that is `Q @ x`."""
+orthogonalize = _primitive("orthogonalize(Tensor a, int carried) -> Tensor")
+"""Rotates pairs of columns until all are orthogonal. The first `carried` rows are rotated too, but set no angle."""

@@ -37,8 +37,9 @@ def keep(module: ir.Module) -> None:
 def lower(module: ir.Module) -> None:
     symbols, declarations = ir.SymbolTable(module.operation), calls.Declarations(module)
     lowerings: dict[str, Callable[..., Any]] = {
-        **_LOWERINGS,
-        **{name: partial(_on_library, lowering) for name, lowering in _ON_LIBRARY.items()},
+        **{lowering.__name__.lstrip("_"): lowering for lowering in _ON_VALUES},
+        **{lowering.__name__.lstrip("_"): partial(_on_tensors, lowering) for lowering in _ON_TENSORS},
+        "solve_lower": factorisations.solve_triangular,
         **{name: partial(lowering, declarations) for name, lowering in _CALLS.items()},
     }
     with lifting.into(module):
@@ -50,7 +51,7 @@ def lower(module: ir.Module) -> None:
                 modules.replace(call, *map(builder.tensor_cast, results, call.results.types))
 
 
-def _on_library(lowering: Callable[..., Any], *arguments: Any) -> list[ir.Value]:
+def _on_tensors(lowering: Callable[..., Any], *arguments: Any) -> list[ir.Value]:
     """For a lowering that takes and gives the op library's tensors and sizes."""
 
     def lifted(given: Any) -> Any:
@@ -120,14 +121,15 @@ def _max_pool(x: Tensor, *options: Any) -> list[Tensor]:
     return [highest, windows.argmax(x, slides, highest)]
 
 
-def _sum_pool(x: Tensor, kind: str, *options: Any) -> Tensor:
-    if kind == "sum":
-        return windows.pool("add", x, _slides(x, *options))
-    return windows.average(x, _slides(x, *options), counts_padding=kind == "padded mean")
+def _sum_pool(x: Tensor, *options: Any) -> Tensor:
+    slides, kind = _slides(x, *options[:-1]), options[-1]
+    return (
+        windows.pool("add", x, slides) if kind == "sum" else windows.average(x, slides, counts_padding=kind != "mean")
+    )
 
 
-def _convolve(x: Tensor, weight: Tensor, counts: list[Size], *options: Any) -> Tensor:
-    *columns, groups, transposed = options
+def _convolve(x: Tensor, lengths: list[Size], weight: Tensor, *options: Any) -> Tensor:
+    (_, *counts), (*columns, groups, transposed) = lengths, options
     if transposed:
         return windows.convolve_transposed(x, weight, list(map(Slide, counts, weight.shape[2:], *columns)), groups)
     return windows.convolve(x, weight, _slides(x, counts, weight.shape[2:], *columns, False), groups)
@@ -193,31 +195,16 @@ def _combiner(kind: str) -> Callable[[Value, Value], Value]:
     return combine
 
 
-_LOWERINGS: Mapping[str, Callable[..., Any]] = {
-    "apply": _apply,
-    "reduce": _reduce,
-    "scan": _scan,
-    "require": _require,
-    "argsort": _argsort,
-    "scatter": _scatter,
-    "true_places": lambda mask, count: data_dependent.true_places(mask, _index(count)),
-    "lu": factorisations.lu,
-    "swap_rows": factorisations.swap_rows,
-    "cholesky": factorisations.cholesky,
-    "solve_lower": factorisations.solve_triangular,
-    "qr": factorisations.qr,
-    "reflect": factorisations.reflect,
-    "orthogonalize": factorisations.orthogonalize,
-}
-_ON_LIBRARY: Mapping[str, Callable[..., Any]] = {
-    "affine": _affine,
-    "take": _take,
-    "max_pool": _max_pool,
-    "sum_pool": _sum_pool,
-    "convolve": _convolve,
-    "resize_linear": _resize_linear,
-    "resize_filtered": _resize_filtered,
-    "sample": _sample,
-}
+def _true_places(mask: ir.Value, count: ir.Value | int) -> ir.Value:
+    return data_dependent.true_places(mask, _index(count))
+
+
+_ON_VALUES: Sequence[Callable[..., Any]] = (
+    *(_apply, _reduce, _scan, _require, _argsort, _scatter, _true_places),
+    *(factorisations.lu, factorisations.swap_rows, factorisations.cholesky),
+    *(factorisations.qr, factorisations.reflect, factorisations.orthogonalize),
+)
+_ON_TENSORS = (_affine, _take, _max_pool, _sum_pool, _convolve, _resize_linear, _resize_filtered, _sample)
+"""In both lists, a function lowers the primitive of its name."""
 _CALLS: Mapping[str, Callable[..., Any]] = {"measure": _measure, "scores": flex.scores, "flex": flex.attend}
 """These become calls that `partition` reads."""

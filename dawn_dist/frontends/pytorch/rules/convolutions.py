@@ -31,7 +31,8 @@ def _convolution(
         return aten.convolution(x, weight, bias, stride, padding, dilation, False, extra, groups)
     axes = (x.shape[2:], weight.shape[2:], stride, dilation, padding)
     counts = list(map(_transposed_length, *axes, extra) if transposed else map(window_count, *axes))
-    totals = primitives.convolve(x, weight, counts, stride, dilation, padding, groups, transposed)
+    filters = weight.shape[1] * groups if transposed else weight.shape[0]
+    totals = primitives.convolve(x, [filters, *counts], weight, stride, dilation, padding, groups, transposed)
     return (totals if bias is None else totals + along(bias, 1, totals.ndim)).to(x.dtype)
 
 

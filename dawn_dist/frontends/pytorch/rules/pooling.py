@@ -51,7 +51,7 @@ def _average_pool(
             # Export takes it for granted that a length is at least 2.
             require(torch.full((), length) >= width)
     kind = "sum" if divisor else "padded mean" if counts_padding else "mean"
-    pooled = primitives.sum_pool(widened(x), kind, *_slides(rank, x, size, stride, padding, 1, ceil_mode))
+    pooled = primitives.sum_pool(widened(x), *_slides(rank, x, size, stride, padding, 1, ceil_mode), kind)
     if divisor:
         pooled = pooled.div(divisor, rounding_mode=None if x.is_floating_point() else "trunc")
     return pooled.to(x.dtype)
