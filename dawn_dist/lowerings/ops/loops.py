@@ -73,5 +73,5 @@ def _rolled(count: Size, state: list[Tensor], step: Step) -> list[Tensor]:
 
 
 def _with_row(rows: Tensor, number: Value, row: Tensor) -> ir.Value:
-    place = [number, *[0] * row.rank], extents([1, *row.shape])
-    return tensors.on_slice("tensor.insert_slice", [row.value, rows.value], [rows.type], *place).result
+    offsets, shape = [number, *extents([0] * row.rank)], extents([1, *row.shape])
+    return tensors.on_slice("tensor.insert_slice", [row.value, rows.value], [rows.type], offsets, shape).result

@@ -77,17 +77,18 @@ def filtered(
         radius = stretch[()] * (side if cubic is None else 2 * side)
         return apply("math.floor", places[i[:1]] + 0.5 + radius + 0.5)
 
+    wanted = generate((places.count, width), places.dtype, lambda i: edge(i, -1.0) + scalar(i[1], places.dtype))
+
     def is_counted(i: Index) -> Value:
-        return (taps[i] >= 0.0) & (taps[i] < scalar(size, places.dtype)) & (taps[i] < edge(i, 1.0))
+        return (wanted[i] >= 0.0) & (wanted[i] < scalar(size, places.dtype)) & (wanted[i] < edge(i, 1.0))
 
     def weight(i: Index) -> Value:
-        value = _filter(apply("math.absf", taps[i] - places[i[:1]]) / stretch[()], cubic)
+        value = _filter(apply("math.absf", wanted[i] - places[i[:1]]) / stretch[()], cubic)
         return select(counts[i], value, 0.0) if is_strict else value
 
-    taps = generate((places.count, width), places.dtype, lambda i: edge(i, -1.0) + scalar(i[1], places.dtype))
-    positions = elementwise(lambda tap: clamped(tap, size), taps, dtype=DType.I64)
-    counts = generate(taps.shape, DType.BOOL, is_counted)
-    weights = generate(taps.shape, places.dtype, weight)
+    positions = elementwise(lambda position: clamped(position, size), wanted, dtype=DType.I64)
+    counts = generate(wanted.shape, DType.BOOL, is_counted)
+    weights = generate(wanted.shape, places.dtype, weight)
     totals = elementwise(lambda total: select(total.equals(0.0), 1.0, total), arrays.reduce("add", weights, [1]))
     shares = arrays.cast(weights / totals, x.dtype)
 

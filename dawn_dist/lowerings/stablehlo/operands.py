@@ -43,7 +43,7 @@ def numbers(op: ir.Operation, name: str, count: int, default: int = 1) -> list[i
     return list(op.attributes[name]) if name in op.attributes else [default] * count
 
 
-def padding(op: ir.Operation, count: int) -> list[Size]:
+def padding(op: ir.Operation, count: int) -> Sequence[Size]:
     """The low and the high amount of each axis in turn."""
     return np.ravel(op.attributes["padding"]).tolist() if count and "padding" in op.attributes else [0] * 2 * count
 

@@ -18,6 +18,7 @@ from dawn_dist.lowerings.ops.tensors import Tensor, elementwise, extents
 from dawn_dist.lowerings.ops.windows import Slide
 from dawn_dist.lowerings.stablehlo import operands, regions
 from dawn_dist.lowerings.stablehlo.sizes import is_dynamic
+from dawn_dist.plan.shapes import Size
 
 _NEUTRAL = {"add": 0.0, "multiply": 1.0}
 _IDEMPOTENT = ("maximum", "minimum", "and", "or")
@@ -32,6 +33,7 @@ def reduce_window(op: ir.Operation) -> Sequence[ir.Value] | None:
         return None
     given = operands.Operands(op)
     x, start = given.tensor(op.operands[0]), generics.element(signs.without_sign(op.operands[1]))
+    kernel: Sequence[Size]
     if len(op.regions):
         holder, ends = op, operands.padding(op, x.rank)
         kernel, *steps = (operands.numbers(op, name, x.rank) for name in _WINDOW)
