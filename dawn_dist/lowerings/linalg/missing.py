@@ -8,12 +8,12 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.ir.graph import elements
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.mlir.builder import create
+from dawn_dist.ir.mlir.builder import create, integer_attribute
 from dawn_dist.ir.passes.steps import Step
 
 _STAND_IN = "builtin.unrealized_conversion_cast"
 _MISSING = "dawn.missing"
-"""On the module: the name and the first location of each op that a pass gave up on."""
+"""On the module: the name and the first id of each op that a pass gave up on."""
 _ILLEGAL = re.compile(r"failed to legalize operation '([\w.]+)'")
 _KNOWN = ("builtin.module", "func.", "arith.", "math.", "tensor.", "linalg.", "scf.", "affine.", "cf.assert")
 _ALSO_KNOWN = ("tm_tensor.scan", "tm_tensor.sort", "tm_tensor.scatter", "vector.", "ub.poison")
@@ -40,10 +40,9 @@ def persisting(step: Step) -> Step:
 
 
 def take_out(module: ir.Module, culprits: list[ir.Operation]) -> None:
-    attributes = module.operation.attributes
-    noted = {entry.name: entry.attr for entry in attributes.get(_MISSING) or ()}
-    if culprits:
-        attributes[_MISSING] = ir.DictAttr.get({name_of(op): op.location.attr for op in reversed(culprits)} | noted)
+    if noted := {name_of(op): modules.line(op.location) for op in reversed(culprits)} | taken_out(module):
+        ids = {name: integer_attribute(op_id or 0) for name, op_id in noted.items()}
+        module.operation.attributes[_MISSING] = ir.DictAttr.get(ids)
     for op in culprits:
         with ir.InsertionPoint(op), op.location:
             kinds = [result.type for result in op.results]
@@ -53,7 +52,7 @@ def take_out(module: ir.Module, culprits: list[ir.Operation]) -> None:
 def taken_out(module: ir.Module) -> dict[str, int | None]:
     """Each name with the id of its first use."""
     noted = module.operation.attributes.get(_MISSING) or ()
-    return _in_order({entry.name: modules.line(ir.Location.from_attr(entry.attr)) for entry in noted})
+    return _in_order({entry.name: entry.attr.value or None for entry in noted})
 
 
 def _in_order(missing: dict[str, int | None]) -> dict[str, int | None]:

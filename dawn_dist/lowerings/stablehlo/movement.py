@@ -10,7 +10,7 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.ops import arrays
-from dawn_dist.lowerings.stablehlo.operands import Operands
+from dawn_dist.lowerings.stablehlo.operands import Operands, have_known_types
 from dawn_dist.lowerings.stablehlo.sizes import Sizes, position
 from dawn_dist.plan import shapes
 
@@ -89,7 +89,9 @@ def reverse(op: ir.Operation) -> Sequence[ir.Value]:
     return [generics.tabulated(source.type, read, extents)]
 
 
-def pad(op: ir.Operation) -> Sequence[ir.Value]:
+def pad(op: ir.Operation) -> Sequence[ir.Value] | None:
+    if not have_known_types(op.result):
+        return None
     given, fill = Operands(op), generics.element(signs.without_sign(op.operands[1]))
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     low, high, between = list(map(given.listed, op.operands[2:])) or [list(op.attributes[name]) for name in names]
