@@ -7,18 +7,7 @@ from dataclasses import dataclass, replace
 from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.ops import arrays, scalars, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import (
-    Index,
-    Position,
-    Tensor,
-    at,
-    combine,
-    extent,
-    extents,
-    full,
-    generate,
-    scalar,
-)
+from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, at, combine, extent, generate, scalar
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size, ceildiv
 from dawn_dist.symbolic import indexing
@@ -51,7 +40,7 @@ class Slide:
 
     @property
     def steps(self) -> Size:
-        """Negative if no window fits."""
+        """How often the window can move on, which is negative if it does not fit at all."""
         room = self.low + self.span + self.high - self.reach
         return ceildiv(room, self.stride) if self.rounds_up else room // self.stride
 
@@ -72,7 +61,7 @@ class Slide:
         return max(0, covered) if isinstance(covered, int) else self.high + self.rounds_up * (self.stride - 1)
 
     def place(self, window: Size, tap: Size) -> Size:
-        """In the axis without its padding."""
+        """The position that a tap reads, counted from the tensor's first element."""
         return window * self.stride + tap * self.dilation - self.low
 
 
@@ -130,7 +119,7 @@ def fold(
 
         return builder.fold(0, math.prod(widths), 1, [start], take)[0]
 
-    widths = extents(kernel)
+    widths = tensors.extents(kernel)
     return generate(shape, x.dtype, element)
 
 
@@ -148,8 +137,9 @@ def average(x: Tensor, slides: Sequence[Slide], *, counts_padding: bool) -> Tens
 
 
 def _taps_inside(s: Slide, dtype: DType, counts_padding: bool) -> Tensor:
+    """How many taps of each window count towards its mean."""
     if not (s.low or s.overhang) or (counts_padding and not s.rounds_up):
-        return full((), dtype, s.kernel)
+        return tensors.full((), dtype, s.kernel)
     axis = replace(s, size=s.low + s.size + s.high, low=0) if counts_padding else s
 
     def term(i: Index, k: Index) -> Value:
@@ -196,14 +186,14 @@ def convolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int, *,
 
 def convolve_transposed(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
     """A convolution of the input, spread out with zeros, by the mirrored weight. `slides` run over the result."""
-    (channels, share, *kernel), reversed_slides = weight.shape, []
+    (channels, share, *kernel), plain = weight.shape, []
     for size, each in zip(x.shape[2:], slides, strict=True):
         ends = each.reach - 1 - each.low, each.size + each.low - (size - 1) * each.stride - 1
-        reversed_slides.append(Slide(size, each.kernel, 1, each.dilation, *ends, False, each.stride, each.size))
+        plain.append(Slide(size, each.kernel, 1, each.dilation, *ends, spacing=each.stride, stated_count=each.size))
     depth = channels // groups
 
     def mirrored(i: Index) -> list[Size]:
         return [i[0] * depth + i[2], i[1], *(size - 1 - k for size, k in zip(kernel, i[3:], strict=True))]
 
     turned = arrays.view(weight, (groups, share, depth, *kernel), mirrored)
-    return convolve(x, arrays.reshape(turned, (groups * share, depth, *kernel)), reversed_slides, groups)
+    return convolve(x, arrays.reshape(turned, (groups * share, depth, *kernel)), plain, groups)

@@ -12,6 +12,7 @@ from dawn_dist.ir.mlir import builder, calls, modules
 from dawn_dist.ir.mlir.builder import Value, select
 from dawn_dist.lowerings.linalg import generics, tensors
 from dawn_dist.lowerings.ops import algorithms, arrays, data_dependent, factorisations, lifting, resizing, windows
+from dawn_dist.lowerings.ops.sizes import insist
 from dawn_dist.lowerings.ops.tensors import Tensor, generate
 from dawn_dist.lowerings.ops.windows import Slide
 from dawn_dist.lowerings.torch import flex
@@ -99,6 +100,9 @@ def _reduce(x: ir.Value, axes: list[int], kind: str) -> ir.Value:
 
 def _affine(x: Tensor, shape: list[Size], steps: list[int]) -> Tensor:
     rows = [steps[axis * len(shape) :][: len(shape)] for axis in range(x.rank)]
+    for size, row in zip(x.shape, rows, strict=True):
+        if sum(row) == 1:
+            insist("eq", size, shape[row.index(1)])
     return generate(shape, x.dtype, lambda i: x.read([indexing.dot(i, row) for row in rows], is_in_range=True))
 
 
@@ -107,13 +111,12 @@ def _take(x: Tensor, axis: int, places: Tensor) -> Tensor:
 
 
 def _slides(x: Tensor, counts: list[Size], *options: Any) -> list[Slide]:
-    *columns, ceil_mode = options
-    return [
-        Slide(size, kernel, stride, dilation, padding, padding, bool(ceil_mode), stated_count=count)
-        for size, count, kernel, stride, dilation, padding in zip(
-            x.shape[-len(counts) :], counts, *columns, strict=True
-        )
-    ]
+    (*columns, ceil_mode), slides = options, []
+    for size, count, kernel, stride, dilation, padding in zip(x.shape[-len(counts) :], counts, *columns, strict=True):
+        # A loop that is a whole position in an indexing map must have the size of its axis.
+        stated = size + 2 * padding if kernel == stride == 1 else count
+        slides.append(Slide(size, kernel, stride, dilation, padding, padding, ceil_mode, stated_count=stated))
+    return slides
 
 
 def _max_pool(x: Tensor, *options: Any) -> list[Tensor]:
@@ -123,9 +126,9 @@ def _max_pool(x: Tensor, *options: Any) -> list[Tensor]:
 
 def _sum_pool(x: Tensor, *options: Any) -> Tensor:
     slides, kind = _slides(x, *options[:-1]), options[-1]
-    return (
-        windows.pool("add", x, slides) if kind == "sum" else windows.average(x, slides, counts_padding=kind != "mean")
-    )
+    if kind == "sum":
+        return windows.pool("add", x, slides)
+    return windows.average(x, slides, counts_padding=kind == "padded mean")
 
 
 def _convolve(x: Tensor, lengths: list[Size], weight: Tensor, *options: Any) -> Tensor:

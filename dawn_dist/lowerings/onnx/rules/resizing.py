@@ -172,6 +172,7 @@ def _interpolated(node: Node, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     x, radius = arrays.widen(x), node.pick("mode", {"linear": 1, "bilinear": 1, "cubic": 2})
     places = {axis.number: generate([axis.new], DType.F64, partial(_place, node, axis)) for axis in axes}
     if radius == 1 and not node.get("antialias"):
+        # Each axis that shrinks leaves the next one fewer elements to gather.
         for number in [axis.number for axis in axes if not sizes.at_most(axis.old, axis.new)]:
             x = resizing.linear(x, {number: places.pop(number)})
         return resizing.linear(x, places)

@@ -60,6 +60,7 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
     source, regions, bins = arrays.widen(x), arrays.widen(regions), (node["output_height"], node["output_width"])
     is_centred, is_mean = node.get("coordinate_transformation_mode") == "half_pixel", node["mode"] == "avg"
     merge = partial(apply, scalars.combiner("add" if is_mean else "max", source.dtype))
+    real = partial(scalar, dtype=source.dtype)
 
     def element(i: Index) -> Value:
         plane, grids = (images[i[:1]].cast("index_cast", "index"), at(i[1])), []
@@ -67,9 +68,7 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
             start, end = (regions[i[0], k - axis] * node["spatial_scale"] - 0.5 * is_centred for k in (1, 3))
             width = (end - start if is_centred else scalars.clamp(end - start, 1.0, math.inf)) / float(count)
             samples = at(node["sampling_ratio"]) if node["sampling_ratio"] else whole(apply("math.ceil", width))
-            grids.append(
-                (start + scalar(i[2 + axis], source.dtype) * width, width / scalar(samples, source.dtype), samples)
-            )
+            grids.append((start + real(i[2 + axis]) * width, width / real(samples), samples))
 
         def visit(axes: list[list[Tap]], total: Value) -> Value:
             if len(axes) == len(grids):
@@ -77,7 +76,7 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
             (start, step, samples), size = grids[len(axes)], sizes.fixed(x.shape[2 + len(axes)])
 
             def along(k: Value, now: list[Value]) -> list[Value]:
-                place = start + (scalar(k, source.dtype) + 0.5) * step
+                place = start + (real(k) + 0.5) * step
                 near, read = (place >= -1.0) & (place <= float(size)), taps(scalars.clamp(place, 0.0, size - 1), size)
                 return [visit([*axes, [tap._replace(counts=near) for tap in read]], now[0])]
 
@@ -85,9 +84,7 @@ def _align_regions(node: Node, x: Tensor, regions: Tensor, images: Tensor) -> Te
 
         total = visit([], scalars.constant(0 if is_mean else -math.inf, source.dtype))
         (*_, rows), (*_, columns) = grids
-        return select(
-            (rows > 0) & (columns > 0), total / scalar(rows * columns, source.dtype) if is_mean else total, 0.0
-        )
+        return select((rows > 0) & (columns > 0), total / real(rows * columns) if is_mean else total, 0.0)
 
     return arrays.cast(generate((regions.shape[0], x.shape[1], *bins), source.dtype, element), x.dtype)
 
