@@ -78,15 +78,17 @@ def filtered(
         return apply("math.floor", places[i[:1]] + 0.5 + radius + 0.5)
 
     wanted = generate((places.count, width), places.dtype, lambda i: edge(i, -1.0) + scalar(i[1], places.dtype))
+    positions = elementwise(lambda position: clamped(position, size), wanted, dtype=DType.I64)
 
     def is_counted(i: Index) -> Value:
         return (wanted[i] >= 0.0) & (wanted[i] < scalar(size, places.dtype)) & (wanted[i] < edge(i, 1.0))
 
     def weight(i: Index) -> Value:
-        value = _filter(apply("math.absf", wanted[i] - places[i[:1]]) / stretch[()], cubic)
+        # A second reader makes `partition` store `positions`, which keeps the clamping out of the sum's loop.
+        position = scalars.convert(positions[i], DType.I64, places.dtype) if is_strict else wanted[i]
+        value = _filter(apply("math.absf", position - places[i[:1]]) / stretch[()], cubic)
         return select(counts[i], value, 0.0) if is_strict else value
 
-    positions = elementwise(lambda position: clamped(position, size), wanted, dtype=DType.I64)
     counts = generate(wanted.shape, DType.BOOL, is_counted)
     weights = generate(wanted.shape, places.dtype, weight)
     totals = elementwise(lambda total: select(total.equals(0.0), 1.0, total), arrays.reduce("add", weights, [1]))
