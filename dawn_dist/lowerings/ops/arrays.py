@@ -1,18 +1,28 @@
 """Operations on whole tensors, much as numpy has them, from which rules are put together."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from torch_mlir import ir
-
-from dawn_dist.ir.graph.tensors import axis_name
+from dawn_dist.ir.graph.tensors import axes as loops_of
 from dawn_dist.ir.linalg import views
 from dawn_dist.ir.mlir import builder
-from dawn_dist.ir.mlir.builder import Value, create, segments
+from dawn_dist.ir.mlir.builder import Value
+from dawn_dist.lowerings.linalg import tensors as tensor_ops
 from dawn_dist.lowerings.ops import scalars, sizes, tensors
-from dawn_dist.lowerings.ops.tensors import Index, Position, Tensor, combine, elementwise, full, generate
+from dawn_dist.lowerings.ops.tensors import (
+    Index,
+    Position,
+    Shape,
+    Tensor,
+    combine,
+    elementwise,
+    extents,
+    full,
+    generate,
+)
 from dawn_dist.plan import measured, shapes
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.shapes import Size
@@ -38,17 +48,7 @@ def sliced(x: Tensor, starts: Sequence[Size], shape: Sequence[Size], steps: Sequ
     """The caller sees to it that the slice is within `x`."""
     if sizes.are_static(*x.shape, *starts, *shape) or 0 in shape:
         return view(x, shape, lambda i: [start + step * k for start, step, k in zip(starts, steps, i, strict=True)])
-    result, moved, varying = Tensor(tuple(shape), x.dtype), tensors.dynamic(starts), tensors.dynamic(shape)
-    piece = create(
-        "tensor.extract_slice",
-        [x.value, *moved, *varying],
-        [result.type],
-        static_offsets=tensors.static(starts),
-        static_sizes=tensors.static(shape),
-        static_strides=tensors.static(steps),
-        operandSegmentSizes=segments(1, len(moved), len(varying), 0),
-    )
-    return Tensor(result.shape, x.dtype, piece.result)
+    return Tensor(tuple(shape), x.dtype, tensor_ops.sliced(x.value, extents(starts), extents(shape), steps))
 
 
 def part(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
@@ -81,47 +81,21 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         raise ValueError(f"a tensor of shape {list(x.shape)} cannot take the shape {list(shape)}")
     if shape == x.shape:
         return x
-    if not sizes.are_static(*x.shape, *shape):
-        return _reshape_dynamic(x, shape)
-    if x.known is not None:
+    if x.known is not None and sizes.are_static(*shape):
         return Tensor(shape, x.dtype, known=x.known.reshape(list(map(sizes.fixed, shape))))
-    return view(x, shape, lambda _: views.reshaped(x.shape, shape))
-
-
-def _reshape_dynamic(x: Tensor, shape: tensors.Shape) -> Tensor:
-    """An indexing map where one can say it, which takes the axes in groups so that others' sizes play no part."""
     if 0 in (*x.shape, *shape):
         return tensors.empty(shape, x.dtype)
-    groups = list(_groups(x.shape, shape))
     if shapes.product(shape) != x.count:
-        x = conformed(_with_shape(x, (x.count,)), [shapes.product(shape)])
-    elif all(sizes.are_static(*[size for size in side if size != 1][1:]) for group in groups for side in group):
-        return view(x, shape, partial(_regrouped, groups))
+        return _with_shape(conformed(_with_shape(x, (x.count,)), [shapes.product(shape)]), shape)
+    # An indexing map can say it unless it multiplies or divides by a dynamic size.
+    index = views.reshaped(x.shape, shape)
+    if all(shapes.symbols(position) <= loops_of(shape).keys() for position in index):
+        return generate(shape, x.dtype, lambda _: x.read(index, is_in_range=True))
     return _with_shape(x, shape)
 
 
-def _groups(old: tensors.Shape, new: tensors.Shape) -> Iterator[tuple[tensors.Shape, tensors.Shape]]:
-    """The shortest runs of axes that hold as many elements on both sides, and then whatever is left."""
-    while old or new:
-        ends = ((a, b) for a in range(len(old) + 1) for b in range(len(new) + 1) if a or b)
-        equal = ((a, b) for a, b in ends if shapes.product(old[:a]) == shapes.product(new[:b]))
-        a, b = next(equal, (len(old), len(new)))
-        yield old[:a], new[:b]
-        old, new = old[a:], new[b:]
-
-
-def _regrouped(groups: Sequence[tuple[tensors.Shape, tensors.Shape]], index: Index) -> list[Size]:
-    positions, given = list[Size](), iter(index)
-    for old, new in groups:
-        own = {axis_name(axis): next(given) for axis in range(len(new))}
-        positions += (shapes.substitute(position, own) for position in views.reshaped(old, new))
-    return positions
-
-
-def _with_shape(x: Tensor, shape: tensors.Shape) -> Tensor:
-    kind = ir.RankedTensorType.get([len(shape)], ir.IndexType.get())
-    listed = create("tensor.from_elements", [tensors.at(size).raw for size in shape], [kind]).result
-    return Tensor(shape, x.dtype, create("tensor.reshape", [x.value, listed], [Tensor(shape, x.dtype).type]).result)
+def _with_shape(x: Tensor, shape: Shape) -> Tensor:
+    return Tensor(shape, x.dtype, tensor_ops.with_shape(x.value, extents(shape), Tensor(shape, x.dtype).type))
 
 
 def on_axis(x: Tensor, axis: int, rank: int) -> Tensor:
@@ -165,31 +139,32 @@ def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
     if len(pieces) == 1 or result.count == 0:
         return pieces[0] if result.count else full(result.shape, result.dtype, 0)
     values = [conformed(piece, replaced(others, axis, piece.shape[axis])).value for piece in pieces]
-    joined = create("tensor.concat", values, [result.type], dim=builder.integer_attribute(axis))
-    return Tensor(result.shape, result.dtype, joined.result)
+    return Tensor(result.shape, result.dtype, tensor_ops.joined(values, axis, result.type.shape))
 
 
 def stack(pieces: Iterable[Tensor], axis: int = 0) -> Tensor:
     return concatenate([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: float) -> Tensor:
-    result = Tensor(tuple(map(shapes.total, zip(low, x.shape, high, strict=True))), x.dtype)
-    if result.shape == x.shape or x.count == 0:
-        return full(result.shape, x.dtype, fill) if x.count == 0 else x
-    number, before, after = scalars.constant(fill, x.dtype), tensors.dynamic(low), tensors.dynamic(high)
-    padded = create(
-        "tensor.pad",
-        [x.value, *before, *after],
-        [result.type],
-        regions=1,
-        static_low=tensors.static(low),
-        static_high=tensors.static(high),
-        operandSegmentSizes=segments(1, len(before), len(after)),
-    )
-    with ir.InsertionPoint(padded.regions[0].blocks.append(*[ir.IndexType.get()] * x.rank)):
-        create("tensor.yield", [number.raw])
-    return Tensor(result.shape, x.dtype, padded.result)
+def pad(x: Tensor, low: Sequence[Size], high: Sequence[Size], fill: Value, steps: Sequence[Size] = ()) -> Tensor:
+    """A negative amount cuts elements off. With `steps`, the elements are spread so far apart."""
+    spans = tuple(map(spread_size, x.shape, steps)) or x.shape
+    shape = tuple(map(shapes.total, zip(low, spans, high, strict=True)))
+    if x.count == 0:
+        return generate(shape, x.dtype, lambda _: fill)
+    before, after = ([sizes.maximum(amount, 0) for amount in side] for side in (low, high))
+    grown = Tensor(tuple(map(shapes.total, zip(before, spans, after, strict=True))), x.dtype)
+    if spans != x.shape:
+        filled = generate(grown.shape, x.dtype, lambda _: fill).value
+        x = replace(grown, made=tensor_ops.inserted(x.value, filled, extents(before), extents(steps)))
+    elif grown.shape != x.shape:
+        x = replace(grown, made=tensor_ops.padded(x.value, extents(before), extents(after), fill, grown.type))
+    starts = [added - amount for added, amount in zip(before, low, strict=True)]
+    return x if shape == x.shape else sliced(x, starts, shape, [1] * x.rank)
+
+
+def spread_size(size: Size, step: Size) -> Size:
+    return size if step == 1 else sizes.maximum((size - 1) * step + 1, 0)
 
 
 def reduce(kind: str, x: Tensor, axes: Iterable[int]) -> Tensor:
@@ -212,7 +187,7 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 def require(x: Tensor, holds: Callable[[Value], Value], message: str) -> None:
     """A call fails unless this is true of each element."""
     everywhere = reduce("min", elementwise(holds, x, dtype=DType.BOOL), range(x.rank))
-    create("cf.assert", [everywhere[[0] * everywhere.rank].raw], msg=ir.StringAttr.get(message))
+    tensor_ops.require(everywhere[[0] * everywhere.rank], message)
 
 
 def require_lengths(lengths: Tensor, most: Size) -> None:
@@ -225,9 +200,9 @@ def require_lengths(lengths: Tensor, most: Size) -> None:
 def contract(
     shape: Sequence[Size], over: Sequence[Size], dtype: DType, factors: Callable[[Index, Index], Sequence[Value]]
 ) -> Tensor:
-    """A sum of products of elements of `dtype`. That of halves is in float32."""
+    """A sum of products of elements of `dtype`. For half precision, the result is float32."""
     wide = scalars.widened(dtype)
-    # The kernels of products need a term, and a plan stands in for them only where a size depends on data.
+    # A matmul kernel needs at least one term. A plan has a launch for none only where a size depends on data.
     for size in over:
         if not measured.among(size):
             sizes.insist("le", 1, size)
