@@ -97,6 +97,18 @@ def test_any_arrangement(function):
     assert_fused(check(function, *operands()))
 
 
+@pytest.mark.parametrize("chip", [HERE, *VENDORS])
+def test_a_kernel_that_is_edited_to_spell_it_out_is_computed_as_written(chip):
+    q, k, v, seen = (x[0, 0] for x in operands())
+    model, inputs = Function(attending(lambda s, mask: (s + mask).softmax(-1))), (q, k, v, bias(seen))
+    parts, blobs = imported(model, inputs)
+    fused = finish(parts, blobs, chip)
+    assert kinds(fused) == ["attention"]
+    edited = finish(parts, blobs, chip, edit=lambda _: fused.text("linalg.ir").replace("@main", "@kernel"))
+    assert edited.launched[0][1].schedule != fused.launched[0][1].schedule
+    assert_matches(edited, model, inputs)
+
+
 LINALG = """
   %zero = arith.constant 0.0 : f32
   %empty = tensor.empty() : T
@@ -134,7 +146,7 @@ def test_dynamic_sizes():
     assert_matches(compiled, Function(function), operands(keys=300))
 
 
-def test_half_precision_are_read_as_they_are():
+def test_half_precision_operands_are_read_as_they_are():
     q, k, v, seen = operands()
     inputs = q.nan_to_num().half(), k.half(), v.half(), seen
     model = Function(attending(lambda s, seen: s.masked_fill(~seen, -1e4).float().softmax(-1).half()))
