@@ -165,7 +165,7 @@ class Engine:
         return memory_mib("VmHWM")
 
     def arithmetic(self) -> int:
-        """PyTorch's count of the operations in the model's products and convolutions."""
+        """PyTorch's count of the operations in the model's matmuls and convolutions."""
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.utils.flop_counter import FlopCounterMode
 

@@ -1,4 +1,4 @@
-"""Times large matrix products for each instruction set that this CPU has, as a share of its measured peak.
+"""Times large matmuls for each instruction set that this CPU has, as a share of its measured peak.
 
 python benchmarks/matmuls.py [--rounds N]
 """

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.sweep.cases import Case, Choice, Probe, answer, of
 from dawn_dist.errors import FaultError, StageError, UnsupportedError
-from dawn_dist.frontends.pytorch.precision import at_border
+from dawn_dist.frontends.pytorch.precision import in_signature
 from dawn_dist.plan import codec
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.program import Linked
@@ -168,7 +168,7 @@ def _compiled(probes: Sequence[Probe]) -> Program:
 
 
 def _called(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
-    results = program(*(tensor.to(at_border(tensor.dtype)).numpy() for tensor in inputs))
+    results = program(*(tensor.to(in_signature(tensor.dtype)).numpy() for tensor in inputs))
     return [torch.from_numpy(np.array(each)) for each in (results if isinstance(results, tuple) else [results])]
 
 
@@ -201,7 +201,7 @@ def _mismatches(program: Program, probes: Sequence[Probe], probe: Probe) -> Iter
 
 def _difference(probe: Probe, inputs: Sequence[Tensor], slot: int, got: Tensor, wanted: Tensor) -> str | None:
     """A float is also right where it matches eager PyTorch in float64, from which eager's own type may stray."""
-    if (got.shape, got.dtype) != (wanted.shape, at_border(wanted.dtype)):
+    if (got.shape, got.dtype) != (wanted.shape, in_signature(wanted.dtype)):
         return f"{got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
     agrees = _agrees(got, wanted, probe.is_elementwise)
     if wanted.is_floating_point() and not agrees.all():

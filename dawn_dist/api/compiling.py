@@ -46,8 +46,8 @@ def compile_one(
     resolved = registry.resolve(target, host.architecture(), host.features())
     # A program that can be neither returned nor kept is not worth minutes in the simulator.
     useful = store is not None or host.why_not(resolved) is None
-    order = run_options.make(sources, targets=(target,), to="verify" if verify and useful else "link", tune=tune)
-    models = run_options.read(order) if is_path else ()
+    options = run_options.make(sources, targets=(target,), to="verify" if verify and useful else "link", tune=tune)
+    models = run_options.read(options) if is_path else ()
     if len(models) > 1:
         raise UsageError(f"{model} has {len(models)} models, and this call compiles one; use `dawn compile`")
     with ExitStack() as stack:
@@ -56,7 +56,7 @@ def compile_one(
             models = (_with_examples(models[0], example_inputs, folder / "examples.npz"),)
         opened = Store.create(os.fspath(folder / "store" if store is None else store), is_private=store is None)
         stack.enter_context(opened.leases.held())
-        return _program(opened, order, models or (_live(opened, model, example_inputs, dynamic_shapes, target),))
+        return _program(opened, options, models or (_live(opened, model, example_inputs, dynamic_shapes, target),))
 
 
 def _with_examples(model: ModelRequest, example_inputs: object, file: Path) -> ModelRequest:
@@ -86,8 +86,8 @@ def _live(store: Store, model: Any, example_inputs: Any, dynamic_shapes: Any, ta
     )
 
 
-def _program(store: Store, order: RunOptions, models: tuple[ModelRequest, ...]) -> Program:
-    (job,) = driver.drive(store, order, models, InProcess()).snapshot.jobs
+def _program(store: Store, options: RunOptions, models: tuple[ModelRequest, ...]) -> Program:
+    (job,) = driver.drive(store, options, models, InProcess()).snapshot.jobs
     if job.failure:
         raise _error(job.failure)
     if job.status is Status.BLOCKED:

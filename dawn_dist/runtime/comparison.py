@@ -29,7 +29,7 @@ _MASK_SLACK = 2**-6
 """How far a mask's sentinel may move in half precision: a few roundings, or a score that is added to it."""
 
 
-class Program(Protocol):
+class Runnable(Protocol):
     """`import` compares too, and a protocol keeps the rest of the runtime out of its key."""
 
     @property
@@ -49,7 +49,7 @@ class Comparison:
 
 
 def check(
-    program: Program, reference: Reference, read: Callable[[Digest], bytes], tolerance: float = TOLERANCE
+    program: Runnable, reference: Reference, read: Callable[[Digest], bytes], tolerance: float = TOLERANCE
 ) -> Comparison:
     """Runs every example. The result is that of the worst output.
 
@@ -96,7 +96,7 @@ _NOT_INDEPENDENT = (
 )
 
 
-def outputs_of(program: Program, inputs: Iterable[Array]) -> tuple[Array, ...]:
+def outputs_of(program: Runnable, inputs: Iterable[Array]) -> tuple[Array, ...]:
     """A program returns a lone output bare."""
     result = program(*inputs)
     return result if isinstance(result, tuple) else (result,)
@@ -113,7 +113,7 @@ class _Errors:
 
 
 def _run_trials(
-    program: Program, example: Example, first: Sequence[Array], dtype: DType, read: Callable[[Digest], bytes]
+    program: Runnable, example: Example, first: Sequence[Array], dtype: DType, read: Callable[[Digest], bytes]
 ) -> list[list[_Errors]]:
     found = []
     for trial in example.trials:

@@ -26,7 +26,7 @@ Call: TypeAlias = Callable[[Sequence[Input]], Sequence[object]]
 class Executable(Protocol):
     """A program on its device, with its `load` launches done."""
 
-    def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
+    def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.DeviceView:
         """Checks an input that is not on the host, or refuses it."""
 
     def prepare(self, sizes: Sizes) -> Call:

@@ -14,12 +14,12 @@ from dawn_dist.runtime.gpu import dlpack
 from dawn_dist.runtime.tensors import Array, numpy_type
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
-Input: TypeAlias = Array | dlpack.View
-Borrow: TypeAlias = Callable[[TensorSpec, object, tuple[int, int]], dlpack.View]
+Input: TypeAlias = Array | dlpack.DeviceView
+Borrow: TypeAlias = Callable[[TensorSpec, object, tuple[int, int]], dlpack.DeviceView]
 """Takes an input that is not on the host, and DLPack's name for where it is."""
 
 
-def host_only(spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
+def host_only(spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.DeviceView:
     raise InputTypeError(f"input {spec.name!r} is on {dlpack.describe(place)}, but the program runs on the host")
 
 

@@ -117,7 +117,7 @@ class Program:
         # Without its traceback, an error that the caller keeps does not keep the device and its threads.
         return failure.with_traceback(None).explain(codec.decode(self._ops, OpTable))
 
-    def _borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
+    def _borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.DeviceView:
         return self._open().borrow(spec, value, place)
 
     def _open(self) -> Executable:

@@ -1,4 +1,4 @@
-"""The batch script, under a real Slurm with a real Ray, and under stand-ins for the cases that those make slow."""
+"""The batch script, under a real Slurm with a real Ray, and under fakes for the cases that those make slow."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def install(sandbox, interpreter, **programs):
     sandbox.environment["PATH"] = os.pathsep.join(paths)
 
 
-def stand_in(sandbox, dawn, joins=True):
+def fake_commands(sandbox, dawn, joins=True):
     """Nodes that only wait, and a `dawn` that notes its arguments and then runs these lines of shell."""
     wait = "exec sleep 100 >/dev/null 2>&1"
     joining = f"exit {0 if joins else 124}"
@@ -103,7 +103,7 @@ def test_slurm_starts_each_group_with_its_share_and_labels(sandbox):
     [(0, 0, "compile zoo.toml --name"), (1, 0, "resume"), (1, 1, "resume"), (1, 2, "compile zoo.toml --name")],
 )
 def test_a_requeued_job_resumes_its_run_if_that_began(sandbox, restarts, status, expected):
-    calls = stand_in(sandbox, f'[ "$1" != status ] || exit {status}')
+    calls = fake_commands(sandbox, f'[ "$1" != status ] || exit {status}')
     sandbox.environment["SLURM_RESTART_COUNT"] = str(restarts)
     done = sandbox.finish(sandbox.start("bash", SCRIPT, "zoo.toml"))
     assert done.returncode == 0, done.stderr
@@ -114,7 +114,7 @@ def test_a_requeued_job_resumes_its_run_if_that_began(sandbox, restarts, status,
 
 
 def test_sigterm_ends_the_driver_and_the_nodes(sandbox):
-    calls = stand_in(sandbox, "exec sleep 100")
+    calls = fake_commands(sandbox, "exec sleep 100")
     job = sandbox.start("bash", SCRIPT, "zoo.toml")
     eventually(calls.exists)
     job.send_signal(signal.SIGTERM)
@@ -124,7 +124,7 @@ def test_sigterm_ends_the_driver_and_the_nodes(sandbox):
 
 
 def test_nodes_that_never_join_fail_the_job(sandbox):
-    calls = stand_in(sandbox, "", joins=False)
+    calls = fake_commands(sandbox, "", joins=False)
     done = sandbox.finish(sandbox.start("bash", SCRIPT, "zoo.toml"))
     assert done.returncode == 1
     assert "did not reach 1 of its nodes" in done.stderr

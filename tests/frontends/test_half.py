@@ -148,7 +148,7 @@ def test_a_model_that_mixes_types_once_converted_is_blamed_on_its_line(tmp_path)
         (nn.functional.conv2d, [(1, 32, 12, 12), (16, 32, 3, 3), (16,)]),
     ],
 )
-def test_quick_products_round_as_pytorch_does(dtype, function, shapes):
+def test_quick_matmuls_round_as_pytorch_does(dtype, function, shapes):
     seeded = torch.Generator().manual_seed(0)
     operands = [torch.randn(shape, generator=seeded).to(precision.torch_type(dtype)) for shape in shapes]
     (quick,) = precision.as_it_is(ModuleCall.of(Function(function), operands))

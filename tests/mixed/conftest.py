@@ -3,7 +3,7 @@ import pytest
 from tests.cli.conftest import network, sandbox  # noqa: F401
 from tests.cli.sandbox import Sandbox
 from tests.mixed import zoo
-from tests.runtime.conftest import stand_in_libraries  # noqa: F401
+from tests.runtime.conftest import fake_libraries  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -94,15 +94,15 @@ def test_ctrl_c_on_a_cluster_and_then_two_runs_at_once(sandbox, ends_well):
         ends_well(second, after=5)
 
 
-@pytest.mark.parametrize("upset", ["kill", "freeze"])
-def test_a_node_is_lost_with_a_task_on_it(sandbox, ends_well, upset):
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_node_is_lost_with_a_task_on_it(sandbox, ends_well, fault):
     nets = sandbox.folder / "nets.py"
     nets.write_text(nets.read_text().replace("    return layers", "    stuck_once(); return layers") + STUCK_ONCE)
     sandbox.environment["DAWN_SILENCE"] = "8s"
     with local_cluster(sandbox, ["doomed env:DOOMED=1", "sound"], s3=False) as cluster:
         driver = sandbox.start_dawn("compile", "zoo.toml", "--json")
         eventually((sandbox.folder / "stuck").exists)
-        cluster.tell(f"{upset} doomed")
+        cluster.tell(f"{fault} doomed")
         report = finished(sandbox, driver)
         assert report["retries"] > 0
         assert "doomed" in report["notices"][0]

@@ -125,10 +125,10 @@ def test_a_node_with_other_tools_is_refused_by_name_and_a_run_can_wait_for_anoth
         assert (hopeless["status"], hopeless["reason"].endswith("none came in 1 s")) == ("simulated", True)
 
 
-def test_verify_waits_for_a_device_to_come_and_to_be_free(sandbox, stand_in_libraries):
-    """The device is a stand-in that computes nothing, so reaching it means failing."""
+def test_verify_waits_for_a_device_to_come_and_to_be_free(sandbox, fake_libraries):
+    """The device is a fake that computes nothing, so reaching it means failing."""
     (sandbox.folder / "plain.py").write_text(PLAIN)
-    planted = f"env:PYTHONPATH={Path(__file__).parent / 'planted'} env:STAND_IN={stand_in_libraries}"
+    planted = f"env:PYTHONPATH={Path(__file__).parent / 'planted'} env:FAKE_LIBRARIES={fake_libraries}"
     sandbox.environment["DAWN_SILENCE"] = "5s"
     with local_cluster(sandbox, ["cpu"], s3=False) as cluster:
         line = ("compile", "plain.py", "--target=cuda:sm_90", "--json")
@@ -162,10 +162,10 @@ def test_verify_waits_for_a_device_to_come_and_to_be_free(sandbox, stand_in_libr
         )
 
 
-def test_tuning_runs_on_the_node_that_has_the_hardware(sandbox, stand_in_libraries):
-    """The stand-in takes as long over every kernel, so there the default stays."""
+def test_tuning_runs_on_the_node_that_has_the_hardware(sandbox, fake_libraries):
+    """The fake driver takes as long over every kernel, so there the default stays."""
     (sandbox.folder / "layer.py").write_text(PLAIN.replace("ReLU()", "Linear(64, 32)").replace("(5)", "(16, 64)"))
-    planted = f"env:PYTHONPATH={Path(__file__).parent / 'planted'} env:STAND_IN={stand_in_libraries}"
+    planted = f"env:PYTHONPATH={Path(__file__).parent / 'planted'} env:FAKE_LIBRARIES={fake_libraries}"
     with local_cluster(sandbox, ["cpu", f"card cpus=0 {H100} {planted}"], s3=False):
         report = sandbox.json("compile", "layer.py", "--target=cpu", "--target=cuda:sm_90", "--tune", "--to=link")
         on_cpu, on_gpu = (list(result["tuned"]["winners"].values()) for result in report["results"])

@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def stand_in_libraries(tmp_path_factory):
+def fake_libraries(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("gcc is not installed")
     for module, extra in (("cuda.bindings.driver", "cuda-run"), ("rocm.bindings.hip", "rocm-run")):
@@ -17,9 +17,9 @@ def stand_in_libraries(tmp_path_factory):
 
 
 @pytest.fixture(params=["cuda:sm_80", "rocm:gfx90a"])
-def gpu(request, stand_in_libraries):
+def gpu(request, fake_libraries):
     """A test that takes this runs in a child process, where it is a `FakeDriver` for each vendor in turn."""
-    return stand_in_libraries, request.param
+    return fake_libraries, request.param
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""The hand-made plans of `programs` for a GPU, whose kernels the stand-in runs in numpy, and arrays on that GPU."""
+"""The hand-made plans of `programs` for a GPU, whose kernels the fake driver runs in numpy, and arrays on that GPU."""
 
 import ctypes
 
@@ -81,7 +81,7 @@ class Foreign:
 
 
 class Consumer:
-    """Takes a device array's capsule as another library would, and shows numpy the stand-in's memory behind it."""
+    """Takes a device array's capsule as another library would, and shows numpy the fake driver's memory behind it."""
 
     def __init__(self, gpu, array, old=False):
         self._gpu, self._array, self._old = gpu, array, old

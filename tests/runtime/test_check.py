@@ -1,4 +1,4 @@
-"""The hardware check, on the stand-in, whose clock gives a kernel 10 microseconds and the library 8."""
+"""The hardware check, on the fake driver, whose clock gives a kernel 10 microseconds and the library 8."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def test_a_program_is_compared_timed_and_raced_against_the_library(gpu, tmp_path
     path = export(gpu.target, tmp_path / "p.dawn")
     status, (report,) = check(path, "--json", "--device", 1)
     assert (status, report["status"], report["library"]) == (0, "verified", NAMES[gpu.target.kind][0]), report
-    assert report["hardware"].startswith("Stand-in 1")
+    assert report["hardware"].startswith("Fake 1")
     assert report["error"] < 1e-6
     assert report["latency"]["calls"] >= 1
     (timed,) = report["products"]

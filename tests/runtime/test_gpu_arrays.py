@@ -1,4 +1,4 @@
-"""DLPack in and out, on the stand-in. The capsules are made and read by numpy and PyTorch."""
+"""DLPack in and out, on the fake driver. The capsules are made and read by numpy and PyTorch."""
 
 import ctypes
 import gc
@@ -244,7 +244,9 @@ def test_pytorch_reads_our_capsules_and_releases_their_owner(shape, name, versio
 
     array = np.array(floats(*shape) * 3).astype(name)
     expected, owner = array.tolist(), weakref.ref(array)
-    tensor = torch.from_dlpack(dlpack.lend(dlpack.View(array.ctypes.data, (1, 0), name, shape, None, array), version))
+    tensor = torch.from_dlpack(
+        dlpack.lend(dlpack.DeviceView(array.ctypes.data, (1, 0), name, shape, None, array), version)
+    )
     del array
     assert (tensor.tolist(), tensor.shape, tensor.dtype) == (expected, shape, getattr(torch, name))
     assert owner() is not None or not tensor.numel()

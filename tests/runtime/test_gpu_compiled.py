@@ -1,4 +1,4 @@
-"""Compiled programs on the stand-in, which reads their real binaries and audits each launch against the plan.
+"""Compiled programs on the fake driver, which reads their real binaries and audits each launch against the plan.
 
 Only the fixtures import the compiler, since a child process imports this module too.
 """
@@ -23,7 +23,7 @@ from tests.runtime.fake_driver import kernels
 
 
 def audit(gpu, path):
-    """Runs every example twice, and then the timing of the products, whose results it returns."""
+    """Runs every example twice, and then the timing of the matmuls, whose results it returns."""
     with archive.opened(path) as file:
         linked = file.linked()
         books = kernels.Audit(linked)
@@ -60,7 +60,7 @@ def small(gpu, tmp_path):
 def test_a_small_model_is_launched_as_its_plan_and_its_binaries_say(gpu, small):
     (timed,) = audit(gpu, small)
     assert (timed.product.columns, timed.product.depth, timed.note) == (40, 24, None)
-    # The stand-in ran no kernel, and the check must not be fooled.
+    # The fake driver ran no kernel, and the check must not be fooled.
     assert examine(small).status == "failed"
 
 
@@ -146,7 +146,7 @@ def _cases():
     }
 
 
-def test_products_are_recognised_in_real_plans():
+def test_matmuls_are_recognised_in_real_plans():
     from dawn_dist.plan import codec
     from dawn_dist.plan.launches import Plan
     from dawn_dist.targets.gpu.chips import CHIPS

@@ -1,4 +1,4 @@
-"""How a call becomes a graph. The stand-in runs a graph's nodes in the most contrary order that its edges allow."""
+"""How a call becomes a graph. The fake driver runs a graph's nodes in the most contrary order that its edges allow."""
 
 import os
 import random

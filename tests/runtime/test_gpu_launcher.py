@@ -1,4 +1,4 @@
-"""Both launchers, through the vendors' bindings, on the stand-in. It fails any test that leaks or breaks a rule."""
+"""Both launchers, through the vendors' bindings, on the fake driver. It fails any test that leaks or breaks a rule."""
 
 import gc
 import os
@@ -314,7 +314,7 @@ def test_the_first_card_that_fits_is_taken(gpu):
     ]
     gpu.machine.chips = [other, fitting]
     assert host.why_not(gpu.target) is None
-    assert host.describe_for(gpu.target) == f"Stand-in 1 ({fitting}), {driver}"
+    assert host.describe_for(gpu.target) == f"Fake 1 ({fitting}), {driver}"
     assert not gpu.machine.held()
     with load(gpu, embedder()) as program:
         assert_right(program, 3)
@@ -329,9 +329,7 @@ def test_the_first_card_that_fits_is_taken(gpu):
 
 def test_cards_of_other_chips_are_listed(gpu):
     gpu.machine.chips = {"cuda": ["sm_90", "sm_120"], "rocm": ["gfx942", "gfx90c"]}[gpu.target.kind]
-    assert host.why_not(gpu.target).endswith(
-        "GPU 0 is Stand-in 0 ({}), GPU 1 is Stand-in 1 ({})".format(*gpu.machine.chips)
-    )
+    assert host.why_not(gpu.target).endswith("GPU 0 is Fake 0 ({}), GPU 1 is Fake 1 ({})".format(*gpu.machine.chips))
     assert host.describe_for(gpu.target) == host.SIMULATOR
 
 

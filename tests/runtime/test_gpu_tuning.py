@@ -1,4 +1,4 @@
-"""The `tune` stage on the stand-in, whose clock and results for each real binary the test makes up."""
+"""The `tune` stage on the fake driver, whose clock and results for each real binary the test makes up."""
 
 import hashlib
 

@@ -50,7 +50,7 @@ def test_groups_that_are_too_narrow_for_a_product(inputs, outputs):
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_the_rest_are_tiled_products(name):
+def test_the_rest_are_tiled_matmuls(name):
     torch.manual_seed(0)
     make, shape = OTHERS[name]
     for schedule in schedules(make(), torch.randn(2, *shape)):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.runtime.conftest import gpu, pytest_pyfunc_call, stand_in_libraries  # noqa: F401
+from tests.runtime.conftest import fake_libraries, gpu, pytest_pyfunc_call  # noqa: F401
 
 
 @pytest.fixture(scope="module")

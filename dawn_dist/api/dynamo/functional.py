@@ -29,7 +29,7 @@ class Compiled:
         self._written, self._settings = written, settings
         computed = _computed(graph.graph)
         self._epilogue = _epilogue(graph, computed).forward
-        self._results = [memory.Result(node.meta["val"]) for node in computed]
+        self._results = [memory.TorchOutput(node.meta["val"]) for node in computed]
         self._graph = _returning(graph, computed)
         self._bound: _Bound | None = None
 
@@ -59,15 +59,15 @@ class _Bound:
     def __init__(
         self,
         graph: GraphModule,
-        results: Sequence[memory.Result],
+        results: Sequence[memory.TorchOutput],
         inputs: Sequence[torch.Tensor],
         written: Sequence[int],
         settings: Mapping[str, Any],
     ) -> None:
         used = [place for place, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node.users]
         frozen = [p for p in used if settings["freeze"] and p not in written and memory.can_freeze(inputs[p])]
-        self._snapshots = {place: memory.Snapshot(inputs[place]) for place in frozen}
-        self._taken = {place: memory.Argument(inputs[place]) for place in used if place not in frozen}
+        self._snapshots = {place: memory.SavedValue(inputs[place]) for place in frozen}
+        self._taken = {place: memory.TorchInput(inputs[place]) for place in used if place not in frozen}
         module = _RowMajor(graph, {place: inputs[place] for place in frozen}, self._taken, results)
         examples = tuple(inputs[place].detach().permute(taken.axes) for place, taken in self._taken.items())
         self._program = compiling.compile_one(
@@ -88,8 +88,8 @@ class _RowMajor(torch.nn.Module):
         self,
         graph: GraphModule,
         frozen: Mapping[int, torch.Tensor],
-        taken: Mapping[int, memory.Argument],
-        results: Sequence[memory.Result],
+        taken: Mapping[int, memory.TorchInput],
+        results: Sequence[memory.TorchOutput],
     ) -> None:
         super().__init__()
         self.graph, self._count = graph, len(graph.graph.find_nodes(op="placeholder"))

@@ -73,7 +73,7 @@ def has_hidden_alias(tensors: Sequence[torch.Tensor], written: Sequence[int]) ->
     return False
 
 
-class Argument:
+class TorchInput:
     """One input of a program. Its tensors all have one type, shape and layout."""
 
     def __init__(self, example: torch.Tensor) -> None:
@@ -94,7 +94,7 @@ class Argument:
         return last[1]
 
 
-class Result:
+class TorchOutput:
     """One output of a program. The code after a graph break may rely on eager's strides, as `view` does."""
 
     def __init__(self, like: Any) -> None:
@@ -113,7 +113,7 @@ def can_freeze(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.nn.Parameter and is_dense(tensor)
 
 
-class Snapshot:
+class SavedValue:
     """The value that a dense tensor had.
 
     A tensor's version misses writes through `.data`. Copy-on-write does not: while the snapshot shares the tensor's

@@ -11,7 +11,7 @@ from pathlib import Path
 from dawn_dist.frontends.deps import installed, reads
 from dawn_dist.frontends.deps.installed import Owner
 from dawn_dist.frontends.deps.reads import Found, PathState
-from dawn_dist.frontends.deps.tracing.events import Access, Report
+from dawn_dist.frontends.deps.tracing.events import Access, TraceReport
 
 _NO_INPUT = re.compile(
     r".*/__pycache__(/|$)"
@@ -22,7 +22,7 @@ _NO_INPUT = re.compile(
 
 
 class Accesses:
-    def __init__(self, report: Report, also_read: Iterable[PathState]) -> None:
+    def __init__(self, report: TraceReport, also_read: Iterable[PathState]) -> None:
         self.variables: set[str] = set()
         self.has_all_variables = False
         self.notes: list[str] = []

@@ -20,7 +20,7 @@ from dawn_dist.frontends.deps.tracing.session import note, untraced
 _WHOLESALE = (ItemsView.__iter__.__code__, ValuesView.__iter__.__code__, type(os.environ).copy.__code__)
 
 
-class Kind(StrEnum):
+class LookupKind(StrEnum):
     VARIABLE = auto()
     MODEL_VARIABLE = auto()
     """It was read while the user's code was running, by it or by a library that it called."""
@@ -36,7 +36,7 @@ class Kind(StrEnum):
 
 class Lookups:
     def __init__(self) -> None:
-        self.names: dict[Kind, set[str]] = {kind: set() for kind in Kind}
+        self.names: dict[LookupKind, set[str]] = {kind: set() for kind in LookupKind}
         self.listings: dict[str, frozenset[str]] = {}
         """What each folder held when it was first searched."""
         self._pid: int | None = None
@@ -44,37 +44,37 @@ class Lookups:
     def begin_import(self) -> None:
         self._pid = os.getpid()
         # A framework's own libraries go through the environment as they load, for their settings by prefix.
-        self.names[Kind.ALL_VARIABLES].clear()
-        self.names[Kind.FOLDER].clear()
+        self.names[LookupKind.ALL_VARIABLES].clear()
+        self.names[LookupKind.FOLDER].clear()
         self.listings.clear()
         self._search(sys.path)
-        clock.watch(partial(self.add, Kind.CLOCK))
+        clock.watch(partial(self.add, LookupKind.CLOCK))
 
-    def add(self, kind: Kind, name: str = "") -> None:
+    def add(self, kind: LookupKind, name: str = "") -> None:
         if name in self.names[kind]:
             return
         self.names[kind].add(name)
         if self._pid not in (None, os.getpid()):
             note(json.dumps([kind, name]))  # A fork's memory ends with it.
-        elif kind is Kind.FOLDER:
+        elif kind is LookupKind.FOLDER:
             with untraced():
                 self.listings[name] = folder_names(name)
 
     def add_from_forks(self, notes: Iterable[str]) -> None:
         for kind, name in map(json.loads, notes):
-            self.add(Kind(kind), name)
+            self.add(LookupKind(kind), name)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         """As the first finder of `sys.meta_path`, it hears of each import, and finds nothing."""
         if self._search(sys.path if path is None else path) or path is None:
-            self.add(Kind.MODULE if path is None else Kind.SUBMODULE, name.rpartition(".")[2])
+            self.add(LookupKind.MODULE if path is None else LookupKind.SUBMODULE, name.rpartition(".")[2])
 
     def _search(self, path: Sequence[str]) -> bool:
         """Whether any of these folders is the user's."""
         folders = (os.path.abspath(entry) for entry in path if isinstance(entry, str))  # noqa: PTH100
         own = [folder for folder in folders if owner(folder) is Owner.USER]
         for folder in own:
-            self.add(Kind.FOLDER, folder)
+            self.add(LookupKind.FOLDER, folder)
         return bool(own)
 
 
@@ -89,11 +89,11 @@ def watch() -> Lookups:
     def get_variable(self: object, name: object) -> object:
         # The values of a copy, or of a loop over them all, are covered by `ALL_VARIABLES`.
         if isinstance(name, str | bytes) and sys._getframe(1).f_code not in _WHOLESALE:
-            lookups.add(Kind.MODEL_VARIABLE if _is_in_model() else Kind.VARIABLE, os.fsdecode(name))
+            lookups.add(LookupKind.MODEL_VARIABLE if _is_in_model() else LookupKind.VARIABLE, os.fsdecode(name))
         return get(self, name)
 
     def list_variables(self: object) -> Iterator[object]:
-        lookups.add(Kind.ALL_VARIABLES)
+        lookups.add(LookupKind.ALL_VARIABLES)
         names: Iterator[object] = iterate(self)
         return names
 
@@ -109,11 +109,11 @@ def watch() -> Lookups:
 def ignoring_variables() -> Iterator[None]:
     """For a download, whose proxy and token do not shape the model."""
     lookups = watch()
-    before = set(lookups.names[Kind.VARIABLE])
+    before = set(lookups.names[LookupKind.VARIABLE])
     try:
         yield
     finally:
-        lookups.names[Kind.VARIABLE] = before
+        lookups.names[LookupKind.VARIABLE] = before
 
 
 def _is_in_model() -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dawn_dist.errors import StageError, UnshippedError
 from dawn_dist.frontends.deps import reads
-from dawn_dist.frontends.deps.reads import Found, PathState, Reads, Search
+from dawn_dist.frontends.deps.reads import Found, ModuleSearch, PathState, Reads
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import Digest, OpTable
 
@@ -96,7 +96,9 @@ class Mirror:
             read,
             entries=tuple(self._entry(entry) for entry in read.entries if entry.path not in on_the_way),
             module_folders=tuple(folder.removeprefix(self._root) for folder in read.module_folders),
-            searches=tuple(Search(self._outside(each.folder) or each.folder, each.offered) for each in read.searches),
+            searches=tuple(
+                ModuleSearch(self._outside(each.folder) or each.folder, each.offered) for each in read.searches
+            ),
             shipped=tuple(path for path in opened if path in self._known and path not in self._hollow),
             ages=tuple(tuple(self._outside(path) or path for path in paths) for paths in read.ages),
             unrepeatable=read.unrepeatable and read.unrepeatable.replace(self._root, ""),

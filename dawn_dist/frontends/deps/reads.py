@@ -97,7 +97,7 @@ class Modules:
 
 
 @dataclass(frozen=True)
-class Search:
+class ModuleSearch:
     """A folder of the user's in which modules were looked for."""
 
     folder: str
@@ -122,7 +122,7 @@ class Reads:
     modules: Modules = Modules()
     uninstalled: tuple[str, ...] | None = None
     """The modules that no site folder offered."""
-    searches: tuple[Search, ...] = ()
+    searches: tuple[ModuleSearch, ...] = ()
     path_hooks: Digest | None = None
     is_remote: bool = False
     """It ran on a cluster, and was given the driver's own search path."""

@@ -13,9 +13,9 @@ from dawn_dist.errors import OutdatedError
 from dawn_dist.frontends.deps import installed, lookups, reads
 from dawn_dist.frontends.deps.accesses import Accesses
 from dawn_dist.frontends.deps.installed import Distribution, Owner
-from dawn_dist.frontends.deps.lookups import Kind
-from dawn_dist.frontends.deps.reads import Found, Modules, Package, PathState, Reads, Search, Variable
-from dawn_dist.frontends.deps.tracing.events import Access, Event, Report
+from dawn_dist.frontends.deps.lookups import LookupKind
+from dawn_dist.frontends.deps.reads import Found, Modules, ModuleSearch, Package, PathState, Reads, Variable
+from dawn_dist.frontends.deps.tracing.events import Access, Event, TraceReport
 from dawn_dist.frontends.deps.tracing.session import Session, UntraceableError, untraced
 
 _INCIDENTAL = re.compile(
@@ -79,9 +79,9 @@ class Recorder:
         with untraced():
             accesses = Accesses(report, also_read)
             self._lookups.add_from_forks(accesses.notes)
-            modules = _modules(self._lookups.names[Kind.MODULE], self._lookups.names[Kind.SUBMODULE])
+            modules = _modules(self._lookups.names[LookupKind.MODULE], self._lookups.names[LookupKind.SUBMODULE])
             packages, entries = self._files(accesses)
-            has_all = accesses.has_all_variables or bool(self._lookups.names[Kind.ALL_VARIABLES])
+            has_all = accesses.has_all_variables or bool(self._lookups.names[LookupKind.ALL_VARIABLES])
             salt = secrets.token_hex(16)
             return Reads(
                 entries,
@@ -101,14 +101,14 @@ class Recorder:
             )
 
     def _clock(self) -> str | None:
-        lines = self._lookups.names[Kind.CLOCK]
+        lines = self._lookups.names[LookupKind.CLOCK]
         return f"it asks for the date or the time of day, at {min(lines)}" if lines else None
 
-    def _report(self) -> Report:
+    def _report(self) -> TraceReport:
         try:
-            return self._session.report() if self._session else Report([], {})
+            return self._session.report() if self._session else TraceReport([], {})
         except UntraceableError as error:
-            return Report([Event(Access.UNKNOWN, _untraceable(error))], {})
+            return TraceReport([Event(Access.UNKNOWN, _untraceable(error))], {})
 
     def _files(self, accesses: Accesses) -> tuple[tuple[Package, ...], tuple[PathState, ...]]:
         """A package stands for all its files, which are thousands, and lie elsewhere on another machine."""
@@ -132,17 +132,20 @@ class Recorder:
         )
 
     def _variables(self, native: set[str], salt: str, *, has_all: bool) -> tuple[Variable, ...]:
-        by_model, by_frameworks = self._lookups.names[Kind.MODEL_VARIABLE], self._lookups.names[Kind.VARIABLE]
+        by_model, by_frameworks = (
+            self._lookups.names[LookupKind.MODEL_VARIABLE],
+            self._lookups.names[LookupKind.VARIABLE],
+        )
         names = {name for name in by_frameworks | native if not _INCIDENTAL.fullmatch(name)}
         names |= set(self._environment if has_all else ())
         names = (by_model - reads.IGNORED_VARIABLES) | reads.passed_on(names)
         digests = {name: reads.value_digest(name, value) for name, value in self._environment.items()}
         return tuple(Variable(n, reads.salted(n, digests.get(n), salt), n in by_model) for n in sorted(names))
 
-    def _searches(self, modules: Modules, accesses: Accesses) -> tuple[Search, ...]:
+    def _searches(self, modules: Modules, accesses: Accesses) -> tuple[ModuleSearch, ...]:
         folders = sorted(self._lookups.listings.items())
         return tuple(
-            Search(folder, modules.offered(folder, accesses.names_for_next_time(folder, names)))
+            ModuleSearch(folder, modules.offered(folder, accesses.names_for_next_time(folder, names)))
             for folder, names in folders
             if not accesses.is_temporary(folder)
         )

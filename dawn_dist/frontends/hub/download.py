@@ -26,12 +26,12 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     folder: Path
     commit: str
 
 
-def download(repository: str, revision: str | None, file: str | None = None) -> Snapshot:
+def download(repository: str, revision: str | None, file: str | None = None) -> HubSnapshot:
     """A commit whose files are in the hub's cache needs no network. `file` is an ONNX model to fetch instead."""
     if file:
         if (path := _fetch(repository, file, revision)) is None:
@@ -39,7 +39,7 @@ def download(repository: str, revision: str | None, file: str | None = None) -> 
         folder = path.parents[file.count("/")]
         for location in _external_data(path):
             _fetch(repository, str(PurePosixPath(file).parent / location), folder.name)
-        return Snapshot(folder, folder.name)
+        return HubSnapshot(folder, folder.name)
     config = _fetch(repository, _CONFIG, revision)
     if config is None:
         raise _failure(f"hf:{repository} has no {_CONFIG}, so it is not a checkpoint of `transformers`")
@@ -53,7 +53,7 @@ def download(repository: str, revision: str | None, file: str | None = None) -> 
         for shard in sorted(set(json.loads(weights.read_bytes())["weight_map"].values())):
             if _fetch(repository, shard, commit) is None:
                 raise _failure(f"hf:{repository} lacks {shard}, which its {weights.name} names")
-    return Snapshot(config.parent, commit)
+    return HubSnapshot(config.parent, commit)
 
 
 def head(repository: str, revision: str | None, file: str | None = None) -> str:

@@ -89,15 +89,15 @@ def _reference(call: calls.FunctionCall, graph: ImportedFunction, inputs: Sequen
             with suppress(StageError):
                 return xla.answer(static(), arrays)
         typed = (array.astype(like.dtype, copy=False) for array, like in zip(arrays, inputs, strict=True))
-        return _at_border(calls.on_host(call(*typed)))
+        return _as_in_signature(calls.on_host(call(*typed)))
 
     def exact(arrays: Sequence[Array]) -> list[Array]:
         """A function sets its own types, so XLA is given its StableHLO with those widened."""
         return xla.answer(static(), arrays, wide=True)
 
-    given = _at_border(inputs)
+    given = _as_in_signature(inputs)
     return graph.reference(given, own(given), f"jax {jax.__version__}", (own, exact), put)
 
 
-def _at_border(arrays: Sequence[Array]) -> list[Array]:
+def _as_in_signature(arrays: Sequence[Array]) -> list[Array]:
     return [array.astype(np.float32) if array.dtype.name == "bfloat16" else array for array in arrays]

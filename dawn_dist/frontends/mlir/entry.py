@@ -132,7 +132,7 @@ def forget_shapes(module: ir.Module) -> None:
 def specialise(module: ir.Module, dialect: str, shapes: Sequence[tuple[int | None, ...]]) -> None:
     """Gives the inputs these shapes, in which None leaves a size dynamic."""
     block = body(module)
-    stated = [types.at_border("an input", argument.type)[1] for argument in block.arguments]
+    stated = [types.in_signature("an input", argument.type)[1] for argument in block.arguments]
     if [kind.shape for kind in stated] == list(shapes):
         return
     kinds = [dataclasses.replace(kind, shape=shape).built() for kind, shape in zip(stated, shapes, strict=True)]

@@ -125,7 +125,7 @@ def with_others(first: Reference, others: Iterable[Reference]) -> Reference:
 
 def state_shapes(module: ir.Module, arguments: Sequence[Sequence[Size]]) -> None:
     """States the shape of each argument whose type has a `?`, even one that has turned out to be a number."""
-    kinds = (types.at_border("an input", argument.type)[1] for argument in entry.body(module).arguments)
+    kinds = (types.in_signature("an input", argument.type)[1] for argument in entry.body(module).arguments)
     stated = [{} if k.is_static else {SHAPE: sizes_attribute(shape)} for k, shape in zip(kinds, arguments, strict=True)]
     modules.main_function(module).attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, stated)))
 
@@ -167,11 +167,11 @@ def import_graph(
     inputs = arguments[len(weights) :]
     given = dict(zip(arguments, weights, strict=False)) | constants.lift(module)
     used = {argument: array for argument, array in given.items() if any(argument.uses)}
-    half_precision.convert_at_border(module, dialect, inputs)
+    half_precision.convert_signature(module, dialect, inputs)
     named = tuple((_spec(f"weight{slot}", argument), array) for slot, (argument, array) in enumerate(used.items()))
     specs = tuple(map(_spec, names, inputs))
     _keep_arguments(module, [*used, *inputs])
-    outputs = tuple(types.at_border(f"output{slot}", value.type) for slot, value in enumerate(entry.results(module)))
+    outputs = tuple(types.in_signature(f"output{slot}", value.type) for slot, value in enumerate(entry.results(module)))
     if not outputs:
         raise StageError("the model returns no tensor", step="import-graph")
     ops = identities.assign(module, file)
@@ -182,7 +182,7 @@ def import_graph(
 
 
 def _spec(name: str, value: ir.Value) -> TensorSpec:
-    dtype, kind = types.at_border(name, value.type)
+    dtype, kind = types.in_signature(name, value.type)
     return TensorSpec(name, dtype, kind.known_sizes)
 
 

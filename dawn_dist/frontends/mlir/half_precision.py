@@ -22,7 +22,7 @@ def narrowest(module: ir.Module) -> DType:
     return next((dtype for dtype in (DType.BF16, DType.F16) if dtype in used), DType.F32)
 
 
-def convert_at_border(module: ir.Module, dialect: str, inputs: Sequence[ir.Value]) -> None:
+def convert_signature(module: ir.Module, dialect: str, inputs: Sequence[ir.Value]) -> None:
     """numpy has no bfloat16."""
     block = entry.body(module)
     with ir.InsertionPoint(block.operations[-1]):
@@ -40,7 +40,7 @@ def _is_bfloat(value: ir.Value) -> bool:
 
 
 def _with_element(value: ir.Value, element: str) -> ir.Type:
-    return dataclasses.replace(types.at_border("a value", value.type)[1], element=element).built()
+    return dataclasses.replace(types.in_signature("a value", value.type)[1], element=element).built()
 
 
 def _converted(value: ir.Value, element: str, dialect: str) -> ir.Value:

@@ -41,7 +41,9 @@ def import_source(source: Source, put: Put) -> Imported:
         module = files.read(Path(source.location))
         entry.isolate(module)
         dialect, names, arguments = files.dialect(module), entry.argument_names(module), entry.body(module).arguments
-        stated = {name: types.at_border(name, argument.type) for name, argument in zip(names, arguments, strict=True)}
+        stated = {
+            name: types.in_signature(name, argument.type) for name, argument in zip(names, arguments, strict=True)
+        }
         inputs = _inputs(stated, source, given)
         kinds = _pinned({name: kind for name, (_, kind) in stated.items()}, inputs, source)
         entry.specialise(module, dialect, [kind.shape for kind in kinds.values()])

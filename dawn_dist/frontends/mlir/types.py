@@ -58,7 +58,7 @@ def read(kind: ir.Type) -> TensorType | None:
     return None
 
 
-def at_border(name: str, kind: ir.Type) -> tuple[DType, TensorType]:
+def in_signature(name: str, kind: ir.Type) -> tuple[DType, TensorType]:
     if (tensor := read(kind)) is None or tensor.dtype is None:
         wanted = f"a ranked tensor of {', '.join(DType)}" if tensor is None else f"of {', '.join(DType)}"
         raise StageError(f"{name} has the type {kind}, and it must be {wanted}", step="import-graph")

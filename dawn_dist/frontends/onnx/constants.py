@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
-from dawn_dist.frontends.onnx.graphs import Value
+from dawn_dist.frontends.onnx.graphs import OnnxValue
 from dawn_dist.runtime.tensors import Array
 
 _SETTINGS = {"Pow": (1,), "Where": (1, 2), "Clip": (1, 2), "Pad": (2,)}
@@ -60,7 +60,7 @@ def held_by(node: NodeProto) -> TensorProto:
     return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), _LISTED[attribute.name]))
 
 
-def worked_out(value: Value) -> Array | None:
+def worked_out(value: OnnxValue) -> Array | None:
     """The elements of a value of any size, if they follow from constants and weights by shape arithmetic."""
     if value.weight is not None:
         return array(value.weight)

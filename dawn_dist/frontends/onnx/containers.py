@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from dawn_dist.frontends.onnx import expressions, graphs
-from dawn_dist.frontends.onnx.graphs import Value
+from dawn_dist.frontends.onnx.graphs import OnnxValue
 from dawn_dist.lowerings.ops.sizes import NotStaticError, fixed
 
 Translate = Callable[[NodeProto, list[Any]], Sequence[Any]]
@@ -24,7 +24,7 @@ def resolve(node: NodeProto, operands: list[Any], translate: Translate) -> list[
     given, (name,) = {attribute.name: attribute.i for attribute in node.attribute}, node.output
     first, *others = operands or [None]
 
-    def apply(op: str, *values: Value, outputs: int = 1, **attributes: Any) -> Sequence[Any]:
+    def apply(op: str, *values: OnnxValue, outputs: int = 1, **attributes: Any) -> Sequence[Any]:
         taken, made = [f"input{k}" for k in range(len(values))], [f"{name}_{k}" for k in range(outputs)]
         return translate(helper.make_node(op, taken, made, **attributes), list(values))
 
@@ -58,17 +58,17 @@ def resolve(node: NodeProto, operands: list[Any], translate: Translate) -> list[
     return [first]
 
 
-def _place(position: int, sequence: Sequence[Value]) -> int:
+def _place(position: int, sequence: Sequence[OnnxValue]) -> int:
     if not -len(sequence) <= position < len(sequence):
         raise ValueError(f"a sequence of {len(sequence)} tensors has no position {position}")
     return position % len(sequence)
 
 
-def _listed(numbers: Sequence[int]) -> Value:
+def _listed(numbers: Sequence[int]) -> OnnxValue:
     return graphs.constant("listed", np.array(numbers, np.int64))
 
 
-def _numbers(value: Value) -> Any:
+def _numbers(value: OnnxValue) -> Any:
     if value.known is None:
         raise ValueError(f"its operand {value.name!r} must be a constant")
     if dimensions := expressions.symbols(value.known):

@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.onnx import files
-from dawn_dist.frontends.onnx.graphs import Value
+from dawn_dist.frontends.onnx.graphs import OnnxValue
 from dawn_dist.lowerings.ops import sizes
 from dawn_dist.plan import limits, shapes
 from dawn_dist.plan.model import DType
@@ -77,7 +77,7 @@ def has_standard(schema: Any) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def standard(schema: Any, node: NodeProto, operands: Sequence[Value | None], opset: int) -> FunctionProto:
+def standard(schema: Any, node: NodeProto, operands: Sequence[OnnxValue | None], opset: int) -> FunctionProto:
     """Some of these depend on the node's attributes and on its operands' types."""
     fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
     versions = sorted(dependent or fixed)
@@ -101,13 +101,13 @@ def code_of(dtype: DType) -> int:
     return int(onnx.TensorProto.DataType.Value(name))
 
 
-def _type(value: Value | None) -> TypeProto:
-    if not isinstance(value, Value):
+def _type(value: OnnxValue | None) -> TypeProto:
+    if not isinstance(value, OnnxValue):
         return TypeProto()
     return helper.make_tensor_type_proto(code_of(value.dtype), [n if isinstance(n, int) else None for n in value.shape])
 
 
-def rejection(node: NodeProto, operands: Sequence[Value | None], opsets: Opsets) -> str | None:
+def rejection(node: NodeProto, operands: Sequence[OnnxValue | None], opsets: Opsets) -> str | None:
     """What ONNX itself finds wrong with a node, given the types of its operands."""
     schema = schema_of(node, opsets)
     if schema is None or files.subgraphs(node) or any(isinstance(operand, tuple) for operand in operands):

@@ -20,7 +20,7 @@ MOST_INLINE = 64
 
 
 @dataclass(frozen=True)
-class Origin:
+class NodeOrigin:
     """Where a node is in the user's model."""
 
     name: str
@@ -29,7 +29,7 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Value:
+class OnnxValue:
     """A constant of the code if it is `known`, a `weight`, the result of an `operation`, or else an argument."""
 
     name: str
@@ -52,21 +52,21 @@ class Value:
 
 @dataclass(eq=False)
 class Operation:
-    origin: Origin
+    origin: NodeOrigin
     op: str
     version: int
-    operands: list[Value | None]
+    operands: list[OnnxValue | None]
     attributes: dict[str, Any]
     bodies: dict[str, OnnxGraph] = field(default_factory=dict)
-    results: list[Value] = field(default_factory=list)
+    results: list[OnnxValue] = field(default_factory=list)
     node: NodeProto | None = None
 
 
 @dataclass(eq=False)
 class OnnxGraph:
-    arguments: list[Value]
+    arguments: list[OnnxValue]
     operations: list[Operation] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)
+    results: list[OnnxValue] = field(default_factory=list)
 
     def walk(self) -> Iterator[Operation]:
         for operation in self.operations:
@@ -74,7 +74,7 @@ class OnnxGraph:
             for body in operation.bodies.values():
                 yield from body.walk()
 
-    def used(self) -> list[Value]:
+    def used(self) -> list[OnnxValue]:
         """What the results need. A size that depends on data may be all that is used of the op that measures it."""
         measuring = (each for each in self.operations if dialect.MEASURES in each.attributes)
         return ancestors([*(result for each in measuring for result in each.results), *self.results])
@@ -88,13 +88,13 @@ class OnnxGraph:
             ]
 
 
-def constant(name: str, array: Array, dtype: DType | None = None) -> Value:
-    return Value(name, array.shape, dtype or dtype_of(array), known=array)
+def constant(name: str, array: Array, dtype: DType | None = None) -> OnnxValue:
+    return OnnxValue(name, array.shape, dtype or dtype_of(array), known=array)
 
 
-def ancestors(values: Iterable[Value]) -> list[Value]:
+def ancestors(values: Iterable[OnnxValue]) -> list[OnnxValue]:
     """These values, and all that they are computed from."""
-    seen: dict[Value, None] = {}
+    seen: dict[OnnxValue, None] = {}
     pending = list(values)
     while pending:
         if (value := pending.pop()) not in seen:

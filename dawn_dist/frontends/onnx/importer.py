@@ -9,7 +9,7 @@ from dawn_dist import activity
 from dawn_dist.frontends import examples
 from dawn_dist.frontends.imported import Imported, Put, storing
 from dawn_dist.frontends.onnx import constants, dimensions, files, inputs, reference, translation, writing
-from dawn_dist.frontends.onnx.graphs import Operation, Value
+from dawn_dist.frontends.onnx.graphs import OnnxValue, Operation
 from dawn_dist.frontends.sources import Source
 from dawn_dist.ir.mlir import modules
 from dawn_dist.lowerings.onnx.dialect import OP_PREFIX
@@ -50,7 +50,7 @@ def import_source(source: Source, put: Put) -> Imported:
     return Imported(text, signature, OpTable(tuple(_describe(*each) for each in ids.items())), blobs.result(), answers)
 
 
-def _specs(values: Iterable[Value]) -> tuple[TensorSpec, ...]:
+def _specs(values: Iterable[OnnxValue]) -> tuple[TensorSpec, ...]:
     return tuple(TensorSpec(value.name, value.dtype, value.shape) for value in values)
 
 

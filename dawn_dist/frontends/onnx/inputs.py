@@ -57,7 +57,7 @@ def at_shapes(
     return choose(graph, specs, {name: array for name, array in arrays.items() if array.shape == shapes[name]})
 
 
-def border_type(value: ValueInfoProto) -> DType:
+def signature_type(value: ValueInfoProto) -> DType:
     if not value.type.HasField("tensor_type"):
         kind = str(value.type.WhichOneof("value")).removesuffix("_type")
         raise _failure(f"{value.name!r} is of the kind {kind}, and a program takes and gives only tensors")
@@ -68,7 +68,7 @@ def border_type(value: ValueInfoProto) -> DType:
 
 def _check(value: ValueInfoProto, spec: Input, sizes: dict[str, int]) -> None:
     """Also notes the sizes that `spec` gives to symbolic dimensions."""
-    dtype, axes = border_type(value), value.type.tensor_type.shape.dim
+    dtype, axes = signature_type(value), value.type.tensor_type.shape.dim
     fits = not value.type.tensor_type.HasField("shape") or (
         len(axes) == len(spec.shape)
         and all(axis.dim_value <= 0 or axis.dim_value == size for axis, size in zip(axes, spec.shape, strict=True))
@@ -80,7 +80,7 @@ def _check(value: ValueInfoProto, spec: Input, sizes: dict[str, int]) -> None:
 
 
 def _default(value: ValueInfoProto, sizes: dict[str, int]) -> Input:
-    dtype, axes, shape = border_type(value), value.type.tensor_type.shape.dim, []
+    dtype, axes, shape = signature_type(value), value.type.tensor_type.shape.dim, []
     if not value.type.tensor_type.HasField("shape"):
         raise _failure(
             f'the model has no shape for {value.name}; give one: inputs = {{ {value.name} = "1x...x{dtype}" }}'

@@ -5,10 +5,10 @@ import re
 from onnx import NodeProto
 
 from dawn_dist.frontends.blame import source_line
-from dawn_dist.frontends.onnx.graphs import Origin
+from dawn_dist.frontends.onnx.graphs import NodeOrigin
 
 
-def of(node: NodeProto, call: Origin | None) -> Origin:
+def of(node: NodeProto, call: NodeOrigin | None) -> NodeOrigin:
     """`call` is the node whose function this one is in."""
     name = node.name or next(filter(None, node.output), node.op_type)
     stated = {entry.key.removeprefix("pkg.torch.onnx."): entry.value for entry in node.metadata_props}
@@ -17,5 +17,5 @@ def of(node: NodeProto, call: Origin | None) -> Origin:
     scope = scopes[-1] if scopes else node.name.rpartition("/")[0].strip("/").replace("/", ".")
     source = source_line(stated.get("stack_trace", ""), lambda file: bool(re.search("(^|site-packages/)torch/", file)))
     if call is None:
-        return Origin(name, scope, source)
-    return Origin(f"{call.name}/{name}", scope or call.scope, source or call.source)
+        return NodeOrigin(name, scope, source)
+    return NodeOrigin(f"{call.name}/{name}", scope or call.scope, source or call.source)

@@ -22,7 +22,7 @@ from dawn_dist.frontends import resizing, rounding
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Put
 from dawn_dist.frontends.onnx import departures, files
-from dawn_dist.frontends.onnx.graphs import OnnxGraph, Value
+from dawn_dist.frontends.onnx.graphs import OnnxGraph, OnnxValue
 from dawn_dist.plan import shapes
 from dawn_dist.plan.model import DType, Reference, Signature
 from dawn_dist.runtime.tensors import Array
@@ -110,7 +110,7 @@ def _sort_top_k(model: ModelProto) -> bool:
 def _long_sums(graph: OnnxGraph, signature: Signature) -> set[str]:
     """The kinds of op that have a long sum at the example's sizes."""
 
-    def shapes_of(values: Iterable[Value | None]) -> list[list[int]]:
+    def shapes_of(values: Iterable[OnnxValue | None]) -> list[list[int]]:
         sizes = ((shapes.substitute(n, signature.example_sizes) for n in v.shape) for v in filter(None, values))
         return [[size if isinstance(size, int) else 1 for size in shape] for shape in sizes]
 

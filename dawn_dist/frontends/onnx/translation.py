@@ -17,8 +17,8 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError, UnsupportedError
 from dawn_dist.frontends.onnx import constants, containers, expressions, files, functions, graphs, origins, positions
 from dawn_dist.frontends.onnx.dimensions import InputShapes
-from dawn_dist.frontends.onnx.graphs import MOST_INLINE, OnnxGraph, Operation, Origin, Value
-from dawn_dist.frontends.onnx.inputs import border_type
+from dawn_dist.frontends.onnx.graphs import MOST_INLINE, NodeOrigin, OnnxGraph, OnnxValue, Operation
+from dawn_dist.frontends.onnx.inputs import signature_type
 from dawn_dist.ir.mlir import builder, calls
 from dawn_dist.lowerings.onnx import dialect, table
 from dawn_dist.lowerings.onnx.nodes import Node, dtype_of
@@ -41,7 +41,7 @@ class _DataDependentError(StageError):
     no expression says.
     """
 
-    def __init__(self, node: str, operand: Value) -> None:
+    def __init__(self, node: str, operand: OnnxValue) -> None:
         ancestors = graphs.ancestors([operand])
         self.dimensions = {name for each in ancestors for size in each.shape for name in shapes.symbols(size)}
         self.dimensions.update(*(expressions.symbols(each.known) for each in ancestors if each.known is not None))
@@ -67,12 +67,12 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
     """
     functions.check_expansion(model, _DEEPEST)
     for output in model.graph.output:
-        border_type(output)
-    types = {each.name: border_type(each) for each in model.graph.input if each.name in inputs.shapes}
+        signature_type(output)
+    types = {each.name: signature_type(each) for each in model.graph.input if each.name in inputs.shapes}
     short = {name for name, s in inputs.example_shapes.items() if len(s) < 2 and math.prod(s) <= MOST_INLINE}
     inline, fixed, module = constants.literals(model.graph), set[str](), ir.Module.create()
     while True:
-        graph = OnnxGraph([Value(name, shape, types[name]) for name, shape in inputs.shapes.items()])
+        graph = OnnxGraph([OnnxValue(name, shape, types[name]) for name, shape in inputs.shapes.items()])
         values = {x.name: _fix(graph, x, given[x.name]) if x.name in fixed else x for x in graph.arguments}
         knowledge, is_met = sizes.Knowledge(calls.Declarations(module), inputs.dimensions), True
         try:
@@ -113,24 +113,24 @@ def translate(model: ModelProto, inputs: InputShapes, given: Mapping[str, Array]
         return Translation(graph, inputs, constraints)
 
 
-def _fix(graph: OnnxGraph, argument: Value, array: Array) -> Value:
+def _fix(graph: OnnxGraph, argument: OnnxValue, array: Array) -> OnnxValue:
     constant = graphs.constant(argument.name, array)
-    origin = Origin(argument.name, f"the input {argument.name} decides a shape, and must be {array.tolist()}", "")
+    origin = NodeOrigin(argument.name, f"the input {argument.name} decides a shape, and must be {array.tolist()}", "")
     graph.operations.append(Operation(origin, dialect.EXPECT, 0, [argument, constant], {}))
     return constant
 
 
 @dataclass(frozen=True)
 class _Scope:
-    values: MutableMapping[str, Value | TensorProto | None]
+    values: MutableMapping[str, OnnxValue | TensorProto | None]
     opsets: functions.Opsets
     graph: OnnxGraph
     """Where operations go."""
-    call: Origin | None = None
+    call: NodeOrigin | None = None
     depth: int = 0
     is_body: bool = False
 
-    def inside(self, arguments: Mapping[str, Value], graph: OnnxGraph) -> "_Scope":
+    def inside(self, arguments: Mapping[str, OnnxValue], graph: OnnxGraph) -> "_Scope":
         return replace(
             self,
             values=ChainMap(dict(arguments), self.values),
@@ -147,12 +147,12 @@ class _Translator:
         self.functions = {(functions.domain_of(f), f.name, f.overload): f for f in model.functions}
         self.result_types: dict[object, _Types] = {}
 
-    def graph(self, graph: GraphProto, scope: _Scope) -> list[Value]:
+    def graph(self, graph: GraphProto, scope: _Scope) -> list[OnnxValue]:
         scope.values.update({tensor.name: tensor for tensor in graph.initializer})
         self.nodes(graph.node, scope)
         return [self.find(output.name, scope) for output in graph.output]
 
-    def find(self, name: str, scope: _Scope) -> Value:
+    def find(self, name: str, scope: _Scope) -> OnnxValue:
         """An initializer is read on its first use, so one that nothing uses may be of any type."""
         if (found := scope.values.get(name)) is None:
             raise StageError(f"the model uses {name!r} before any node has computed it")
@@ -161,8 +161,8 @@ class _Translator:
             found = scope.values[name] = self.stored(name, found, is_code=is_shape)
         return found
 
-    def stored(self, name: str, tensor: TensorProto, *, is_code: bool) -> Value:
-        value = Value(name, tuple(tensor.dims), dtype_of(tensor.data_type))
+    def stored(self, name: str, tensor: TensorProto, *, is_code: bool) -> OnnxValue:
+        value = OnnxValue(name, tuple(tensor.dims), dtype_of(tensor.data_type))
         if name in self.inline or math.prod(tensor.dims) <= (MOST_INLINE if is_code else 0):
             return replace(value, known=constants.array(tensor))
         return replace(value, weight=tensor)
@@ -189,7 +189,9 @@ class _Translator:
             self.knowledge.subject = outer
             scope.values.update({name: result for name, result in zip(node.output, results, strict=False) if name})
 
-    def node(self, node: NodeProto, operands: list[Value | None], origin: Origin, scope: _Scope) -> Sequence[Any]:
+    def node(
+        self, node: NodeProto, operands: list[OnnxValue | None], origin: NodeOrigin, scope: _Scope
+    ) -> Sequence[Any]:
         domain = functions.domain_of(node)
         if own := self.functions.get((domain, node.op_type, node.overload)):
             return self.call(own, node, operands, origin, scope)
@@ -213,7 +215,7 @@ class _Translator:
             raise self.unsupported(node)
         return folded
 
-    def resolved(self, node: NodeProto, operands: list[Any], origin: Origin, scope: _Scope) -> Sequence[Any] | None:
+    def resolved(self, node: NodeProto, operands: list[Any], origin: NodeOrigin, scope: _Scope) -> Sequence[Any] | None:
         name, given = node.output[0], {each.name: each for each in node.attribute}
         match node.op_type:
             case "Constant":
@@ -238,15 +240,15 @@ class _Translator:
                 return [self.stored(name, numpy_helper.from_array(places), is_code=True)]
         return None
 
-    def folded(self, node: NodeProto, operands: Sequence[Value | None], scope: _Scope) -> list[Value]:
+    def folded(self, node: NodeProto, operands: Sequence[OnnxValue | None], scope: _Scope) -> list[OnnxValue]:
         if functions.domain_of(node) or any(x and (x.known is None or expressions.symbols(x.known)) for x in operands):
             return []
         arrays = constants.evaluate(node, scope.opsets[""], [x.known if x else None for x in operands])
         return list(map(graphs.constant, node.output, arrays or ()))
 
     def expressed(
-        self, node: NodeProto, operands: Sequence[Value | None], results: Sequence[Value], scope: _Scope
-    ) -> list[Value]:
+        self, node: NodeProto, operands: Sequence[OnnxValue | None], results: Sequence[OnnxValue], scope: _Scope
+    ) -> list[OnnxValue]:
         """The results as shape expressions, if the operands are such."""
         given = [operand.elements if operand else None for operand in operands]
         if not (operands and operands[0]) or any(x and x.elements is None for x in operands):
@@ -264,7 +266,12 @@ class _Translator:
         return [graphs.constant(x.name, array, dtype) for x, array in zip(results, arrays, strict=False)]
 
     def call(
-        self, function: FunctionProto, node: NodeProto, operands: Sequence[Value | None], origin: Origin, outer: _Scope
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        operands: Sequence[OnnxValue | None],
+        origin: NodeOrigin,
+        outer: _Scope,
     ) -> list[Any]:
         if outer.depth > _DEEPEST:
             raise StageError(f"the function {function.name} calls itself")
@@ -275,8 +282,8 @@ class _Translator:
         return [values.get(name) for name in function.output]
 
     def operation(
-        self, node: NodeProto, schema: OpSchema, operands: list[Value | None], origin: Origin, scope: _Scope
-    ) -> list[Value]:
+        self, node: NodeProto, schema: OpSchema, operands: list[OnnxValue | None], origin: NodeOrigin, scope: _Scope
+    ) -> list[OnnxValue]:
         operation = Operation(origin, node.op_type, schema.since_version, list(operands), {}, node=node)
         bodies = {}
         for each in (*(attribute.default_value for attribute in schema.attributes.values()), *node.attribute):
@@ -292,7 +299,7 @@ class _Translator:
         if node.op_type in table.MEASURING:
             operation.attributes[dialect.MEASURES] = self.new_dimension(scope)
         with tensors.scratch():
-            given = {operand: _stand_in(operand) for operand in operation.operands if operand}
+            given = {operand: _placeholder(operand) for operand in operation.operands if operand}
             described = Node(operation.op, operation.version, operation.attributes | bodies, count)
             try:
                 made = self.lowered(described, [given[x] if x else None for x in operation.operands], bool(bodies))
@@ -304,7 +311,9 @@ class _Translator:
                 return self.operation(node, schema, [whole if x is operand else x for x in operands], origin, scope)
         if node.op_type == "Gather" and operands[0] and operands[1]:
             positions.hold_within(operands[1], operands[0].shape[operation.attributes["axis"]])
-        operation.results = [Value(n, *kind, operation=operation) for n, kind in zip(node.output, made, strict=False)]
+        operation.results = [
+            OnnxValue(n, *kind, operation=operation) for n, kind in zip(node.output, made, strict=False)
+        ]
         scope.graph.operations.append(operation)
         return operation.results
 
@@ -328,7 +337,7 @@ class _Translator:
         """Translated once, however often the rule asks."""
         if given.name not in owner.bodies:
             graph = OnnxGraph(
-                [Value(each.name, x.shape, x.dtype) for each, x in zip(given.g.input, taken, strict=True)]
+                [OnnxValue(each.name, x.shape, x.dtype) for each, x in zip(given.g.input, taken, strict=True)]
             )
             arguments = {argument.name: argument for argument in graph.arguments}
             if owner.op == "Loop":
@@ -337,7 +346,7 @@ class _Translator:
             if any(isinstance(result, tuple) for result in graph.results):
                 raise ValueError(_NO_SEQUENCES)
             owner.bodies[given.name] = graph
-        return list(map(_stand_in, owner.bodies[given.name].results))
+        return list(map(_placeholder, owner.bodies[given.name].results))
 
     def unsupported(self, first: NodeProto) -> UnsupportedError:
         """With every other op of the model that has no rule and no definition."""
@@ -353,16 +362,16 @@ class _Translator:
         return UnsupportedError(dict.fromkeys(map(functions.full_name, missing)))
 
 
-def _sizes(name: str, listed: Any) -> Value:
+def _sizes(name: str, listed: Any) -> OnnxValue:
     return graphs.constant(name, expressions.array(listed, DType.I64), DType.I64)
 
 
-def _are_exact(values: Iterable[Value]) -> bool:
+def _are_exact(values: Iterable[OnnxValue]) -> bool:
     """Whether the floats that these values come from can be held to sizes at which they do not round."""
     return all(expressions.hold_within(x.ratios, x.dtype) for x in graphs.ancestors(values) if x.ratios is not None)
 
 
-def _stand_in(value: Value) -> Tensor:
+def _placeholder(value: OnnxValue) -> Tensor:
     if value.known is None:
         return tensors.empty(value.shape, value.dtype)
     return Tensor(value.shape, value.dtype, known=value.known)

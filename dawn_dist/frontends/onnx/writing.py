@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from dawn_dist.frontends.onnx.graphs import OnnxGraph, Operation, Value
+from dawn_dist.frontends.onnx.graphs import OnnxGraph, OnnxValue, Operation
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import SHAPES, layout_attributes, sizes_attribute, state_dimensions
 from dawn_dist.ir.mlir.builder import create
@@ -17,7 +17,7 @@ from dawn_dist.plan.model import Dimension
 
 
 def write(
-    graph: OnnxGraph, weights: Sequence[Value], ids: Mapping[Operation, int], dimensions: Sequence[Dimension]
+    graph: OnnxGraph, weights: Sequence[OnnxValue], ids: Mapping[Operation, int], dimensions: Sequence[Dimension]
 ) -> str:
     module, arguments = ir.Module.create(), [*weights, *graph.arguments]
     module.operation.attributes[dialects.ATTRIBUTE] = ir.StringAttr.get("onnx")
@@ -34,12 +34,12 @@ def write(
     return modules.text(module)
 
 
-def _types(values: Sequence[Value]) -> list[ir.Type]:
+def _types(values: Sequence[OnnxValue]) -> list[ir.Type]:
     return [dialect.write_type(value.shape, value.dtype) for value in values]
 
 
 def _node(
-    op: str, operands: Sequence[ir.Value], results: Sequence[Value], given: Mapping[str, Any], regions: int = 0
+    op: str, operands: Sequence[ir.Value], results: Sequence[OnnxValue], given: Mapping[str, Any], regions: int = 0
 ) -> Any:
     attributes = {dialect.ATTRIBUTE_PREFIX + name: dialect.write_attribute(value) for name, value in given.items()}
     attributes["name"] = ir.StringAttr.get(dialect.OP_PREFIX + op)
@@ -49,11 +49,11 @@ def _node(
 
 
 class _Writer:
-    def __init__(self, ids: Mapping[Operation, int], values: MutableMapping[Value | None, ir.Value]) -> None:
+    def __init__(self, ids: Mapping[Operation, int], values: MutableMapping[OnnxValue | None, ir.Value]) -> None:
         self.ids = ids
         self.values = values
 
-    def block(self, region: ir.Region, arguments: Sequence[Value], graph: OnnxGraph, terminator: str) -> None:
+    def block(self, region: ir.Region, arguments: Sequence[OnnxValue], graph: OnnxGraph, terminator: str) -> None:
         block = region.blocks.append(*_types(arguments))
         self.values.update(zip(arguments, block.arguments, strict=True))
         with ir.InsertionPoint(block):
@@ -72,7 +72,7 @@ class _Writer:
             _Writer(self.ids, ChainMap({}, self.values)).block(region, body.arguments, body, dialect.TERMINATOR)
         self.values.update(zip(operation.results, op.results, strict=True))
 
-    def value(self, value: Value | None) -> ir.Value:
+    def value(self, value: OnnxValue | None) -> ir.Value:
         """A constant is written before its first use, as part of the op that uses it."""
         if value is None and value not in self.values:
             self.values[value] = create(dialect.NONE, [], [ir.Type.parse("!torch.none")]).result

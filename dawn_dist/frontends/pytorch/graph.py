@@ -50,7 +50,7 @@ class ImportedGraph:
 
 
 def import_graph(
-    program: ExportedProgram, names: Mapping[tuple[int, int], str] | None = None, border: SignatureTypes | None = None
+    program: ExportedProgram, names: Mapping[tuple[int, int], str] | None = None, declared: SignatureTypes | None = None
 ) -> ImportedGraph:
     """`program` has been decomposed. The signature has its tensor inputs and outputs, flattened.
 
@@ -60,7 +60,7 @@ def import_graph(
     weights, inputs = signatures.keep_tensor_arguments(program, effects)
     results = signatures.keep_tensor_results(program, inputs, effects)
     dtype = precision.narrowest(graph)
-    results = signatures.convert_at_border(graph, inputs, results, border)
+    results = signatures.convert_signature(graph, inputs, results, declared)
     signatures.store_state_as_taken(weights, inputs, effects)
     sizes = _Sizes(program, inputs, names or {}, kv_caches.lengths(inputs, results))
     with ranges.assuming(loosened := ranges.loosened(sizes.dimensions)):

@@ -19,7 +19,7 @@ from dawn_dist.frontends.pytorch import precision, reference
 from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.frontends.pytorch.exporting import Exported, export_live, export_source
 from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
-from dawn_dist.frontends.pytorch.loading import Loaded
+from dawn_dist.frontends.pytorch.loading import LoadedModule
 from dawn_dist.frontends.pytorch.rewrites.decompositions import decompose
 from dawn_dist.frontends.pytorch.signatures import SignatureTypes, effects_of
 from dawn_dist.frontends.pytorch.sizes import branches, paths
@@ -28,7 +28,7 @@ from dawn_dist.plan.model import Signature, StoredTensor, Weights
 from dawn_dist.symbolic import solving
 
 
-def import_loaded(loaded: Loaded, source: Source, put: Put) -> Imported:
+def import_loaded(loaded: LoadedModule, source: Source, put: Put) -> Imported:
     with _inference():
         return _import(loaded, export_source(loaded, source), put, loaded.original)
 
@@ -66,9 +66,9 @@ def _import(call: ModuleCall, exported: Exported, put: Put, original: ModuleCall
         call = dataclasses.replace(call, effects=effects_of(program))
     exported = dataclasses.replace(exported, taken=[*exported.taken, *checks])
     original = original and dataclasses.replace(original, effects=call.effects)
-    border = _border(original) if original else None
+    declared = _signature_types(original) if original else None
     with blamed("importing the graph", "import-graph"):
-        graph = import_graph(program, exported.names, border)
+        graph = import_graph(program, exported.names, declared)
     signature = _as_called(graph.signature, call, exported)
     activity.begin("weights")
     weights = Weights(tuple(_store(tensor, put).blob for tensor in graph.weights))
@@ -76,7 +76,7 @@ def _import(call: ModuleCall, exported: Exported, put: Put, original: ModuleCall
     return Imported(graph.ir, signature, graph.ops, weights, answered)
 
 
-def _border(original: ModuleCall) -> SignatureTypes:
+def _signature_types(original: ModuleCall) -> SignatureTypes:
     with blamed("forward()", "reference"):
         outputs = precision.as_it_is(original)
     inputs = (*original.tensors, *original.first_state)

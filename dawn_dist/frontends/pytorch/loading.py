@@ -17,30 +17,30 @@ from dawn_dist.plan.model import DType
 
 
 @dataclass(frozen=True)
-class Loaded(ModuleCall):
+class LoadedModule(ModuleCall):
     original: ModuleCall | None = None
     """The model as its source has it, if this one was converted to another type."""
 
 
-def load(source: Source) -> Loaded:
+def load(source: Source) -> LoadedModule:
     return load_built(source, None if source.kind is Kind.CHECKPOINT else building.build(source))
 
 
-def load_built(source: Source, built: object) -> Loaded:
+def load_built(source: Source, built: object) -> LoadedModule:
     """`built` is what a Python source's function returned."""
     loaded = _load_checkpoint(source) if source.kind is Kind.CHECKPOINT else _load_python(source, built)
     return precision.convert_inputs(loaded, source.dtype) if source.dtype else loaded
 
 
-def _load_python(source: Source, built: object) -> Loaded:
+def _load_python(source: Source, built: object) -> LoadedModule:
     call = _call(source, built)
     with blamed("eval()", "load", given=True):
         call.module.eval()
     original = precision.convert_module(call, source.dtype) if source.dtype else None
-    return Loaded(call.module, call.args, call.kwargs, original=original)
+    return LoadedModule(call.module, call.args, call.kwargs, original=original)
 
 
-def _load_checkpoint(source: Source) -> Loaded:
+def _load_checkpoint(source: Source) -> LoadedModule:
     from dawn_dist.frontends.hub import checkpoint
 
     with blamed(f"loading {source}", "load"):
@@ -52,10 +52,10 @@ def _load_checkpoint(source: Source) -> Loaded:
         call = ModuleCall.of(module, given or values.generate(source.inputs or checkpoint.infer_inputs(module), module))
         checkpoint.refuse_random_weights(module, missing, call.arguments)
         if source.dtype is None:
-            return Loaded(module, call.args, call.kwargs)
+            return LoadedModule(module, call.args, call.kwargs)
         # Loaded again, since `transformers` knows which tensors must stay in float32, and `Module.to` does not.
         converted, _ = checkpoint.load_checkpoint(folder, source.architecture, source.dtype)
-        return Loaded(converted, call.args, call.kwargs, original=call)
+        return LoadedModule(converted, call.args, call.kwargs, original=call)
 
 
 def _call(source: Source, built: object) -> ModuleCall:

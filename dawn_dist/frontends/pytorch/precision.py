@@ -50,7 +50,7 @@ def narrowest(graph: Graph) -> DType:
     return next((dtype for dtype in DType if dtype.is_float and torch_type(dtype) in found), DType.F32)
 
 
-def at_border(dtype: torch.dtype) -> torch.dtype:
+def in_signature(dtype: torch.dtype) -> torch.dtype:
     """The type in which a program takes or gives such a tensor. numpy has no bfloat16."""
     return torch.float32 if dtype is torch.bfloat16 else dtype
 

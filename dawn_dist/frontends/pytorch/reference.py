@@ -74,7 +74,7 @@ class _Eager:
 
 def _arrays(tensors: Sequence[torch.Tensor]) -> list[Array]:
     """Copies, since PyTorch can never again resize a tensor whose memory numpy has seen."""
-    return [x.to(precision.at_border(x.dtype), copy=True).contiguous().numpy(force=True) for x in tensors]
+    return [x.to(precision.in_signature(x.dtype), copy=True).contiguous().numpy(force=True) for x in tensors]
 
 
 def _check_shapes(outputs: Sequence[Array], signature: Signature) -> None:

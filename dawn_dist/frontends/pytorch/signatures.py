@@ -105,22 +105,22 @@ def _boxed(graph: Graph, value: Any) -> Node:
     return node
 
 
-def convert_at_border(
-    graph: Graph, inputs: list[Node], results: list[Node], border: SignatureTypes | None
+def convert_signature(
+    graph: Graph, inputs: list[Node], results: list[Node], declared: SignatureTypes | None
 ) -> list[Node]:
     """Returns the new results."""
-    border = border or SignatureTypes(*([node.meta["val"].dtype for node in nodes] for nodes in (inputs, results)))
-    if len(border.outputs) != len(results):
-        raise StageError(f"the model returns {len(border.outputs)} tensors, but {len(results)} in half precision")
+    declared = declared or SignatureTypes(*([node.meta["val"].dtype for node in nodes] for nodes in (inputs, results)))
+    if len(declared.outputs) != len(results):
+        raise StageError(f"the model returns {len(declared.outputs)} tensors, but {len(results)} in half precision")
     output = graph.output_node()
     with graph.inserting_before(output):
         results = [
             node if node.meta["val"].dtype is outer else converted(graph, node, outer, node)
-            for node, outer in zip(results, map(precision.at_border, border.outputs), strict=True)
+            for node, outer in zip(results, map(precision.in_signature, declared.outputs), strict=True)
         ]
     output.args = (tuple(results),)
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node, outer in zip(inputs, map(precision.at_border, border.inputs), strict=True):
+    for node, outer in zip(inputs, map(precision.in_signature, declared.inputs), strict=True):
         if (inner := node.meta["val"].dtype) is outer:
             continue
         node.meta["val"] = node.meta["val"].to(outer)

@@ -35,7 +35,7 @@ _EXTREMES = {"arith.minsi": shapes.minimum, "arith.maxsi": shapes.maximum}
 _NUMPY = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 
 
-class Folder:
+class ConstantFolder:
     """`extents` are the loops around the ops. `limits` are one more than the largest value of each dimension."""
 
     def __init__(self, extents: indexing.Extents, limits: indexing.Extents) -> None:

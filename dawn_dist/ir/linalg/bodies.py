@@ -10,7 +10,7 @@ from torch_mlir.dialects import linalg
 
 from dawn_dist.ir.graph import elements, expressions, half_precision, tensors
 from dawn_dist.ir.graph.expressions import CHECK, COMBINERS, Apply, Number, Reduce, Scalar, Tensor
-from dawn_dist.ir.graph.folding import Folder
+from dawn_dist.ir.graph.folding import ConstantFolder
 from dawn_dist.ir.graph.tensors import Computed
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
@@ -55,13 +55,13 @@ _AFFINE_OPS = {"affine.apply": shapes.minimum, "affine.min": shapes.minimum, "af
 
 
 @dataclass(frozen=True)
-class Scope:
+class BodyScope:
     """What the ops of one block can see."""
 
     values: MutableMapping[ir.Value, Scalar]
     tensors: Mapping[ir.Value, Tensor]
     in_memory: Callable[[Tensor], Tensor]
-    folder: Folder
+    folder: ConstantFolder
     loops: Sequence[Size] = ()
     """The value of each `linalg.index`."""
 
@@ -121,7 +121,7 @@ class Scope:
 
 
 def read_structured(
-    op: ir.Operation, enter: Callable[[dict[str, Size], Sequence[Size]], Scope], outer: Scope, name: str
+    op: ir.Operation, enter: Callable[[dict[str, Size], Sequence[Size]], BodyScope], outer: BodyScope, name: str
 ) -> dict[ir.Value, Computed]:
     """The results of a structured op that are used. `name` starts the names of its reduction loops."""
     maps = [attribute.value for attribute in linalg.get_indexing_maps(op)]
@@ -188,7 +188,7 @@ def _reduction(
     carried: Sequence[Scalar],
     conditions: Sequence[Scalar],
     loops: dict[str, Size],
-    scope: Scope,
+    scope: BodyScope,
     origins: tuple[int, ...],
 ) -> Scalar:
     """What repeating `update` gives, where `before` is both its running value and the value that it starts from."""

@@ -10,9 +10,9 @@ from torch_mlir import ir
 from dawn_dist.errors import StageError
 from dawn_dist.ir.graph import expressions, tensors
 from dawn_dist.ir.graph.expressions import Scalar, Tensor
-from dawn_dist.ir.graph.folding import Folder
+from dawn_dist.ir.graph.folding import ConstantFolder
 from dawn_dist.ir.graph.tensors import Computed, Memory
-from dawn_dist.ir.linalg.bodies import Scope
+from dawn_dist.ir.linalg.bodies import BodyScope
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import CONSTRAINTS, DIMENSIONS, read_sizes
 from dawn_dist.plan import shapes
@@ -34,7 +34,7 @@ class Reading:
         self.dimensions = {entry.name: read_sizes(entry.attr) for entry in stated}
         self.limits = {name: sizes[1] + 1 for name, sizes in self.dimensions.items() if sizes[1:]}
         self.tensors: dict[ir.Value, Tensor] = {}
-        self.scope = Scope({}, self.tensors, self.in_memory, Folder({}, self.limits))
+        self.scope = BodyScope({}, self.tensors, self.in_memory, ConstantFolder({}, self.limits))
         self.order: list[Tensor] = []
         self.copies: dict[Tensor, Computed] = {}
         self.nesting: dict[Tensor, int] = {}
@@ -42,9 +42,9 @@ class Reading:
         self.constraints: list[Constraint] = []
         self.origins: tuple[int, ...] = ()
 
-    def enter(self, extents: dict[str, Size], loops: Sequence[Size]) -> Scope:
+    def enter(self, extents: dict[str, Size], loops: Sequence[Size]) -> BodyScope:
         values = ChainMap({}, self.scope.values)
-        return Scope(values, self.tensors, self.in_memory, Folder(extents, self.limits), loops)
+        return BodyScope(values, self.tensors, self.in_memory, ConstantFolder(extents, self.limits), loops)
 
     def fail(self, message: str) -> StageError:
         return StageError(message, op=next(iter(self.origins), None))

@@ -25,7 +25,7 @@ LONG_SUM = 512
 """Terms in one float32 total, beyond which its error could pass a third of what `verify` allows."""
 
 
-class Kernel(Protocol):
+class KernelContext(Protocol):
     """The function that is being built."""
 
     @property
@@ -60,7 +60,7 @@ class Lanes:
 class Scope:
     """A place in a loop nest. What does not depend on the loop of `lanes` stays a scalar."""
 
-    kernel: Kernel
+    kernel: KernelContext
     extents: indexing.Extents
     indices: Mapping[str, Value]
     """The dimensions, and the loops around this place. For the loop of `lanes`, the first lane's."""

@@ -11,7 +11,7 @@ from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.builder import create, integer_attribute
 from dawn_dist.ir.passes.steps import Step
 
-_STAND_IN = "builtin.unrealized_conversion_cast"
+_PLACEHOLDER = "builtin.unrealized_conversion_cast"
 _MISSING = "dawn.missing"
 """On the module: the name and the first id of each op that a pass gave up on."""
 _ILLEGAL = re.compile(r"failed to legalize operation '([\w.]+)'")
@@ -46,7 +46,7 @@ def take_out(module: ir.Module, culprits: list[ir.Operation]) -> None:
     for op in culprits:
         with ir.InsertionPoint(op), op.location:
             kinds = [result.type for result in op.results]
-            modules.replace(op, *(create(_STAND_IN, list(op.operands), kinds).results if kinds else ()))
+            modules.replace(op, *(create(_PLACEHOLDER, list(op.operands), kinds).results if kinds else ()))
 
 
 def taken_out(module: ir.Module) -> dict[str, int | None]:
@@ -61,7 +61,7 @@ def _in_order(missing: dict[str, int | None]) -> dict[str, int | None]:
 
 def refuse(module: ir.Module) -> None:
     missing = taken_out(module)
-    for op in modules.find(module, lambda name: name != _STAND_IN):
+    for op in modules.find(module, lambda name: name != _PLACEHOLDER):
         if op.name.startswith(_UNKNOWN) or not op.name.startswith(_KNOWN + _ALSO_KNOWN):
             if not op.name.endswith((".return", ".yield")):
                 missing.setdefault(name_of(op), modules.line(op.location))

@@ -40,12 +40,12 @@ def argsort(operands: Sequence[ir.Value], axis: int, less: Less) -> ir.Value:
             return less([read(tensor, left) for tensor in operands], [read(tensor, right) for tensor in operands])
 
         # Each round merges from one half of this into the other.
-        halves = Value.of(tensors.blank([2, length], "index"))
-        (halves,) = fold(0, length, 1, [halves], lambda k, now: [_insert(now[0], [0, k], k)])
-        (halves,) = fold(0, rounds, 1, [halves], lambda number, now: [_merge_runs(now[0], number, length, precedes)])
+        buffers = Value.of(tensors.blank([2, length], "index"))
+        (buffers,) = fold(0, length, 1, [buffers], lambda k, now: [_insert(now[0], [0, k], k)])
+        (buffers,) = fold(0, rounds, 1, [buffers], lambda number, now: [_merge_runs(now[0], number, length, precedes)])
 
         def copy(k: Value, now: list[Value]) -> list[Value]:
-            return [write(now[0], k, generics.element(halves.raw, [rounds % 2, k]).cast("index_cast", "i64"))]
+            return [write(now[0], k, generics.element(buffers.raw, [rounds % 2, k]).cast("index_cast", "i64"))]
 
         return fold(0, length, 1, [row], copy)[0]
 
@@ -110,7 +110,7 @@ def scatter(
     return update([], Value.of(target)).raw
 
 
-def _merge_runs(halves: Value, number: Value, length: Operand, precedes: Combine) -> Value:
+def _merge_runs(buffers: Value, number: Value, length: Operand, precedes: Combine) -> Value:
     """One round, in which sorted runs of `2 ** number` positions become half as many."""
     width, source = builder.constant(1) << number, number % 2
 
@@ -126,7 +126,7 @@ def _merge_runs(halves: Value, number: Value, length: Operand, precedes: Combine
 
         return fold(start, stop, 1, [outer[0], start, middle], take)[:1]
 
-    return fold(0, length, width * 2, [halves], merge_pair)[0]
+    return fold(0, length, width * 2, [buffers], merge_pair)[0]
 
 
 def _doublings(length: Operand) -> Operand:

@@ -19,7 +19,7 @@ def dot_general(op: ir.Operation) -> Sequence[ir.Value] | None:
     if not operands.have_known_types(*op.operands, op.result):
         return None
     numbers = _stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    pair, batches = _factors(op, operands.Operands(op)), len(numbers.lhs_batching_dimensions)
+    pair, batches = _factors(op, operands.LiftedOperands(op)), len(numbers.lhs_batching_dimensions)
     paired = (
         numbers.lhs_batching_dimensions + numbers.lhs_contracting_dimensions,
         numbers.rhs_batching_dimensions + numbers.rhs_contracting_dimensions,
@@ -43,7 +43,7 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
     """One contraction for every layout and kind of group, where upstream has a pattern for each of some."""
     if not operands.have_known_types(*op.operands[:2], op.result):
         return None
-    numbers, given = _stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"]), operands.Operands(op)
+    numbers, given = _stablehlo.ConvDimensionNumbers(op.attributes["dimension_numbers"]), operands.LiftedOperands(op)
     (image, kernel), rank = _factors(op, given), len(numbers.input_spatial_dimensions)
     image_axes = [numbers.input_batch_dimension, numbers.input_feature_dimension, *numbers.input_spatial_dimensions]
     filters = [numbers.kernel_output_feature_dimension, numbers.kernel_input_feature_dimension]
@@ -63,7 +63,7 @@ def convolution(op: ir.Operation) -> Sequence[ir.Value] | None:
     return [arrays.transpose(result, [axes.index(axis) for axis in range(result.rank)]).value]
 
 
-def _factors(op: ir.Operation, given: operands.Operands) -> list[Tensor]:
+def _factors(op: ir.Operation, given: operands.LiftedOperands) -> list[Tensor]:
     """In the result's type, in which they are multiplied."""
     found = []
     for factor in op.operands[:2]:

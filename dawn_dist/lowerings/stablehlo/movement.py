@@ -10,8 +10,8 @@ from dawn_dist.ir.mlir import builder
 from dawn_dist.ir.mlir.builder import Operand, Value
 from dawn_dist.lowerings.linalg import generics, signs, tensors
 from dawn_dist.lowerings.ops import arrays
-from dawn_dist.lowerings.stablehlo.operands import Operands, have_known_types
-from dawn_dist.lowerings.stablehlo.sizes import Sizes, position
+from dawn_dist.lowerings.stablehlo.operands import LiftedOperands, have_known_types
+from dawn_dist.lowerings.stablehlo.sizes import SizeReader, position
 from dawn_dist.plan import shapes
 
 
@@ -23,7 +23,7 @@ def dimension_size(op: ir.Operation) -> Sequence[ir.Value]:
 def shape_assertion(op: ir.Operation) -> Sequence[ir.Value]:
     """JAX's message goes on to list every dimension, with places for values that the runtime gives in its own way."""
     message = op.attributes["error_message"].value.partition(" Using the following")[0]
-    tensors.require(Sizes(op).condition(op.operands[0]), re.sub(r"\{\d+\}", "...", message))
+    tensors.require(SizeReader(op).condition(op.operands[0]), re.sub(r"\{\d+\}", "...", message))
     return []
 
 
@@ -31,7 +31,7 @@ def _result_sizes(op: ir.Operation) -> list[Operand]:
     """The result's sizes, from its type if that is static, and else from the last operand."""
     if op.result.type.has_static_shape:
         return list(op.result.type.shape)
-    sizes = Sizes(op)
+    sizes = SizeReader(op)
     return sizes.emit(sizes.result(sizes.numbers(op.operands[-1])))
 
 
@@ -68,7 +68,7 @@ def iota(op: ir.Operation) -> Sequence[ir.Value]:
 
 def slice_(op: ir.Operation) -> Sequence[ir.Value]:
     """Its start may depend on data, if its length does not."""
-    sizes, names = Sizes(op), ("start_indices", "limit_indices", "strides")
+    sizes, names = SizeReader(op), ("start_indices", "limit_indices", "strides")
     starts, stops, steps = list(map(sizes.numbers, op.operands[1:])) or [list(op.attributes[name]) for name in names]
     shape = sizes.result([shapes.ceildiv(b - a, step) for a, b, step in zip(starts, stops, steps, strict=True)])
     return [tensors.sliced(signs.without_sign(op.operands[0]), *map(sizes.emit, (starts, shape, steps)))]
@@ -92,7 +92,7 @@ def reverse(op: ir.Operation) -> Sequence[ir.Value]:
 def pad(op: ir.Operation) -> Sequence[ir.Value] | None:
     if not have_known_types(op.result):
         return None
-    given, fill = Operands(op), generics.element(signs.without_sign(op.operands[1]))
+    given, fill = LiftedOperands(op), generics.element(signs.without_sign(op.operands[1]))
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     low, high, between = list(map(given.listed, op.operands[2:])) or [list(op.attributes[name]) for name in names]
     return [arrays.pad(given.tensor(op.operands[0]), low, high, fill, [gap + 1 for gap in between]).value]
@@ -100,7 +100,7 @@ def pad(op: ir.Operation) -> Sequence[ir.Value] | None:
 
 def gather(op: ir.Operation) -> Sequence[ir.Value]:
     """A window that would leave the tensor is moved back into it."""
-    sizes, source, indices = Sizes(op), signs.without_sign(op.operands[0]), op.operands[1]
+    sizes, source, indices = SizeReader(op), signs.without_sign(op.operands[0]), op.operands[1]
     numbers = _stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
     window = sizes.listed(op.operands[2]) if len(op.operands) > 2 else list(op.attributes["slice_sizes"])
     vector, rank = numbers.index_vector_dim, op.result.type.rank

@@ -11,14 +11,14 @@ from dawn_dist.lowerings.linalg import signs
 from dawn_dist.lowerings.ops import lifting, sizes
 from dawn_dist.lowerings.ops.tensors import Tensor
 from dawn_dist.lowerings.ops.windows import Slide
-from dawn_dist.lowerings.stablehlo.sizes import Sizes
+from dawn_dist.lowerings.stablehlo.sizes import SizeReader
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
 
 
-class Operands:
+class LiftedOperands:
     def __init__(self, op: ir.Operation) -> None:
-        self.sizes = Sizes(op)
+        self.sizes = SizeReader(op)
         self._symbols: dict[str, Size] = {}
 
     def tensor(self, value: ir.Value) -> Tensor:

@@ -49,7 +49,7 @@ class _Term:
     operands: tuple[_Term, ...] = ()
 
 
-class Sizes:
+class SizeReader:
     """For one op's rule. A symbol stands for a tensor's size along an axis, or for an element that is data."""
 
     def __init__(self, op: ir.Operation) -> None:

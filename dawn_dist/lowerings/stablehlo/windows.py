@@ -31,7 +31,7 @@ def reduce_window(op: ir.Operation) -> Sequence[ir.Value] | None:
         raise static_only(op)
     if len(op.results) != 1 or not operands.have_known_types(op.result):
         return None
-    given = operands.Operands(op)
+    given = operands.LiftedOperands(op)
     x, start = given.tensor(op.operands[0]), generics.element(signs.without_sign(op.operands[1]))
     kernel: Sequence[Size]
     if len(op.regions):

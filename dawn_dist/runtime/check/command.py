@@ -10,7 +10,7 @@ from dawn_dist.plan.verdict import Status
 from dawn_dist.runtime import archive, comparison, host
 from dawn_dist.runtime.check import thin
 from dawn_dist.runtime.check.benchmark import Timed
-from dawn_dist.runtime.check.examination import Report, examine
+from dawn_dist.runtime.check.examination import CheckReport, examine
 from dawn_dist.runtime.errors import LoadError
 
 
@@ -78,7 +78,7 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a finite number from 0 up")
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: CheckReport) -> Iterator[str]:
     outcome = f"{report.status} on {report.hardware}" if report.hardware else "not run"
     yield f"{report.path} ({report.target}): {outcome}"
     if report.reason:
@@ -91,7 +91,7 @@ def _lines(report: Report) -> Iterator[str]:
     if not report.products:
         return
     name = report.library
-    header = ("kernel", "product (M x N x K)", "launches", "Dawn us", "TFLOP/s", f"{name} us", "TFLOP/s", f"of {name}")
+    header = ("kernel", "matmul (M x N x K)", "launches", "Dawn us", "TFLOP/s", f"{name} us", "TFLOP/s", f"of {name}")
     rows = [header, *map(_row, report.products)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -19,7 +19,7 @@ _WARMUP_CALLS = 3
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     path: str
     target: str
     status: Status
@@ -38,13 +38,13 @@ def examine(
     device: int | None = None,
     seconds: float = 1.0,
     tolerance: float = comparison.TOLERANCE,
-) -> Report:
+) -> CheckReport:
     """Raises `LoadError` or `OSError` for a file that is no program. All else is in the report."""
     with archive.opened(path) as file:
         linked, reference = file.linked(), file.reference()
         target, is_thin = linked.target, os.fspath(path).endswith(thin.SUFFIX)
         read = thin.reader(file) if is_thin else file.read
-        report = Report(os.fspath(path), f"{target.kind}:{target.chip}", Status.FAILED)
+        report = CheckReport(os.fspath(path), f"{target.kind}:{target.chip}", Status.FAILED)
         card = host.why_not(target) if target.kind == "cpu" else vendors.find(target, device)
         if isinstance(card, str):
             return replace(report, status=Status.COMPILED, reason=card)

@@ -84,7 +84,7 @@ def checksum(output: Array) -> Array:
 class Checksummed:
     """A program whose outputs can be compared with those of a thin reference."""
 
-    program: comparison.Program
+    program: comparison.Runnable
 
     @property
     def signature(self) -> Signature:

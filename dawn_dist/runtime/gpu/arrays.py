@@ -90,9 +90,11 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on {dlpack.describe(self.__dlpack_device__())}>"
 
-    def _view(self) -> dlpack.View:
+    def _view(self) -> dlpack.DeviceView:
         strides = self._cache.strides if self._cache else None
-        return dlpack.View(self._block.address, self.__dlpack_device__(), self.dtype.name, self.shape, strides, self)
+        return dlpack.DeviceView(
+            self._block.address, self.__dlpack_device__(), self.dtype.name, self.shape, strides, self
+        )
 
     def _downloaded(self, driver: Driver) -> Array:
         array = np.empty(self.shape, self.dtype)
@@ -145,7 +147,9 @@ class Lender:
 
 def cache_of(value: Input, axis: int) -> Cache[Loan] | None:
     """If a call left the input as a cache that grows along `axis`."""
-    cache = value.owner._cache if isinstance(value, dlpack.View) and isinstance(value.owner, DeviceArray) else None
+    cache = (
+        value.owner._cache if isinstance(value, dlpack.DeviceView) and isinstance(value.owner, DeviceArray) else None
+    )
     return cache if cache and cache.axis == axis else None
 
 
@@ -153,7 +157,7 @@ def copy_in(driver: Driver, address: int, value: Input, nbytes: int) -> None:
     """Leaves the input there in row-major order."""
     if not nbytes:
         return
-    if not isinstance(value, dlpack.View):
+    if not isinstance(value, dlpack.DeviceView):
         driver.upload(address, dense(value))
     elif isinstance(value.owner, DeviceArray) and not value.is_dense:
         # A cache, given where none is expected. The program has no kernel that could reorder it.
@@ -166,7 +170,7 @@ def is_output_of(resources: Resources, value: object) -> bool:
     return isinstance(value, DeviceArray) and value._resources is resources
 
 
-def borrow(hardware: Hardware | None, spec: TensorSpec, value: Any, place: tuple[int, int]) -> dlpack.View:
+def borrow(hardware: Hardware | None, spec: TensorSpec, value: Any, place: tuple[int, int]) -> dlpack.DeviceView:
     """A checked view of an input that says it is at `place`, good for work given to the stream from now on."""
     here = _place(hardware)
 

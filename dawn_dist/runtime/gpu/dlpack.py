@@ -60,7 +60,7 @@ class _ExchangeApi(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class View:
+class DeviceView:
     """An array in a device's memory, which stays there for as long as `owner` is referred to."""
 
     address: int
@@ -100,7 +100,7 @@ def work_stream(array: object, place: tuple[int, int]) -> int | None:
     return stream.value or 0
 
 
-def borrow(array: Any, stream: int) -> View:
+def borrow(array: Any, stream: int) -> DeviceView:
     """The producer makes `stream` wait for the work that fills the array, unless it is `NO_STREAM`.
 
     The capsule is left unconsumed, so it calls the producer's deleter itself when the view is dropped.
@@ -111,7 +111,7 @@ def borrow(array: Any, stream: int) -> View:
         capsule = array.__dlpack__(stream=stream)
     tensor = _tensor(capsule)
     name = "bool" if (tensor.code, tensor.bits) == (_BOOL, 8) else f"{_KINDS.get(tensor.code, 'opaque')}{tensor.bits}"
-    return View(
+    return DeviceView(
         (tensor.data or 0) + tensor.byte_offset,
         (tensor.device_type, tensor.device_id),
         name if tensor.lanes == 1 else f"{name}x{tensor.lanes}",
@@ -121,7 +121,7 @@ def borrow(array: Any, stream: int) -> View:
     )
 
 
-def lend(view: View, max_version: tuple[int, int] | None, *, read_only: bool = False) -> object:
+def lend(view: DeviceView, max_version: tuple[int, int] | None, *, read_only: bool = False) -> object:
     """A capsule of a view, which holds the view's owner until the consumer is done.
 
     numpy makes it, from an array that is never read, and only the device is then put right. Its deleter is in C,
@@ -134,7 +134,7 @@ def lend(view: View, max_version: tuple[int, int] | None, *, read_only: bool = F
 
 
 class _Disguise:
-    def __init__(self, view: View, read_only: bool) -> None:
+    def __init__(self, view: DeviceView, read_only: bool) -> None:
         self._view = view
         dtype = np.dtype(view.type_name)
         self.__array_interface__ = {

@@ -64,7 +64,7 @@ class GpuExecutable:
         self._lenders = [Lender(resources, hardware) for _ in self._outputs] if outputs_on_device else []
         self._appends = {append.output: append for append in linked.plan.appends}
 
-    def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.View:
+    def borrow(self, spec: TensorSpec, value: object, place: tuple[int, int]) -> dlpack.DeviceView:
         if self._hardware is None and not arrays.is_output_of(self._resources, value):
             return host_only(spec, value, place)
         # A producer such as PyTorch orders its work on the current device, and refuses to share from another.

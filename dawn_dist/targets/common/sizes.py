@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from dawn_dist.ir.graph.expressions import Number
-from dawn_dist.ir.graph.folding import Folder
-from dawn_dist.ir.linalg.bodies import IndescribableError, Scope
+from dawn_dist.ir.graph.folding import ConstantFolder
+from dawn_dist.ir.linalg.bodies import BodyScope, IndescribableError
 from dawn_dist.ir.mlir import modules
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size, symbol
@@ -19,11 +19,11 @@ _FIRST_SIZE = {"memref.alloc": 0, "memref.reinterpret_cast": 1, "memref.expand_s
 def of(kernel: KernelBuilder, value: ir.Value) -> Size:
     """Raises `IndescribableError` unless it follows from the kernel's dimensions."""
     known = {dimension.raw: Number("index", symbol(name)) for name, dimension in kernel.dimensions.items()}
-    scope = Scope(dict(known), {}, lambda tensor: tensor, Folder({}, {}))
+    scope = BodyScope(dict(known), {}, lambda tensor: tensor, ConstantFolder({}, {}))
     return _size(value, scope)
 
 
-def _read(value: ir.Value, scope: Scope) -> None:
+def _read(value: ir.Value, scope: BodyScope) -> None:
     if value in scope.values:
         return
     if isinstance(value.owner, ir.Block):
@@ -44,12 +44,12 @@ def _read(value: ir.Value, scope: Scope) -> None:
     scope.values[value] = scope.read(op, ())
 
 
-def _size(value: ir.Value, scope: Scope) -> Size:
+def _size(value: ir.Value, scope: BodyScope) -> Size:
     _read(value, scope)
     return scope.folder.size(scope.values[value])
 
 
-def _extent(memory: ir.Value, axis: int, scope: Scope) -> Size:
+def _extent(memory: ir.Value, axis: int, scope: BodyScope) -> Size:
     shape = memory.type.shape
     if not ir.ShapedType.is_dynamic_size(shape[axis]):
         return int(shape[axis])

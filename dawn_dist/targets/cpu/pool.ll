@@ -60,8 +60,8 @@
 ; Waking a sleeper takes tens of microseconds. A worker stays up across one-tile launches and the Python between
 ; two calls. The caller stays up for about as long as a large tile takes; a longer wait means that the worker was
 ; descheduled, perhaps for want of this very core.
-@worker_patience_ns = private constant i64 1000000
-@caller_patience_ns = private constant i64 300000
+@worker_spin_ns = private constant i64 1000000
+@caller_spin_ns = private constant i64 300000
 
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
@@ -194,14 +194,14 @@ announce:
 define internal void @await_tiles(ptr %pool) nounwind {
 entry:
   %unreported.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %patience = load i64, ptr @caller_patience_ns
+  %spin_ns = load i64, ptr @caller_spin_ns
   br label %check
 check:
   %word = load atomic i32, ptr %unreported.at acquire, align 4
   %over = icmp ult i32 %word, 2
   br i1 %over, label %done, label %wait
 wait:
-  call void @await_change(ptr %unreported.at, i32 %word, i64 %patience, i1 false)
+  call void @await_change(ptr %unreported.at, i32 %word, i64 %spin_ns, i1 false)
   br label %check
 done:
   ret void
@@ -438,7 +438,7 @@ entry:
   %thread.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
   %thread = load i64, ptr %thread.at
   %closing.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
-  %patience = load i64, ptr @worker_patience_ns
+  %spin_ns = load i64, ptr @worker_spin_ns
   br label %loop
 loop:
   %epoch = load atomic i32, ptr %pool acquire, align 4
@@ -447,7 +447,7 @@ loop:
   br i1 %open, label %serve, label %done
 serve:
   call void @take_part(ptr %pool, i64 %thread)
-  call void @await_change(ptr %pool, i32 %epoch, i64 %patience, i1 true)
+  call void @await_change(ptr %pool, i32 %epoch, i64 %spin_ns, i1 true)
   br label %loop
 done:
   ret ptr null
@@ -472,9 +472,9 @@ done:
 }
 
 ; Waits for a futex word to differ from %seen in more than its lowest bit, and may return early. Spins for
-; %patience nanoseconds, then sets that bit and sleeps. A %polite thread offers its core to others while it spins:
+; %spin_ns, then sets that bit and sleeps. A %polite thread offers its core to others while it spins:
 ; that suits a worker, which holds no tile here, but would cost the caller a whole time slice.
-define internal void @await_change(ptr %word.at, i32 %seen, i64 %patience, i1 %polite) nounwind {
+define internal void @await_change(ptr %word.at, i32 %seen, i64 %spin_ns, i1 %polite) nounwind {
 entry:
   %soon = call i1 @changes_soon(ptr %word.at, i32 %seen)
   br i1 %soon, label %done, label %time
@@ -492,8 +492,8 @@ look:
 check:
   %now = call i64 @now()
   %waited = sub i64 %now, %start
-  %patient = icmp slt i64 %waited, %patience
-  br i1 %patient, label %spin, label %sleep
+  %spins = icmp slt i64 %waited, %spin_ns
+  br i1 %spins, label %spin, label %sleep
 sleep:
   ; If the word has moved on, the exchange fails and the system sees that there is nothing to wait for.
   %marked = or i32 %seen, 1

@@ -23,7 +23,7 @@ from dawn_dist.targets.gpu.block_matmul import BlockMatmul, WarpgroupMatmul
 from dawn_dist.targets.gpu.chips import WIDEST, Chip
 from dawn_dist.targets.gpu.kernel_builder import GpuKernelBuilder, vector_width
 from dawn_dist.targets.gpu.staging import Matrix, SharedTile, Stager
-from dawn_dist.targets.gpu.tiles import Arrangement, Problem, Tile
+from dawn_dist.targets.gpu.tiles import Arrangement, ProblemSize, Tile
 
 _FEWEST = 8
 """With fewer rows or columns, a matmul is bound by memory, and a reduction reads that better."""
@@ -45,7 +45,7 @@ def plan(nest: Nest, chip: Chip, options: Mapping[str, str]) -> Blocking | None:
     """None if the kernel is no contraction, or too thin for tiles."""
     if (contraction := nest.contraction) is None:
         return None
-    problem, atom = Problem.of(contraction, chip), chip.atom(*contraction.elements)
+    problem, atom = ProblemSize.of(contraction, chip), chip.atom(*contraction.elements)
     if min(problem.rows, problem.columns) < _FEWEST:
         return None
     tile = tiles.parse(options["tile"], atom, chip) if "tile" in options else tiles.choose(problem, atom, chip)

@@ -25,7 +25,7 @@ THREADS = 256
 
 
 @dataclass(frozen=True)
-class Region:
+class SharedRegion:
     """Shared memory, which may hold different things in turn."""
 
     raw: ir.Value
@@ -41,7 +41,7 @@ class GpuKernelBuilder(KernelBuilder):
     def __init__(self, function: ir.Operation | ir.OpView, chip: Chip, vendor: Vendor) -> None:
         super().__init__(function)
         self.chip, self.vendor = chip, vendor
-        self._regions: list[Region] = []
+        self._regions: list[SharedRegion] = []
 
     @property
     def threads(self) -> int:
@@ -84,7 +84,7 @@ class GpuKernelBuilder(KernelBuilder):
         generic = create("memref.memory_space_cast", [self._scratch], [Pointer.type_for("i8")]).result
         return create("memref.view", [generic, offset.raw, *dynamic_sizes], [kind]).result
 
-    def share(self, nbytes: int, alignment: int = WIDEST) -> Region:
+    def share(self, nbytes: int, alignment: int = WIDEST) -> SharedRegion:
         if (total := nbytes + sum(region.nbytes for region in self._regions)) > self.chip.block_shared:
             raise StageError(f"it needs {total} bytes of shared memory, and a block may have {self.chip.block_shared}")
         if (static := total - max([nbytes, *(region.nbytes for region in self._regions)])) > self.chip.static_shared:
@@ -101,7 +101,7 @@ class GpuKernelBuilder(KernelBuilder):
                 alignment=builder.integer_attribute(alignment),
             )
         found = ir.Operation.create("memref.get_global", [kind], attributes={"name": ir.FlatSymbolRefAttr.get(name)})
-        self._regions.append(Region(found.result, nbytes))
+        self._regions.append(SharedRegion(found.result, nbytes))
         return self._regions[-1]
 
     def state_tile(self, tile: object, smaller: object | None) -> None:

@@ -53,7 +53,7 @@ class Tile:
         return (self.rows + self.columns) * self.depth * elements.itemsize(atom.operand)
 
 
-class Problem(NamedTuple):
+class ProblemSize(NamedTuple):
     """A contraction's sizes, with estimates for those that are dynamic."""
 
     rows: int
@@ -62,9 +62,9 @@ class Problem(NamedTuple):
     batch: int
 
     @staticmethod
-    def of(contraction: Contraction, chip: Chip) -> "Problem":
+    def of(contraction: Contraction, chip: Chip) -> "ProblemSize":
         sizes = contraction.rows, contraction.columns, contraction.depth, product(contraction.batch.values())
-        problem = Problem(*map(estimate, sizes))
+        problem = ProblemSize(*map(estimate, sizes))
         if Feature.WGMMA in chip.features and not isinstance(contraction.rows, int):
             return problem._replace(rows=min(problem.rows, _HOPPER_DYNAMIC_ROWS))
         return problem
@@ -89,7 +89,7 @@ class Arrangement:
     """Steps whose multiplications may still run while the next begins."""
 
 
-def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: Problem) -> Arrangement:
+def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: ProblemSize) -> Arrangement:
     """Few warps, since a larger share of the tile reads less for each term, unless its accumulators would not fit."""
     words, stage = tile.rows * tile.columns * elements.itemsize(atom.accumulator) // 4, tile.stage_bytes(atom)
     # Multiply-adds also keep a whole row and column of operands in registers.
@@ -113,7 +113,7 @@ def arrange(tile: Tile, atom: MmaAtom, chip: Chip, problem: Problem) -> Arrangem
     return Arrangement(warps, stages)
 
 
-def choose(problem: Problem, atom: MmaAtom, chip: Chip) -> Tile:
+def choose(problem: ProblemSize, atom: MmaAtom, chip: Chip) -> Tile:
     """The tile with which the busiest multiprocessor finishes first."""
     is_hopper, shallowest = Feature.WGMMA in chip.features, _ROW_BYTES // elements.itemsize(atom.operand)
     is_arithmetic_bound = is_hopper and atom.m == 1
@@ -165,7 +165,7 @@ def parse(text: str, atom: MmaAtom, chip: Chip) -> Tile:
         raise StageError(
             f"the tile {tile} is too small; for {atom.operand} the least is {Tile(_SMALLEST, _SMALLEST, shallowest)}"
         )
-    threads = arrange(tile, atom, chip, Problem(tile.rows, tile.columns, tile.depth, 1)).warps * chip.warp
+    threads = arrange(tile, atom, chip, ProblemSize(tile.rows, tile.columns, tile.depth, 1)).warps * chip.warp
     if min(tile.rows, tile.columns) * tile.depth < threads:
         raise StageError(f"the tile {tile} is too narrow for its {threads} threads; make it deeper")
     if (needed := 2 * tile.stage_bytes(atom)) > chip.block_shared:

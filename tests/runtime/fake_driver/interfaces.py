@@ -14,7 +14,7 @@ import numpy as np
 from tests.runtime.fake_driver.machine import NO_DEVICE, NOT_FOUND, Event, Graph, RefusedError, Stream, Work, host
 
 INVALID_DEVICE = 101
-EXPLANATION = ctypes.create_string_buffer(b"as the stand-in was told to")
+EXPLANATION = ctypes.create_string_buffer(b"as the fake driver was told to")
 BLAS_MS = 0.008
 """What one of the library's products adds to the machine's clock."""
 
@@ -202,7 +202,7 @@ class Cuda(Interface):
             "cuDriverGetVersion": ("p", lambda out: put(out, c_int, machine.version)),
             "cuDeviceGetCount": ("p", self.count),
             "cuDeviceGet": ("pi", lambda out, number: self.chip(number) and put(out, c_int, number)),
-            "cuDeviceGetName": ("pii", lambda out, length, number: put_text(out, f"Stand-in {number}"[: length - 1])),
+            "cuDeviceGetName": ("pii", lambda out, length, number: put_text(out, f"Fake {number}"[: length - 1])),
             "cuDeviceGetAttribute": ("pii", self.attribute),
             "cuDevicePrimaryCtxRetain": ("pi", self.retain),
             "cuDevicePrimaryCtxRelease": ("i", lambda n: machine.destroy("context", self._retained(n)[-1], n)),
@@ -235,7 +235,7 @@ class Hip(Interface):
 
     def properties(self, out, number):
         put_text(out + self._ARCHITECTURE, f"{self.chip(number)}:sramecc+:xnack-")
-        put_text(out, f"Stand-in {number}")
+        put_text(out, f"Fake {number}")
 
     def read_launch(self, address):
         *block, extra, function, x, y, z, parameters, shared = struct.unpack("3IPP3IPI", ctypes.string_at(address, 60))

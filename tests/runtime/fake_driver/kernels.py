@@ -1,4 +1,4 @@
-"""What the stand-in makes of a module's image: a kernel in numpy, or a real binary whose launches it audits."""
+"""What the fake driver makes of a module's image: a kernel in numpy, or a real binary whose launches it audits."""
 
 import ctypes
 import hashlib

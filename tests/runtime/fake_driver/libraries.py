@@ -113,7 +113,7 @@ class FakeDriver:
 
 
 def run_in_child(folder, target, test, seconds):
-    """Fails if `test(stand_in)` does, if a rule was broken, or if anything is left on the device."""
+    """Fails if `test(driver)` does, if a rule was broken, or if anything is left on the device."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", __name__, "tests.runtime.gpu_programs", "cuda.bindings.driver"])
     receiver, sender = context.Pipe(duplex=False)

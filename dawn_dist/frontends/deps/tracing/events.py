@@ -47,7 +47,7 @@ class Event(NamedTuple):
     """The members of a folder that was listed."""
 
 
-class Report(NamedTuple):
+class TraceReport(NamedTuple):
     events: list[Event]
     digests: dict[str, str]
     """By stamp, of the large files, which are hashed while the import goes on."""
@@ -64,7 +64,7 @@ class Settings(NamedTuple):
     """Files that have a real file's size and none of its bytes. Each is removed before it can be read."""
 
 
-class Command(StrEnum):
+class TracerCommand(StrEnum):
     """The traced process gives one by probing this path, which stops it until the tracer has obeyed."""
 
     PAUSE = "/proc/dawn/pause"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dawn_dist.frontends.deps.tracing import events
-from dawn_dist.frontends.deps.tracing.events import Access, Event, Found, Report, Settings
+from dawn_dist.frontends.deps.tracing.events import Access, Event, Found, Settings, TraceReport
 from dawn_dist.frontends.deps.tracing.tracee import Tracee
 
 _PLAIN, _AT = (None, 0), (0, 1)
@@ -89,10 +89,10 @@ class Log:
     def note(self, access: Access, subject: str) -> None:
         self._events.setdefault((access, subject), Event(access, subject))
 
-    def report(self) -> Report:
+    def report(self) -> TraceReport:
         for hasher in self._hashers.values():
             hasher.join()
-        return Report(list(self._events.values()), self._digests)
+        return TraceReport(list(self._events.values()), self._digests)
 
     def _open(self, tracee: Tracee, path: str, flags: int) -> None:
         mode = flags & os.O_ACCMODE

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dawn_dist.frontends.deps.tracing import tracer
 from dawn_dist.frontends.deps.tracing.abi import ABIS
-from dawn_dist.frontends.deps.tracing.events import Command, Report, Settings
+from dawn_dist.frontends.deps.tracing.events import Settings, TracerCommand, TraceReport
 
 _BOOT = f"import sys; sys.path.append(sys.argv[1]); from {tracer.__name__} import main; main(int(sys.argv[2]))"
 _PR_SET_NO_NEW_PRIVS, _PR_SET_PTRACER = 38, 0x59616D61
@@ -53,28 +53,28 @@ class Session:
         if _call(libc.syscall, abi.seccomp, _SET_MODE_FILTER, _SPEC_ALLOW, ctypes.addressof(program)):
             raise UntraceableError(f"seccomp: {os.strerror(ctypes.get_errno())}")
 
-    def report(self) -> Report:
+    def report(self) -> TraceReport:
         """All that has happened so far."""
-        os.access(Command.REPORT, os.F_OK)
+        os.access(TracerCommand.REPORT, os.F_OK)
         if not (size := os.fstat(self._report).st_size):
             raise UntraceableError("the tracer saw no system call")
-        report: Report = pickle.loads(os.pread(self._report, size, 0))
+        report: TraceReport = pickle.loads(os.pread(self._report, size, 0))
         return report
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """The files that this thread looks at meanwhile are none of the import's doing."""
-    os.access(Command.PAUSE, os.F_OK)
+    os.access(TracerCommand.PAUSE, os.F_OK)
     try:
         yield
     finally:
-        os.access(Command.RESUME, os.F_OK)
+        os.access(TracerCommand.RESUME, os.F_OK)
 
 
 def note(text: str) -> None:
     """Puts `text` into the report, from any traced process."""
-    os.access(f"{Command.NOTE}:{text}", os.F_OK)
+    os.access(f"{TracerCommand.NOTE}:{text}", os.F_OK)
 
 
 def _call(function: "ctypes._NamedFuncPointer", *arguments: int) -> int:

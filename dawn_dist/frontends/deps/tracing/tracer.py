@@ -11,7 +11,7 @@ import sys
 
 from dawn_dist.frontends.deps.tracing import tracee as ptrace
 from dawn_dist.frontends.deps.tracing.abi import ABIS
-from dawn_dist.frontends.deps.tracing.events import Access, Command, Settings
+from dawn_dist.frontends.deps.tracing.events import Access, Settings, TracerCommand
 from dawn_dist.frontends.deps.tracing.log import Log
 from dawn_dist.frontends.deps.tracing.tracee import Tracee
 
@@ -97,14 +97,14 @@ class _Tracer:
     def _obey(self, tracee: Tracee, path: int) -> bool:
         """False if the path at this address is no command."""
         command, _, text = os.fsdecode(tracee.string(path)).partition(":")
-        if command == Command.REPORT:
+        if command == TracerCommand.REPORT:
             with open(self._report_fd, "wb", closefd=False) as file:
                 file.seek(0)
                 pickle.dump(self._log.report(), file)
-        elif command == Command.NOTE:
+        elif command == TracerCommand.NOTE:
             self._log.note(Access.NOTE, text)
-        elif command in (Command.PAUSE, Command.RESUME):
-            tracee.pauses += 1 if command == Command.PAUSE else -1
+        elif command in (TracerCommand.PAUSE, TracerCommand.RESUME):
+            tracee.pauses += 1 if command == TracerCommand.PAUSE else -1
         else:
             return False
         return True

@@ -61,12 +61,12 @@ def _only_excludes_one(condition: sympy.Basic, sizes: Iterable[sympy.Expr]) -> b
     Tracing asks that to choose between layouts, which are all the same at a size of 1. It assumes it of each dimension
     with no guard at all. `slices` has the ops whose meaning depends on it, and `branches` the model's own tests.
     """
-    stand_ins: dict[sympy.Expr, int] = {}
+    minima: dict[sympy.Expr, int] = {}
     for size in sizes:
         offset, rest = size.as_coeff_Add()
         if not rest.is_Add and not rest.is_Mul:
-            stand_ins[rest] = max(stand_ins.get(rest, 2 - offset), 2 - offset)
-    shifted = {rest: sympy.Dummy(integer=True, nonnegative=True) + least for rest, least in stand_ins.items()}
+            minima[rest] = max(minima.get(rest, 2 - offset), 2 - offset)
+    shifted = {rest: sympy.Dummy(integer=True, nonnegative=True) + least for rest, least in minima.items()}
     expanded = {each: each.xreplace(shifted).expand() for each in condition.atoms(sympy.Rel)}
     return bool(condition.xreplace(expanded) == sympy.true)
 
