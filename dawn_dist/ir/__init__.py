@@ -1,1 +1,1 @@
-"""Typed helpers over MLIR."""
+"""Dawn's own expression IR, its translation from and to Linalg, and builders and passes for MLIR."""

@@ -53,7 +53,7 @@ class GpuReport:
     """The figures come from `ptxas`, or from the code object's notes."""
 
     threads: int
-    """In a block."""
+    """The number of threads in a block."""
     shared: int
     """Bytes of shared memory for each block."""
     private: int
@@ -61,7 +61,7 @@ class GpuReport:
     occupancy: float
     """The share of a multiprocessor's warps that can be resident at once."""
     accumulator_registers: int | None = None
-    """On AMD, like the next."""
+    """Only AMD's chips report this and `scalar_registers`."""
     scalar_registers: int | None = None
     matrix_instruction: str | None = None
     """As the assembly spells it."""

@@ -50,7 +50,7 @@ class DType(StrEnum):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A row-major tensor at the border of a program."""
+    """A row-major tensor in a program's signature."""
 
     name: str
     dtype: DType

@@ -54,7 +54,7 @@ class Expr:
 
     @cached_property
     def atoms(self) -> frozenset[str]:
-        """Those inside its calls too."""
+        """Its symbols and calls, at any depth."""
         own = frozenset().union(*self.terms)
         return own.union(*(atom.atoms for atom in own if isinstance(atom, Call)))
 
@@ -155,7 +155,7 @@ def sole_atom(size: Size) -> str | None:
 
 
 def calls(size: Size) -> list[Call]:
-    """Outer ones first."""
+    """Every call in `size`, each before those in its operands."""
     return sorted((atom for atom in _atoms(size) if isinstance(atom, Call)), key=lambda call: (-len(call), call))
 
 

@@ -42,13 +42,13 @@ class Verdict:
     """The largest error in any output, as a share of that output's largest magnitude. None where no number says it."""
     latency: Latency | None = None
     hardware: str | None = None
-    """What ran it."""
+    """The CPU, card or simulator that ran the program."""
     simulation: Simulation | None = None
     """How much of it the simulator was to run. If it was sampled, `error` is that of the plan on the CPU."""
     kernel: str | None = None
     """Of a wrong result, the first kernel that diverges."""
     ops: tuple[int, ...] = ()
-    """Those of that launch."""
+    """The ids of the ops behind the launch that diverges."""
     kernel_ms: Mapping[str, float] = field(default_factory=dict)
     """On a real device, the time of each kernel's launches in one call."""
     reference: str | None = None

@@ -50,7 +50,7 @@ def tables(plan: Plan) -> set[int]:
 
 
 def weight_order(linked: Linked) -> list[Digest]:
-    """As loading reads them."""
+    """The weights' blobs, in the order that loading reads them."""
     plan = linked.plan
     buffers = (plan.buffers[buffer] for buffer in (*kept(plan), *(b for _, born, _ in steps(plan) for b in born)))
     return [

@@ -15,12 +15,12 @@ from dawn_dist.targets.gpu.chips import CHIPS as GPUS
 
 _NAMED = {f"cpu:{name}": chip.target for name, chip in chips.CHIPS.items()} | {n: c.target for n, c in GPUS.items()}
 NAMES = ("cpu", *_NAMED)
-"""Dawn's own."""
+"""The targets that need no other package."""
 KINDS = ("cpu", "cuda", "rocm")
 
 
 def names() -> list[str]:
-    """With those that other packages add."""
+    """Dawn's own targets, and those that other packages add."""
     return [*NAMES, *packages.names(packages.TARGETS)]
 
 

@@ -82,7 +82,7 @@ class _Bound:
 
 
 class _RowMajor(torch.nn.Module):
-    """A program's tensors are row-major, so each crosses the border with its axes in the order that memory has them."""
+    """A program's tensors are row-major, so each is passed with its axes in the order that memory has them."""
 
     def __init__(
         self,

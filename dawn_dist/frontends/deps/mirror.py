@@ -1,4 +1,4 @@
-"""A stand-in for the driver's files, on a worker that cannot see them.
+"""A copy of the driver's files, on a worker that cannot see them.
 
 It lies under a folder of its own, with each file at its path on the driver. A file whose name was sent without its
 bytes is a placeholder with its size and time. The tracer removes it before it can be opened. That import is void, and

@@ -30,7 +30,7 @@ _started_ns = time.time_ns()
 _loaded: dict[str, Distribution] = {}
 _covered: set[str] = set()
 _stamps: dict[str, object] = {}
-"""These three describe the libraries of this process as they were when it had loaded them."""
+"""The distributions that this process has loaded, their module files, and the stamps that they had then."""
 
 
 def prepare_recording() -> None:
@@ -166,7 +166,7 @@ def _version_only(distribution: Distribution) -> Package:
 
 
 def _modules(top_level: set[str], in_packages: set[str]) -> Modules:
-    """These, and all that are loaded."""
+    """The modules that were looked for, and all that are loaded."""
     loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items()) if "." not in name}
     ordinary = {name for name, members in loaded.items() if members.get("__file__")} | set(sys.builtin_module_names)
     names = (loaded.keys() | top_level | in_packages) - _NOT_SEARCHED

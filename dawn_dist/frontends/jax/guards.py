@@ -78,7 +78,7 @@ def recorded(polymorphic: Polymorphic) -> Iterator[list[Constraint]]:
 
 
 def _differ(size: Any, other: Any) -> bool:
-    """Whether the bounds prove it."""
+    """Whether JAX's bounds on two sizes prove that they differ."""
     for larger, smaller in ((size, other), (other, size)):
         with suppress(jax.errors.InconclusiveDimensionOperation):
             if larger > smaller:

@@ -1,4 +1,4 @@
-"""Half precision: float32 at the border in place of bfloat16, and a reference in a wider type."""
+"""Half precision: float32 in the signature in place of bfloat16, and a reference in a wider type."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def narrowest(module: ir.Module) -> DType:
 
 
 def convert_signature(module: ir.Module, dialect: str, inputs: Sequence[ir.Value]) -> None:
-    """numpy has no bfloat16."""
+    """Makes the function take and return float32 in place of bfloat16, which numpy lacks."""
     block = entry.body(module)
     with ir.InsertionPoint(block.operations[-1]):
         results = [_converted(value, "f32", dialect) if _is_bfloat(value) else value for value in entry.results(module)]

@@ -63,7 +63,7 @@ def _describe(op: ir.Operation, op_id: int, file: str | None) -> Op:
 
 
 def _frames(place: ir.Location) -> Iterator[ir.Location]:
-    """The innermost first."""
+    """A location and those nested in it, with a callee before its caller."""
     yield place
     if isinstance(place, ir.NameLoc):
         yield from _frames(place.child_loc)

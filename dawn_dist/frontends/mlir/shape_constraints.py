@@ -1,4 +1,4 @@
-"""What a function of Linalg demands of its dynamic sizes. MLIR leaves a call undefined where they do not fit."""
+"""What a function of Linalg requires of its dynamic sizes. MLIR leaves a call undefined where they do not fit."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -202,7 +202,7 @@ def _ceiling(number: Size | Ratio) -> Size:
 
 
 def _truncated(number: Size | Ratio) -> Size:
-    """Towards zero."""
+    """Rounded towards zero, as a cast to an integer is."""
     if not isinstance(number, Ratio):
         return number
     return sizes.maximum(_floor(number), 0) + sizes.minimum(_ceiling(number), 0)

@@ -26,7 +26,7 @@ def names(graph: GraphProto) -> list[str]:
 
 
 def choose(graph: GraphProto, specs: Sequence[Input], given: Mapping[str, Array]) -> dict[str, Array]:
-    """In the graph's order."""
+    """An example for each input, in the graph's order."""
     wanted = set(names(graph))
     declared = {each.name: each for each in graph.input if each.name in wanted}
     outputs = [each.name for each in graph.output]

@@ -125,7 +125,7 @@ class _Scope:
     values: MutableMapping[str, OnnxValue | TensorProto | None]
     opsets: functions.Opsets
     graph: OnnxGraph
-    """Where operations go."""
+    """The graph that new operations are added to."""
     call: NodeOrigin | None = None
     depth: int = 0
     is_body: bool = False

@@ -108,7 +108,7 @@ def _boxed(graph: Graph, value: Any) -> Node:
 def convert_signature(
     graph: Graph, inputs: list[Node], results: list[Node], declared: SignatureTypes | None
 ) -> list[Node]:
-    """Returns the new results."""
+    """Converts inputs and results between the signature's types and the graph's. Returns the new results."""
     declared = declared or SignatureTypes(*([node.meta["val"].dtype for node in nodes] for nodes in (inputs, results)))
     if len(declared.outputs) != len(results):
         raise StageError(f"the model returns {len(declared.outputs)} tensors, but {len(results)} in half precision")

@@ -9,7 +9,7 @@ from dawn_dist.frontends.sources import Input
 
 
 def generate(specs: Sequence[Input], module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Indices fit the module's tables."""
+    """Made-up inputs, whose indices fit the module's embedding tables."""
     config = getattr(module, "config", None)
     types, pad = getattr(config, "type_vocab_size", 2) or 1, getattr(config, "pad_token_id", None)
 

@@ -22,7 +22,7 @@ class Factor:
 
     @property
     def element(self) -> str:
-        """As it is stored."""
+        """The type in which it is stored, before it is decoded."""
         return self.load.element
 
     @property

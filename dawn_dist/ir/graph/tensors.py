@@ -59,7 +59,7 @@ class Memory(Tensor):
 @dataclass(eq=False)
 class Computed(Tensor):
     value: Scalar
-    """Over `axes(shape)`."""
+    """One element, as an expression over the loops `axes(shape)`."""
     stored: bool = False
     """What reads it needs it in memory, so it is never fused into that."""
 
@@ -179,12 +179,12 @@ class Attention(Tensor):
 
     @property
     def scores(self) -> tuple[Size, Size]:
-        """The same for the adjustments."""
+        """The rows and columns of one matrix of scores, which the masks and the modifier range over."""
         return self.shape[-2], self.keys
 
     @property
     def grid(self) -> tuple[Size, Size]:
-        """The same for the blocks."""
+        """The rows and columns of one table of `blocks`."""
         return shapes.ceildiv(self.shape[-2], BLOCK), shapes.ceildiv(self.keys, BLOCK)
 
     def extents(self, rows: Size, columns: Size) -> dict[str, Size]:

@@ -63,7 +63,7 @@ class AttentionNest:
 
     attention: Attention
     strides: tuple[Size, ...]
-    """The output's."""
+    """The strides of the output, in elements."""
 
     @property
     def address(self) -> Size:

@@ -46,7 +46,7 @@ class Reader(Reading):
         return Graph(tuple(arguments), tuple(self.order), results, checks, constraints, self.module)
 
     def read_block(self, block: ir.Block) -> ir.Operation:
-        """Gives its terminator."""
+        """Reads each op of the block but its terminator, which is returned."""
         *body, terminator = (op.operation for op in block.operations)
         for op in body:
             self.origins = modules.lines(op.location)

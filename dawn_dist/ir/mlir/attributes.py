@@ -62,7 +62,7 @@ def read_layouts(function: ir.OpView, side: str) -> list[tuple[tuple[Size, ...],
     layouts = []
     for kind, attributes in _tensors(function, side):
         if SHAPE not in attributes and not kind.has_static_shape:
-            raise StageError(f"a {kind} at the border of a function needs the attribute {SHAPE}")
+            raise StageError(f"a {kind} in the signature of a function needs the attribute {SHAPE}")
         shape = read_sizes(attributes[SHAPE]) if SHAPE in attributes else tuple(kind.shape)
         strides = read_sizes(attributes[STRIDES]) if STRIDES in attributes else indexing.row_major(shape)
         layouts.append((shape, strides))

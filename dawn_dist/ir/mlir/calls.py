@@ -54,7 +54,7 @@ class Undefined(StrEnum):
 
 @dataclass(frozen=True)
 class Masking:
-    """The defaults are PyTorch's."""
+    """How an attention applies its masks. The defaults are those of PyTorch's fused op."""
 
     fills: tuple[float | None, ...] = ()
     """For each mask in turn: the score that stands in where it is false, or None if the mask is added."""

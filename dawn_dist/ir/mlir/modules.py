@@ -153,7 +153,7 @@ def block_arguments(op: ir.Operation) -> list[ir.BlockArgument]:
 
 
 def move_here(ops: Iterable[ir.Operation]) -> None:
-    """To the current insertion point."""
+    """Moves the ops to the current insertion point."""
     for op in ops:
         ir.InsertionPoint.current.insert(op.detach_from_parent())
 

@@ -1,4 +1,4 @@
-"""Linalg's integers have no sign: each op says how it reads them, and the model's signature says it at the border."""
+"""Linalg's integers have no sign: each op says how it reads them, as the signature does for inputs and outputs."""
 
 from torch_mlir import ir
 

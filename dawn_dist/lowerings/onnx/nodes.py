@@ -65,7 +65,7 @@ def rule(*ops: str) -> Callable[[AnyRule], AnyRule]:
 
 
 def dtype_of(code: int) -> DType:
-    """Of a number of `TensorProto.DataType`."""
+    """The type that a number of `TensorProto.DataType` stands for."""
     if not _DTYPES.get(code):
         what = _OTHER_TYPES.get(code, "floats of 8 bits or fewer, or of integers of fewer," if code else "no type")
         raise StageError(f"tensors of {what} are not supported")

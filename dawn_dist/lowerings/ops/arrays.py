@@ -123,7 +123,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def function(name: str, x: Tensor) -> Tensor:
-    """One of the math dialect's."""
+    """Applies the math dialect's function of that name to each element."""
     return elementwise(partial(builder.apply, f"math.{name}"), x)
 
 

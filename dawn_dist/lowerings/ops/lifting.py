@@ -40,5 +40,5 @@ def size(value: Operand) -> Size:
 
 
 def tensor(value: ir.Value) -> Tensor:
-    """Its integers count as signed."""
+    """A value of the IR as a tensor of the op library, with its integers taken to be signed."""
     return Tensor(tuple(map(size, generics.sizes_of(value))), elements.dtype(str(value.type.element_type)), value)

@@ -148,7 +148,7 @@ def taps(place: Value, size: Size, mode: str = "linear", padding: str = "zeros",
 
 
 def terms(x: Tensor, plane: Sequence[Position], axes: Sequence[Sequence[Tap]]) -> list[Value]:
-    """Their sum is the sample."""
+    """The weighted element at each corner of the taps. A sample is their sum."""
     found = []
     for corner in itertools.product(*axes):
         term = math.prod((tap.weight for tap in corner), start=x[*plane, *(tap.position for tap in corner)])

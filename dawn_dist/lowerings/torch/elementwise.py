@@ -39,7 +39,7 @@ class _Argument:
     given: Any
     """A value of the torch dialect, or a Python number."""
     shape: tuple[int, ...] | None = None
-    """Of a tensor."""
+    """None unless the operand is a tensor."""
 
     @property
     def priority(self) -> int:

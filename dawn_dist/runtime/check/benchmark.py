@@ -38,7 +38,7 @@ class Timed:
 
 
 def time_matmuls(linked: Linked, read: Callable[[Digest], bytes], sizes: Sizes, hardware: Hardware) -> list[Timed]:
-    """Closes `hardware`."""
+    """Times each distinct matmul of a program against the vendor's BLAS, and then closes `hardware`."""
     alike: dict[object, list[Launch]] = {}
     for launch in matmuls.contractions(linked.plan):
         if Launches(linked, [launch], sizes):

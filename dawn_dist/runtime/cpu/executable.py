@@ -50,7 +50,7 @@ class _Layout:
     """The offset of the threads' scratch memory, which comes last."""
     nbytes: int
     outputs: dict[int, Form]
-    """By slot."""
+    """Each output's form, by its slot."""
 
 
 class _Phase:

@@ -54,7 +54,7 @@ class _ParallelAxis:
     op: ir.Operation
     operands: Sequence[int | None]
     loop: int | None = None
-    """Its number, in a Linalg op."""
+    """The number of its loop, if the op is a Linalg op."""
 
     @property
     def results(self) -> Sequence[int | None]:
@@ -99,7 +99,7 @@ def _tile(module: ir.Module, factory: KernelFactory[KernelBuilder]) -> None:
 
 
 def _parallel_axis(op: ir.Operation, results: Sequence[Sequence[Size]]) -> _ParallelAxis | None:
-    """The longest one."""
+    """The longest axis along which the op's results can be computed in parallel."""
     found = []
     if op.name == "linalg.generic":
         maps = [list(attribute.value.results) for attribute in linalg.get_indexing_maps(op)]

@@ -78,7 +78,7 @@ class EntryFunction:
 
     @property
     def buffers(self) -> int:
-        """The scratch memory among them."""
+        """How many buffers the function takes, with the scratch memory as one."""
         return sum(str(argument.type).startswith("!llvm.ptr") for argument in self.old) // 2
 
     @property

@@ -21,7 +21,7 @@ _NEGLIGIBLE = -80.0
 
 
 class Head:
-    """Its arithmetic takes scalars or vectors."""
+    """One attention head's scores, masks and softmax, on scalars or on vectors."""
 
     def __init__(self, kernel: KernelBuilder, nest: AttentionNest, batch: Sequence[Value], element: str) -> None:
         """`batch` has the index along each of the batch's loops, and `element` is the type of a score."""

@@ -20,7 +20,7 @@ _MOST_BLOCK_ROWS = 256
 _FEWEST_BLOCK_TILES = 4
 """With fewer register tiles to a block, fetching a slice of the panels takes longer than using it."""
 _ENOUGH_TILES = 24
-"""So that threads finish close together."""
+"""With this many tiles to share, threads finish close together."""
 _MOST_STRIP_COLUMNS = 64
 """A narrow register tile alone would read the left operand faster than the outer caches give it."""
 _PART = 128

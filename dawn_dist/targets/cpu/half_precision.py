@@ -10,7 +10,7 @@ from dawn_dist.ir.mlir.builder import Value, create, respell, select
 
 _INFINITY, _HALF_INFINITY, _HALF_NAN = 0x7F80_0000, 0x7C00, 0x7E00
 _DROPPED = 13
-"""Bits of the significand."""
+"""The bits of a float32's significand that a float16 lacks."""
 _BIAS = 127 - 15
 
 
@@ -31,7 +31,7 @@ def move_as_integers(module: ir.Module, halves: Collection[str]) -> None:
 
 
 def convert_float16(module: ir.Module) -> None:
-    """In integer arithmetic."""
+    """Rewrites conversions to and from float16 as integer arithmetic."""
 
     def spell(_: str, element: str, source: Value) -> Value | None:
         if element == "f16":

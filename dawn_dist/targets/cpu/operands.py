@@ -31,7 +31,7 @@ class Operands:
         return self._kernel.scope(extents).bind(dict(zip(self._blocking.batch, batch, strict=True)))
 
     def left(self, scope: Scope) -> Pointer:
-        """The start of a run."""
+        """Where the left operand's innermost loop of K starts, or a run of fill values if it lies in the padding."""
         pointer = self._kernel.reads[self._left.memory.buffer] + scope.size(self._left.address)
         inside = builder.every(*scope.inside(self._left.load))
         return pointer if inside is None or self._padding is None else pointer.unless(~inside, self._padding)

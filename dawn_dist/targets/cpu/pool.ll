@@ -472,7 +472,7 @@ done:
 }
 
 ; Waits for a futex word to differ from %seen in more than its lowest bit, and may return early. Spins for
-; %spin_ns, then sets that bit and sleeps. A %polite thread offers its core to others while it spins:
+; %spin_ns nanoseconds, then sets that bit and sleeps. A %polite thread offers its core to others while it spins:
 ; that suits a worker, which holds no tile here, but would cost the caller a whole time slice.
 define internal void @await_change(ptr %word.at, i32 %seen, i64 %spin_ns, i1 %polite) nounwind {
 entry:

@@ -34,7 +34,7 @@ class BlockMatmul:
     """
 
     alignment = WIDEST
-    """Of its tiles."""
+    """The alignment in bytes that its tiles need in shared memory."""
 
     def __init__(self, kernel: GpuKernelBuilder, atom: MmaAtom, rows: int, columns: int, slices: int = 1) -> None:
         self.atom, self.fragment, self.slices, self._vendor = atom, atom.fragment, slices, kernel.vendor
@@ -94,7 +94,7 @@ class BlockMatmul:
                     yield Accumulator(next(values), band, slot, row, self._left + column + strip * size)
 
     def row(self, each: Accumulator) -> Value:
-        """Within the block."""
+        """The accumulator's row within the block."""
         return self.top + each.row + each.band * self.fragment.size
 
     def map(self, acc: Sequence[Value], change: Callable[[Accumulator], Value]) -> list[Value]:

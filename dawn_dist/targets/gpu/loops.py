@@ -22,7 +22,7 @@ from dawn_dist.targets.gpu.kernel_builder import THREADS, GpuKernelBuilder, vect
 
 _SHORTEST_SHARED_ROW = 16
 _FEW_ROWS = 4
-"""For each multiprocessor."""
+"""Rows count as few up to about this many for each multiprocessor."""
 _STEPS_OF_A_WARP = 16
 """A row that would take one warp more steps than this gets a whole block."""
 

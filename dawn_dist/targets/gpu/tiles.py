@@ -44,7 +44,7 @@ class Tile:
         return f"{self.rows}x{self.columns}x{self.depth}"
 
     def smaller(self) -> "Tile | None":
-        """With half the accumulators."""
+        """The tile with half as many accumulators, or None if this is the smallest."""
         if self.columns >= self.rows:
             return Tile(self.rows, self.columns // 2, self.depth) if self.columns > _SMALLEST else None
         return Tile(self.rows // 2, self.columns, self.depth)

@@ -29,7 +29,7 @@ class Abi(NamedTuple):
     audit_arch: int
     calls: dict[int, str]
     seccomp: int
-    """The number of that call."""
+    """The number of the `seccomp` system call."""
     breakpoint: bytes
     breakpoint_skip: int
     """How far past a breakpoint the program counter is when it has trapped."""

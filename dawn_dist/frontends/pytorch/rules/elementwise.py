@@ -119,7 +119,7 @@ def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @rule(aten.fmod.Tensor, aten.fmod.Scalar)
 def _fmod(x: Tensor, y: Any) -> Tensor:
-    """Upstream's subtracts a rounded product."""
+    """Upstream's lowering subtracts a rounded product, which loses a small remainder."""
     x, y = promoted(x, y)
     return mlir("arith.remf" if x.is_floating_point() else "arith.remsi", widened(signed(x)), widened(signed(y))).to(
         x.dtype

@@ -14,7 +14,7 @@ from dawn_dist.plan.model import DType
 
 
 def norm(p: int, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
-    """`total` sums the terms."""
+    """The Lp norm over whichever elements `total` adds up."""
     if p == 2:
         return arrays.function("sqrt", total(x * x))
     sizes = elementwise(partial(scalars.magnitude, dtype=x.dtype), x)

@@ -37,7 +37,7 @@ class CpuHead(Head):
         return loaded.to_float(self.element).broadcast(scope.lanes.count)
 
     def masked(self, scope: Scope, score: Value) -> Value:
-        """By the causal flag too."""
+        """Applies the masks, and then the causal flag."""
         score = super().masked(scope, score)
         if not self.attention.causal:
             return score
