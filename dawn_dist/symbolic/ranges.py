@@ -75,12 +75,8 @@ class Ranges:
         """Where a bound does not show it, each `min`, `max` and `//` is split into cases, which takes much longer."""
 
         def is_ordered(low: Size, high: Size) -> bool:
-            if isinstance(gap := high - low, int):
-                return gap >= 0
-            constant = high if isinstance(high, int) else -low
-            if isinstance(constant, int) and abs(constant) >= _BEYOND_ANY_SIZE:
-                return constant > 0
-            return _by_cases(gap, tuple((loops or {}).items()), self)
+            known = by_constants(low, high)
+            return _by_cases(high - low, tuple((loops or {}).items()), self) if known is None else known
 
         left, right = condition.left, condition.right
         if condition.relation == "ne":
@@ -108,6 +104,14 @@ def assuming(ranges: Ranges) -> Iterator[None]:
 def loosened(dimensions: Iterable[Dimension]) -> Ranges:
     """Says only which may be 0, so that it also holds for a kernel's own symbols, whatever their names."""
     return Ranges(tuple(replace(each, maximum=None) for each in dimensions if each.minimum == 0))
+
+
+def by_constants(low: Size, high: Size) -> bool | None:
+    """Whether `low <= high`, where they differ by a number or one is beyond any size. Otherwise None."""
+    if isinstance(gap := high - low, int):
+        return gap >= 0
+    constant = high if isinstance(high, int) else -low
+    return constant > 0 if isinstance(constant, int) and abs(constant) >= _BEYOND_ANY_SIZE else None
 
 
 @lru_cache(maxsize=1 << 14)

@@ -9,13 +9,11 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir.graph.expressions import CHECK, Apply, Number, Scalar
 from dawn_dist.plan import shapes
 from dawn_dist.plan.shapes import Size
-from dawn_dist.symbolic import indexing
+from dawn_dist.symbolic import indexing, ranges
 
 _WIDE = ("index", "i64")
 _EXACT = 1 << 40
 """Expressions do not wrap around as integers do, so larger factors are left to the machine."""
-_BEYOND_ANY_SIZE = 1 << 62
-"""A slice that runs to the end says so with a number like this."""
 
 _RING: Mapping[str, Callable[[Size, Size], Size]] = {
     "arith.addi": operator.add,
@@ -76,10 +74,8 @@ class ConstantFolder:
         return built(op, *arguments)
 
     def at_most(self, left: Size, right: Size) -> bool:
-        if isinstance(left, int) != isinstance(right, int):
-            constant = -left if isinstance(left, int) else right
-            if isinstance(constant, int) and abs(constant) >= _BEYOND_ANY_SIZE:
-                return constant > 0
+        if (is_ordered := ranges.by_constants(left, right)) is not None:
+            return is_ordered
         return indexing.at_most(left, right, self.extents) or indexing.at_most(left, right, self._limited)
 
     def size(self, node: Scalar) -> Size:
