@@ -132,10 +132,8 @@ class Recorder:
         )
 
     def _variables(self, native: set[str], salt: str, *, has_all: bool) -> tuple[Variable, ...]:
-        by_model, by_frameworks = (
-            self._lookups.names[LookupKind.MODEL_VARIABLE],
-            self._lookups.names[LookupKind.VARIABLE],
-        )
+        by_model = self._lookups.names[LookupKind.MODEL_VARIABLE]
+        by_frameworks = self._lookups.names[LookupKind.VARIABLE]
         names = {name for name in by_frameworks | native if not _INCIDENTAL.fullmatch(name)}
         names |= set(self._environment if has_all else ())
         names = (by_model - reads.IGNORED_VARIABLES) | reads.passed_on(names)

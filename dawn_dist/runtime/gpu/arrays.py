@@ -147,9 +147,8 @@ class Lender:
 
 def cache_of(value: Input, axis: int) -> Cache[Loan] | None:
     """If a call left the input as a cache that grows along `axis`."""
-    cache = (
-        value.owner._cache if isinstance(value, dlpack.DeviceView) and isinstance(value.owner, DeviceArray) else None
-    )
+    owner = value.owner if isinstance(value, dlpack.DeviceView) else None
+    cache = owner._cache if isinstance(owner, DeviceArray) else None
     return cache if cache and cache.axis == axis else None
 
 
