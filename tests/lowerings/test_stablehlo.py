@@ -49,6 +49,7 @@ CASES = {
         lambda x: lax.reduce_window(x, 1.5, lambda a, b: a * b, (2, 2), (1, 2), ((1, 0), (0, 1)), (2, 1)),
         normal(4, 5),
     ),
+    "a scalar's window": (lambda x: lax.reduce_window(x[0], 1.5, lax.add, (), (), "VALID"), normal(2)),
     "a long running sum of halves": (jnp.cumsum, abs(normal(3000)).astype(jnp.bfloat16)),
     "gradients of windows": (jax.grad(pooled_convolution, (0, 1)), normal(4, 3, 3), normal(2, 6, 11)),
     "a loop that swaps its tensors": (

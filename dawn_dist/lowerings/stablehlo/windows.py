@@ -31,6 +31,8 @@ def reduce_window(op: ir.Operation) -> Sequence[ir.Value] | None:
         raise static_only(op)
     if len(op.results) != 1 or not operands.have_known_types(op.result):
         return None
+    if not op.result.type.rank:
+        return [op.operands[0]]  # XLA leaves the initial value out of a scalar's window.
     given = operands.Operands(op)
     x, start = given.tensor(op.operands[0]), generics.element(signs.without_sign(op.operands[1]))
     kernel: Sequence[Size]
