@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
+from dawn_dist.frontends import registry
 from dawn_dist.frontends.config.zoo import read_models
 from dawn_dist.frontends.deps import recorder
 from dawn_dist.frontends.deps.reads import Reads
@@ -64,10 +65,13 @@ def import_live(model, example_inputs, dynamic_shapes=None):
 
 def import_source(argument, base=None, **options):
     (model,) = read_models([str(argument)], base=base)
-    # Loaded here, so that each child need not.
-    import dawn_dist.frontends.pytorch.importer  # noqa: F401
+    return import_in_child(model.source, **options)
 
-    return in_child(run_stage, model.source.to_options() | options)
+
+def import_in_child(source, **options):
+    # Loaded here, so that each child need not.
+    registry.preload(source)
+    return in_child(run_stage, source.to_options() | options)
 
 
 def run_stage(options):

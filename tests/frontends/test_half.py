@@ -9,11 +9,11 @@ from torch import nn
 
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.config.zoo import read_models
-from dawn_dist.frontends.pytorch import importer, precision  # noqa: F401
+from dawn_dist.frontends.pytorch import precision
 from dawn_dist.frontends.pytorch.calls import ModuleCall
 from dawn_dist.plan.model import DType, Reference
 from tests.compiling import Function
-from tests.frontends.imports import import_live, in_child, run_stage, write
+from tests.frontends.imports import import_in_child, import_live, write
 from tests.frontends.test_checkpoints import SMALL, save
 
 HALVES = pytest.mark.parametrize("dtype", [DType.F16, DType.BF16])
@@ -30,7 +30,7 @@ TIED = """
 
 def import_as(dtype, argument):
     (model,) = read_models([str(argument)])
-    return in_child(run_stage, dataclasses.replace(model.source, dtype=dtype).to_options())
+    return import_in_child(dataclasses.replace(model.source, dtype=dtype))
 
 
 def share(got, expected):
