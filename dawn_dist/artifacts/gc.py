@@ -185,10 +185,10 @@ def _also_held(
 def _work(record: Record) -> Digest:
     """Equal for records of which one can take the other's place in the index, as when two runs did the same stage.
 
-    An import's key does not cover the files that it read, so there the output counts too.
+    A traced stage's key does not cover the files that it read, so there the output counts too.
     """
     imported = {name: part for name, part in record.parts.items() if name != "reads"}
-    return records.identity((record.key, imported if record.key.stage == "import" else None))
+    return records.identity((record.key, imported if "reads" in record.parts else None))
 
 
 def _is_abandoned(file: Listed, folder: str, now: float) -> bool:

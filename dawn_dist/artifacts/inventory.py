@@ -30,7 +30,7 @@ T = TypeVar("T")
 KERNELS = "kernels"
 """Takes the place of a stage's name, for the blob that pins a job's kernels."""
 USER_FILE = "plugins"
-"""Takes the place of a stage's name, for the blob of a plugin or a script."""
+"""Takes the place of a stage's name, for the blob of a plugin, a script or the file of `dawn lower`."""
 
 
 class Root(NamedTuple):

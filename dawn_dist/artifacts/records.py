@@ -114,7 +114,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
 
         Its `ops` say where in the user's files each op is. They change nothing that is computed, but `link` keeps them.
         """
-        ignored = ("reads",) if with_sources else ("reads", "ops")
+        ignored = ("reads", "printed") if with_sources else ("reads", "printed", "ops")
         return {name: digest for name, digest in self.parts.items() if name not in ignored}
 
 
@@ -207,7 +207,7 @@ class JobOutputs(Struct, frozen=True, omit_defaults=True):
     """What a job has in the store so far, with the figures that a listing needs so as not to read it."""
 
     pins: dict[str, Digest] = {}
-    """The records of the stages that run for a model or a job."""
+    """The records of the stages that run for a model or a job. The Nth pass of `dawn lower` is `lower/N`."""
     kernel_pins: Digest | None = None
     dtype: DType | None = None
     launches: int = 0

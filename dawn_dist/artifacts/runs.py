@@ -26,6 +26,9 @@ REQUEST, SNAPSHOT, LAST = "request.json", "snapshot.json", "last.json"
 INCOMPLETE = "incomplete"
 """An empty file that is there while the folder is being made or removed, when the others may rightly be missing."""
 
+NO_TARGET = "mlir"
+"""Stands for the target of a job of `dawn lower`."""
+
 HEARTBEAT_SECONDS = 2.0
 # Many beats, to allow for a slow store and for clocks that differ a little.
 _SILENCE_SECONDS = 30.0
@@ -52,6 +55,16 @@ class Rerun(Struct, frozen=True, omit_defaults=True):
     """The runs that this one resumes. What they executed is not executed again."""
 
 
+class Lowering(Struct, frozen=True):
+    """What `dawn lower` was asked."""
+
+    file: UserFile
+    passes: tuple[str, ...]
+    tool: str | None
+    """None for the built-in bindings."""
+    patterns: bool
+
+
 class ModelRequest(Struct, frozen=True, omit_defaults=True):
     """One import of a model, with the targets that use it. A model has one for each type that it is compiled in."""
 
@@ -73,10 +86,12 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True):
     rerun: Rerun | None = None
     refusal: str | None = None
     """Why something that a folder holds cannot be imported at all."""
+    lowering: Lowering | None = None
 
     @property
     def files(self) -> list[UserFile]:
-        return [*self.plugins, *(override.file for override in self.custom if override.file)]
+        scripts = (override.file for override in self.custom if override.file)
+        return [*self.plugins, *scripts, *([self.lowering.file] if self.lowering else [])]
 
 
 class RunOptions(Struct, frozen=True, omit_defaults=True):

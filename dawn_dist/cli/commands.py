@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from dawn_dist import __version__
-from dawn_dist.cli import doctor, reading, running, tracing, triaging, upkeep
+from dawn_dist.cli import doctor, lowering, reading, running, tracing, triaging, upkeep
 from dawn_dist.cli.options import Command
 
 app = typer.Typer(
@@ -33,6 +33,7 @@ def _options(
 app.command("compile")(running.compile_)
 app.command()(running.resume)
 app.command()(running.rerun)
+app.command()(lowering.lower)
 app.command()(reading.runs)
 app.command()(reading.status)
 app.command()(reading.show)

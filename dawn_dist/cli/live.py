@@ -12,10 +12,10 @@ from rich.live import Live
 from rich.text import Text
 
 from dawn_dist.artifacts.records import Status
-from dawn_dist.artifacts.runs import Job, RunRequest, Snapshot
+from dawn_dist.artifacts.runs import NO_TARGET, Job, RunRequest, Snapshot
 from dawn_dist.cli import terminal
 from dawn_dist.scheduler.progress import Observer
-from dawn_dist.stages.pipeline import STAGES
+from dawn_dist.stages.pipeline import LOWERING, STAGES
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def observer() -> Iterator[Observer]:
         try:
             yield watching
         except KeyboardInterrupt:
-            if watching.has_run:
+            if watching.can_resume:
                 watching.note("interrupted", advice="`dawn resume` goes on from here")
             raise
         finally:
@@ -34,7 +34,7 @@ def observer() -> Iterator[Observer]:
 
 
 class _Log(Observer):
-    has_run = False
+    can_resume = False
 
     def __init__(self) -> None:
         processors: list[structlog.typing.Processor] = [
@@ -46,7 +46,7 @@ class _Log(Observer):
         self._stages: dict[tuple[str, str], str | None] = {}
 
     def started(self, request: RunRequest) -> None:
-        self.has_run = True
+        self.can_resume = not any(model.lowering for model in request.models)
         self._log = self._log.bind(run=request.id)
         models = len({model.name for model in request.models})
         self._log.info("run started", name=request.order.name, parent=request.parent, models=models)
@@ -66,7 +66,7 @@ class _Log(Observer):
 
 
 class _Screen(Observer):
-    has_run = False
+    can_resume = False
 
     def __init__(self) -> None:
         self._console = terminal.console(stderr=True)
@@ -79,7 +79,7 @@ class _Screen(Observer):
             yield self
 
     def started(self, request: RunRequest) -> None:
-        self.has_run = True
+        self.can_resume = not any(model.lowering for model in request.models)
         self._jobs = {(job.model, job.target): job for job in Snapshot.first(request).jobs}
 
     def changed(self, job: Job) -> None:
@@ -102,5 +102,6 @@ class _Screen(Observer):
 
 def _bar(job: Job) -> Text:
     stage = "codegen" if job.stage == "tune" else job.stage
-    passed = list(STAGES).index(stage) + job.status.is_success if stage else 0
-    return Text.assemble(("━━" * passed, "red" if job.failure else "green"), ("╌╌" * (len(STAGES) - passed), "dim"))
+    stages = list(LOWERING if job.target == NO_TARGET else STAGES)
+    passed = stages.index(stage) + job.status.is_success if stage else 0
+    return Text.assemble(("━━" * passed, "red" if job.failure else "green"), ("╌╌" * (len(stages) - passed), "dim"))

@@ -44,6 +44,9 @@ MemoryLimit = Annotated[
 ]
 Kernel = Annotated[str | None, Option(metavar="K", help="A kernel's id, or the start of it.")]
 Part = Annotated[str | None, Option(metavar="P", help="A part other than the stage's main text.")]
+After = Annotated[
+    str | None, Option("--step", metavar="PASS", help="In a run of lower, after this pass: its name or its number.")
+]
 Trust = Annotated[bool, Option("--trust", help="Replay customised stages too, which runs code that the store holds.")]
 Expect = Annotated[Path | None, Option(metavar="FILE", help="Known failures. Only a change from them is one.")]
 
@@ -74,8 +77,16 @@ def one_run(argument: str | None, option: str | None) -> str | None:
     return argument or option
 
 
-def find_job(store: str, model: str, target: str | None, run: str | None) -> "StoredJob":
+def find_job(store: str, model: str, target: str | None, run: str | None, step: str | None = None) -> "StoredJob":
     from dawn_dist.artifacts.store import Store
     from dawn_dist.inspect import jobs
 
-    return jobs.find(Store.open(store), model, target, run)
+    found = jobs.find(Store.open(store), model, target, run)
+    return found if step is None else found.after(step)
+
+
+def find_compiled(store: str, model: str, target: str | None, run: str | None) -> "StoredJob":
+    from dawn_dist.artifacts.store import Store
+    from dawn_dist.inspect import jobs
+
+    return jobs.find_compiled(Store.open(store), model, target, run)

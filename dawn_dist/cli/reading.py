@@ -10,6 +10,7 @@ from dawn_dist.cli import completion, running
 from dawn_dist.cli.options import (
     STORE,
     Address,
+    After,
     InRun,
     Json,
     Kernel,
@@ -21,6 +22,7 @@ from dawn_dist.cli.options import (
     Trust,
     Wait,
     WhichRun,
+    find_compiled,
     find_job,
     one_run,
 )
@@ -67,6 +69,7 @@ def show(
     attempt: Annotated[
         int | None, Option(min=1, metavar="N", help="If it spilled or was tuned. Default: the one in use.")
     ] = None,
+    step: After = None,
     target: Target = None,
     run: InRun = None,
     store: StoreUrl = STORE,
@@ -81,7 +84,7 @@ def show(
 
     if stage is None and (part or op is not None):
         raise typer.BadParameter("--part and --op need a STAGE, as in `dawn show MODEL linalg --op 7`")
-    stored = find_job(store, model, target, run)
+    stored = find_job(store, model, target, run, step)
     if attempt:
         stored = stored.at(attempt, stored.kernel(kernel) if kernel else None)
     if stage is None:
@@ -100,7 +103,7 @@ def kernels(
     from dawn_dist.cli import results
     from dawn_dist.inspect.kernels import kernels
 
-    stored = find_job(store, model, target, run)
+    stored = find_compiled(store, model, target, run)
     results.kernels(stored, kernels(stored), json)
 
 
@@ -134,7 +137,7 @@ def bench(
     from dawn_dist.cli import results
     from dawn_dist.inspect.bench import bench
 
-    stored = find_job(store, model, target, run)
+    stored = find_compiled(store, model, target, run)
     with running.context(address, wait) as context:
         timed = bench(stored, seconds=seconds, threads=threads, cluster=context.cluster())
     results.benchmark(stored, timed, json)
@@ -156,7 +159,7 @@ def export(
     from dawn_dist.cli import results
     from dawn_dist.inspect import programs
 
-    stored = find_job(store, model, target, run)
+    stored = find_compiled(store, model, target, run)
     if not run:
         programs.check_not_renamed(stored)
     results.exported(stored, programs.export(stored, output, force=force), json)

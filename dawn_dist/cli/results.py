@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from dawn_dist.artifacts.records import Status, Tuned
-from dawn_dist.artifacts.runs import Run, State
+from dawn_dist.artifacts.runs import NO_TARGET, Run, State
 from dawn_dist.cli.kernel_table import print_kernels
 from dawn_dist.cli.terminal import console, count, print_json, print_table, printable, say, say_all, table, text
 from dawn_dist.errors import UsageError
@@ -49,12 +50,16 @@ def _print_report(outcome: Report) -> None:
         say(f"warning: {notice}", "yellow")
     stages, kernels = outcome.stages, outcome.kernels
     launches = count(kernels.launches, "launch", "launches")
+    lowered = next((result for result in outcome.results if result.target == NO_TARGET), None)
+    compiled = "" if lowered else f" Kernels: {kernels.unique} unique, {kernels.compiled} compiled, in {launches}."
     say(
         f"\nRun {_title(outcome)}: {_state(outcome)}, {outcome.seconds:.1f} s. "
-        f"Stages: {stages.executed} executed, {stages.cached} cached. "
-        f"Kernels: {kernels.unique} unique, {kernels.compiled} compiled, in {launches}."
+        f"Stages: {stages.executed} executed, {stages.cached} cached.{compiled}"
     )
-    if outcome.has_failed and outcome.state is not State.LIVE and not outcome.edited:
+    if lowered:
+        if lowered.failed_stage == "lower":
+            say(f"`dawn passes {shlex.quote(lowered.model)} lower` shows the passes up to the failure.", "dim")
+    elif outcome.has_failed and outcome.state is not State.LIVE and not outcome.edited:
         say(f"`dawn resume {outcome.run}` reads the sources again and runs only what is missing.", "dim")
     if outcome.edited:
         say(f"Other commands take an edited run only when told to, with --run {outcome.name or outcome.run}.", "dim")
@@ -189,7 +194,8 @@ def reasons(stored: StoredJob, found: Reasons, json: bool) -> None:
     if failure := stored.job.failure:
         say(f"It failed in {failure.stage}. A failure is never cached, so the next run tries that stage again.")
     pending = [f"  {stage.stage}: {change.describe()}" for stage in found.stages for change in stage.pending]
-    return say("\n".join(["A compile on this machine would now execute:", *pending])) if pending else None
+    command = "`dawn lower`" if stored.is_lowered else "A compile"
+    return say("\n".join([f"{command} on this machine would now execute:", *pending])) if pending else None
 
 
 def benchmark(stored: StoredJob, result: Benchmark, json: bool) -> None:

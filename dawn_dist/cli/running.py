@@ -26,7 +26,7 @@ from dawn_dist.cli.options import (
     Wait,
     WhichRun,
     distinct_keys,
-    find_job,
+    find_compiled,
     one_run,
 )
 
@@ -153,7 +153,7 @@ def rerun(
     order = run_options.make(
         (), to=to, require=require, name=name, time_limits=time_limit or (), memory_limits=memory_limit or ()
     )
-    stored = find_job(store, model, target, run)
+    stored = find_compiled(store, model, target, run)
     wanted = reruns.RerunRequest(start, order, stored.kernel(kernel) if kernel else None, ir, distinct_keys(settings))
     with context(address, wait) as where:
         child = driver.rerun(stored.store, stored.run, stored.job, wanted, where)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from dawn_dist.cli.results import announce
 from dawn_dist.cli.terminal import count, print_json, print_table, say, say_all
+from dawn_dist.errors import first_few
 from dawn_dist.inspect.trace import named, shares, shortened
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ def trace(stored: StoredJob, found: Trace, most: int | None, json: bool) -> None
         kernel = f", kernel {section.kernel}" if section.kernel else ""
         total = len(section.lines) + section.omitted
         size = f"{len(section.lines)} of {total} lines" if section.omitted else count(total, "line")
-        body.append((f"── {section.stage}{part}{kernel}: {size}", "bold cyan"))
+        step = f", {section.step}" if section.step else ""
+        patterns = f" ({first_few(section.patterns, _MOST_LISTED)})" if section.patterns else ""
+        body.append((f"── {section.stage}{part}{kernel}{step}{patterns}: {size}", "bold cyan"))
         texts = textwrap.dedent("\n".join(line.text.expandtabs(4) for line in section.lines)).split("\n")
         body += [
             (f"{line.number:>6}{'~' if line.inherited else ' '} {t}", "")
@@ -71,7 +74,8 @@ def lineage(stored: StoredJob, found: Lineage, json: bool) -> None:
     if found.line.inherited:
         say("It is a register move, which has no origin of its own and takes its neighbour's.", "dim")
     if not found.origins:
-        return say("It comes from no op: it is a declaration or a directive, or LLVM has dropped its origin.")
+        dropper = "a pass" if stored.is_lowered else "LLVM"
+        return say(f"It comes from no op: it is a declaration or a directive, or {dropper} has dropped its origin.")
     cells = ((each.launch, op.id, op.kind, op.module, op.source) for each in found.origins for op in each.ops)
     return print_table((">launch", ">op", "kind", "module", "source"), cells)
 
@@ -80,9 +84,11 @@ def replays(stored: StoredJob, found: Sequence[Replay], most: int | None, json: 
     announce(stored)
     if json:
         return print_json(found)
-    diffs = [list(_hunks(step.hunks)) for replay in found for step in replay.steps]
+    steps = [step for replay in found for step in replay.steps]
+    # What a step printed is cut apart from its diff.
+    diffs = [list(rows) for step in steps for rows in (_printed(step.printed), _hunks(step.hunks))]
     lengths = list(map(len, diffs))
-    allowed = lengths if most is None else shares(lengths, most - len(diffs) - 2 * len(found))
+    allowed = lengths if most is None else shares(lengths, most - len(steps) - 2 * len(found))
     cut = (_abridged(rows, share) for rows, share in zip(diffs, allowed, strict=True))
     printed = [line for replay in found for line in _replay(replay, cut)]
     if allowed != lengths:
@@ -147,21 +153,32 @@ def _replay(replay: Replay, diffs: Iterator[list[_Styled]]) -> Iterator[_Styled]
     if replay.kernel:
         yield f"Kernel {replay.kernel}", "bold"
     for step in replay.steps:
-        yield f"── {step.name}: {step.seconds * 1000:.1f} ms, -{step.removed} +{step.added}", "bold cyan"
+        took = "" if step.seconds is None else f"{step.seconds * 1000:.1f} ms, "
+        yield f"── {step.name}: {took}-{step.removed} +{step.added}", "bold cyan"
         patterns = defaultdict(list)
         for rewrite in step.rewrites:
-            patterns[rewrite.op, rewrite.pattern].append(rewrite.place)
-        for (op, pattern), places in patterns.items():
-            yield f"   {pattern} rewrote {op} ({named(places)})", "cyan"
-        yield from next(diffs)
+            patterns[rewrite.op, rewrite.pattern].append(rewrite)
+        for (op, pattern), own in patterns.items():
+            places, numbers = {each.place for each in own if each.place}, [each.number for each in own if each.number]
+            alone = f": {named(numbers, 'rewrite')}" if numbers else ""
+            yield f"   {pattern} rewrote {op}{f' ({named(places)})' if places else ''}{alone}", "cyan"
+        if step.remark:
+            yield f"   {step.remark}", "yellow"
+        yield from (*next(diffs), *next(diffs))
     if replay.idle_steps:
         yield f"{count(replay.idle_steps, 'other step')} changed nothing of it.", "dim"
     if replay.failure:
+        if replay.stage == "lower":
+            yield from _printed(replay.failure.output.partition("Traceback (most recent call last)")[0])
         yield f"── {replay.failure.step or replay.stage} failed: {replay.failure.message}. It was given:", "bold red"
         yield from ((line, "") for line in (replay.given or "").splitlines())
     if replay.matches is False:
         cause = "the run's was edited, or Dawn or its tools have changed since, as `dawn why` would say"
         yield f"warning: this replay's output is not the stored one: {cause}.", "yellow"
+
+
+def _printed(text: str) -> Iterator[_Styled]:
+    return ((f"   printed: {line}", "dim") for line in text.splitlines())
 
 
 def _hunks(hunks: Sequence[Hunk]) -> Iterator[_Styled]:
@@ -181,7 +198,7 @@ def _abridged(rows: list[_Styled], most: int) -> list[_Styled]:
     styles = (_MARKS["-"], _MARKS["+"])
     places = [[index for index, row in enumerate(rows) if row[1] == style] for style in styles]
     kept = (islice(indices, share) for indices, share in zip(places, shares(list(map(len, places)), most), strict=True))
-    return [rows[index] for index in sorted(index for indices in kept for index in indices)]
+    return [rows[index] for index in sorted(index for indices in kept for index in indices)] or rows[:most]
 
 
 def _some(rows: list[_Styled], most: int | None) -> list[_Styled]:

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from dawn_dist.cli import completion
-from dawn_dist.cli.options import STORE, InRun, Json, Kernel, Model, Part, StoreUrl, Target, Trust, find_job
+from dawn_dist.cli.options import STORE, After, InRun, Json, Kernel, Model, Part, StoreUrl, Target, Trust, find_compiled, find_job
 
 _OP = "An id, a name, a module's path or file.py:line."
 _LINES = 200
@@ -44,6 +44,7 @@ def trace(
     ] = None,
     kernel: Kernel = None,
     part: Part = None,
+    step: After = None,
     lines: Lines = _LINES,
     everything: Everything = False,
     target: Target = None,
@@ -62,7 +63,7 @@ def trace(
         raise typer.BadParameter(f"{op} names its stage, so leave out --stage")
     if part and not trace.is_line(op):
         raise typer.BadParameter("--part is for going back from STAGE:LINE; an op's trace has every part")
-    stored = find_job(store, model, target, run)
+    stored = find_job(store, model, target, run, step)
     whole = stored.kernel(kernel) if kernel else None
     if trace.is_line(op):
         return traces.lineage(stored, trace.backward(stored, op, whole, part), json)
@@ -72,11 +73,14 @@ def trace(
 
 def passes(
     model: Model,
-    stage: Annotated[str, Argument(metavar="STAGE", help="From linalg to codegen.", autocompletion=completion.stages)],
+    stage: Annotated[str, Argument(metavar="STAGE", help="From linalg to codegen, or lower.", autocompletion=completion.stages)],
     op: Annotated[str | None, Option("--op", metavar="OP", help=f"Only what happened to these. {_OP}")] = None,
     kernel: Kernel = None,
     step: Annotated[
         str | None, Option(metavar="NAME", help="Only the steps of this name, with no line left out.")
+    ] = None,
+    rewrite: Annotated[
+        int | None, Option(min=1, metavar="N", help="Only this application of a pattern, by its number.")
     ] = None,
     trust: Trust = False,
     lines: Lines = _LINES,
@@ -95,9 +99,10 @@ def passes(
 
     stored = find_job(store, model, target, run)
     chosen = [] if op is None else ops.select(stored, op)
-    replays = list(passes.replay(stored, stage, stored.kernel(kernel) if kernel else None, chosen, trust=trust))
+    whole = stored.kernel(kernel) if kernel else None
+    replays = list(passes.replay(stored, stage, whole, chosen, trust=trust, rewrite=rewrite))
     replays = passes.only(replays, step) if step else replays
-    traces.replays(stored, replays, None if everything or step else lines, json)
+    traces.replays(stored, replays, None if everything or step or rewrite else lines, json)
 
 
 def diff(
@@ -159,5 +164,5 @@ def repro(
         raise typer.Exit(int(found is not None))
     if replay or not (model and output):
         raise typer.BadParameter("give either MODEL and -o DIR, or --replay DIR")
-    stored = find_job(store, model, target, run)
+    stored = find_compiled(store, model, target, run)
     traces.repro(stored, repro.write(stored, output), json)

@@ -10,7 +10,8 @@ from dawn_dist.errors import UsageError, unknown
 from dawn_dist.inspect import lines, ops
 from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.inspect.lines import LANGUAGES
-from dawn_dist.stages.pipeline import PIPELINE, RECORDED, Scope, Stage
+from dawn_dist.plan.frames import PRINTED
+from dawn_dist.stages.pipeline import LOWER, PIPELINE, Scope, Stage
 
 _COMMENTS = {("llvm", "ir"): ";", ("codegen", "assembly"): "#"}
 
@@ -36,7 +37,7 @@ class Artifact(Struct, frozen=True):
 
     @property
     def is_json(self) -> bool:
-        return self.part not in ("ir", "kernel", "dialect", "assembly", "binary")
+        return self.part not in ("ir", "kernel", "dialect", "assembly", "binary", "generic", "printed")
 
     @property
     def heading(self) -> str:
@@ -47,13 +48,13 @@ class Artifact(Struct, frozen=True):
 def listing(stored: StoredJob, kernel: str | None = None) -> list[Entry]:
     only = stored.kernel(kernel) if kernel else None
     sizes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for stage in RECORDED.values():
+    for stage in stored.stages.values():
         for _, record in _records(stored, stage, only):
             for name, digest in record.parts.items():
                 part, _, its_kernel = name.partition("/")
                 if not (only and its_kernel) or its_kernel == only:
                     sizes[stage.name, part].append(record.blobs.get(digest, 0))
-    order = [(stage.name, part) for stage in RECORDED.values() for part in stage.writes]
+    order = [(stage.name, part) for stage in stored.stages.values() for part in stage.writes]
     return [Entry(*name, len(sizes[name]), sum(sizes[name])) for name in order if name in sizes]
 
 
@@ -61,9 +62,9 @@ def read(
     stored: StoredJob, stage_name: str, *, kernel: str | None = None, part: str | None = None, op: str | None = None
 ) -> list[Artifact]:
     """One artifact, or one for each kernel. With `op`, only the lines that came from the ops that it names."""
-    if stage_name not in RECORDED:
-        raise UsageError(unknown("stage", stage_name, RECORDED))
-    stage = RECORDED[stage_name]
+    stage = stored.stage(stage_name)
+    if stored.step and stage is not LOWER:
+        raise UsageError(f"--step is for lower, and {stage.name} has no passes")
     part = part or stage.writes[0]
     if part not in stage.writes:
         raise UsageError(f"{stage.name}: {unknown('part', part, stage.writes)}")
@@ -89,7 +90,9 @@ def _records(stored: StoredJob, stage: Stage, only: str | None) -> list[tuple[st
 
 def _whole(stored: StoredJob, stage: Stage, part: str, only: str | None) -> Iterator[Artifact]:
     # Asking for a record that is not there raises the error that says why.
-    for kernel, record in _records(stored, stage, only) or [(only, stored.record(stage.name, only))]:
+    records = _records(stored, stage, only) or [(only, stored.record(stage.name, only))]
+    # A pass may print for only some of the kernels.
+    for kernel, record in [each for each in records if part != PRINTED or part in each[1].parts] or records:
         if part == "kernel":
             names = {k.id: f"kernel/{k.id}" for k in stored.plan.kernels if only in (None, k.id)}
             yield from (

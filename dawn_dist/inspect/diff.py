@@ -23,7 +23,7 @@ from dawn_dist.plan import codec
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Verdict
-from dawn_dist.stages.pipeline import PIPELINE, Scope, Stage
+from dawn_dist.stages.pipeline import LOWERING, PIPELINE, Scope, Stage
 
 
 class Change(Struct, frozen=True):
@@ -139,7 +139,7 @@ def _of_job(name: tuple[str, str], old: StoredJob | None, new: StoredJob | None)
 def _figures(old: StoredJob, new: StoredJob) -> dict[str, Any]:
     """The fields of `JobChange` that have something to say."""
     found: dict[str, Any] = {}
-    for stage in PIPELINE[:-1]:
+    for stage in LOWERING.values() if old.is_lowered else PIPELINE[:-1]:
         before, after = _outputs(old, stage), _outputs(new, stage)
         names = {*before, *after} if stage.scope is not Scope.KERNEL else before.keys() & after.keys()
         if before and after and (differing := {n.partition("/")[0] for n in names if before.get(n) != after.get(n)}):
@@ -162,6 +162,8 @@ def _outputs(stored: StoredJob, stage: Stage) -> dict[str, Digest]:
     """Where the model's files and lines are is no difference: two machines would never agree."""
     if stage.name == "link" and stored.pin("link"):
         return {"program": digest_of(codec.encode(replace(stored.part("link", "program", Linked), ops="")))}
+    if stored.is_lowered:
+        return {"ir": stored.record(stage.name).parts["ir"]} if stored.pin(stage.name) else {}
     if stage.scope is not Scope.KERNEL:
         return stored.record(stage.name).output(with_sources=False) if stored.pin(stage.name) else {}
     owners = [k.id for k in stored.plan.kernels if stored.pin(stage.name, k.id)] if stored.pin("partition") else []

@@ -5,23 +5,69 @@ from functools import cached_property
 from typing import TypeVar
 
 from dawn_dist.artifacts.records import EDIT, KernelPins, Record, Tuned
-from dawn_dist.artifacts.runs import Job, ModelRequest, Run, RunRequest
+from dawn_dist.artifacts.runs import NO_TARGET, Job, ModelRequest, Run, RunRequest
 from dawn_dist.artifacts.store import Store
 from dawn_dist.errors import UsageError, unknown
+from dawn_dist.ir.passes import pipelines
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, OpTable
 from dawn_dist.scheduler.custom import Custom
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import RECORDED, STAGES, TUNING, Scope
+from dawn_dist.stages.pipeline import LOWER, LOWERING, RECORDED, STAGES, TUNING, Scope, Stage
 from dawn_dist.targets import registry
 
 T = TypeVar("T")
 
 
 class StoredJob:
-    def __init__(self, store: Store, run: Run, job: Job, attempt: int | None = None) -> None:
-        """With `attempt`, which counts from 1, each kernel's records are that attempt's, and not those in use."""
-        self.store, self.run, self.job, self.attempt = store, run, job, attempt
+    def __init__(self, store: Store, run: Run, job: Job, attempt: int | None = None, step: int | None = None) -> None:
+        """With `attempt`, which counts from 1, each kernel's records are that attempt's, and not those in use.
+
+        With `step`, which does too, the record of `lower` is that pass's, and not the last one's.
+        """
+        self.store, self.run, self.job, self.attempt, self.step = store, run, job, attempt, step
+
+    @property
+    def is_lowered(self) -> bool:
+        return self.job.target == NO_TARGET
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """All that a job of its kind may have records of."""
+        return LOWERING if self.is_lowered else RECORDED
+
+    @property
+    def first_stage(self) -> str:
+        return next(iter(self.stages))
+
+    def stage(self, name: str) -> Stage:
+        if name in self.stages:
+            return self.stages[name]
+        if self.is_lowered and name in RECORDED:
+            raise UsageError(f"{self.job.model} is from `dawn lower`, whose stages are parse and lower, and not {name}")
+        raise UsageError(unknown("stage", name, self.stages))
+
+    @cached_property
+    def passes(self) -> list[str]:
+        """The names of those that `dawn lower` was given."""
+        lowering = self.model.lowering
+        return [pipelines.name(one) for one in lowering.passes] if lowering else []
+
+    def steps(self) -> list["StoredJob"]:
+        """The job after each of the passes that it got through."""
+        every = (StoredJob(self.store, self.run, self.job, step=step) for step in range(1, len(self.passes) + 1))
+        return [stored for stored in every if stored.pin(LOWER.name)]
+
+    def after(self, step: str) -> "StoredJob":
+        """`step` is the number or the name of a pass."""
+        if not self.is_lowered:
+            raise UsageError("only `dawn lower` stores the IR after each pass; `dawn passes` replays a stage's")
+        numbers = [number for number, name in enumerate(self.passes, 1) if step in (name, str(number))]
+        if not numbers:
+            raise UsageError(f"{unknown('pass', step, set(self.passes))} (or give 1 to {len(self.passes)})")
+        if len(numbers) > 1:
+            raise UsageError(f"{step} runs several times; give its number: {', '.join(map(str, numbers))}")
+        return StoredJob(self.store, self.run, self.job, step=numbers[0])
 
     def at(self, attempt: int, kernel: str | None = None) -> "StoredJob":
         most = max((self.attempts(each) for each in ([kernel] if kernel else self._kernel_pins.kernels)), default=0)
@@ -35,6 +81,10 @@ class StoredJob:
         return len(self._attempts(kernel))
 
     def pin(self, stage: str, kernel: str | None = None) -> Digest | None:
+        if stage not in self.stages:
+            return None
+        if self.is_lowered:
+            return self.job.products.pins.get(f"{stage}/{self.step or len(self.passes)}" if stage == "lower" else stage)
         if RECORDED[stage] in TUNING:
             return self._kernel_pins.tunings.get(kernel or "", {}).get(stage)
         if STAGES[stage].scope is not Scope.KERNEL:
@@ -49,7 +99,11 @@ class StoredJob:
             return self.store.pinned(pin, Record)
         job = self.job
         cause = f"it failed in {job.failure.stage}" if job.failure else job.reason or "it has not got that far"
-        if RECORDED[stage] in TUNING:
+        if self.is_lowered and stage not in LOWERING:
+            raise UsageError(f"{job.model} is from `dawn lower`, so it has no kernels and no program")
+        if stage == LOWER.name and job.failure and job.failure.step:
+            cause = f"it failed in {job.failure.step}, and --step shows the IR after an earlier pass"
+        if self.stages[stage] in TUNING:
             tuned = job.products.tuned or Tuned(reason=cause if self.run.request.order.tune else "it had no --tune")
             cause = tuned.reason or tuned.skipped.get(
                 kernel or "", "only contractions with other tiles to try are timed"
@@ -66,7 +120,7 @@ class StoredJob:
 
     @cached_property
     def ops(self) -> OpTable:
-        return self.part("import", "ops", OpTable)
+        return self.part(self.first_stage, "ops", OpTable)
 
     @property
     def model(self) -> ModelRequest:
@@ -115,6 +169,19 @@ class StoredJob:
     @cached_property
     def _kernel_pins(self) -> KernelPins:
         return self.store.kernel_pins(self.job.products)
+
+
+def find_compiled(store: Store, model: str, target: str | None = None, run: str | None = None) -> StoredJob:
+    """As `find`, for a command that needs kernels or a program. It looks past the runs of `dawn lower`."""
+    if not (found := find(store, model, target, run)).is_lowered:
+        return found
+    for request in () if run or target else store.runs.preferred():
+        if not request.order.edited and any(entry.name == model and not entry.lowering for entry in request.models):
+            return find(store, model, None, request.id)
+    raise UsageError(
+        f"{model} is from `dawn lower` in run {found.run.request.id}, so it has no kernels and no program; "
+        "ops, trace, passes, show, diff and why read it, and `dawn lower` runs it again"
+    )
 
 
 def find(store: Store, model: str, target: str | None = None, run: str | None = None) -> StoredJob:

@@ -20,6 +20,10 @@ LANGUAGES = {
     ("llvm", "dialect"): Language.MLIR,
     ("llvm", "ir"): Language.LLVM,
     ("codegen", "assembly"): Language.ASSEMBLY,
+    ("parse", "ir"): Language.MLIR,
+    ("parse", "generic"): Language.MLIR,
+    ("lower", "ir"): Language.MLIR,
+    ("lower", "generic"): Language.MLIR,
 }
 """Each stage's parts that are code, in the order in which they are made."""
 
@@ -62,6 +66,12 @@ def read(text: str, language: Language) -> list[Line]:
     return list(reader(text))
 
 
+def at_column(text: str, column: int) -> list[Line]:
+    """The lines of the ops in MLIR whose locations have this column."""
+    chosen = re.sub(r'"op":\d+:(\d+)', lambda place: f'"op":{int(place[1] == str(column))}:0', text)
+    return [line for line in _mlir(chosen, shares_constants=False) if 1 in line.places]
+
+
 def bare(text: str, language: Language) -> str:
     """A line without its location."""
     if language is Language.LLVM:
@@ -76,7 +86,7 @@ def bare(text: str, language: Language) -> str:
     return text
 
 
-def _mlir(text: str) -> list[Line]:
+def _mlir(text: str, *, shares_constants: bool = True) -> list[Line]:
     """An op with a body has its location after its last closing brace, which then counts for all its own lines."""
     lines: list[Line] = []
     open_ops: list[list[int]] = []
@@ -94,11 +104,12 @@ def _mlir(text: str) -> list[Line]:
             open_ops.append([index])
         else:
             own = [*open_ops.pop(), index] if is_inner else [index]
-            if lines[own[0]].is_code and (start := words.rfind(" loc(")) >= 0:
+            # Only `dawn lower` makes a function one of the ops.
+            if (start := words.rfind(" loc(")) >= 0 and (lines[own[0]].is_code or words.startswith(' loc("op"', start)):
                 places = tuple(dict.fromkeys(map(int, _PLACE.findall(words, start))))
                 for member in own:
                     lines[member] = lines[member]._replace(places=places)
-    return _with_shared_constants(lines)
+    return _with_shared_constants(lines) if shares_constants else lines
 
 
 def _with_shared_constants(lines: list[Line]) -> list[Line]:

@@ -1,8 +1,12 @@
-"""Replays a stage from the store, step by step. It compiles what is stored, but runs none of it and writes nothing."""
+"""Replays a stage from the store, step by step. It compiles what is stored, but runs none of it and writes nothing.
+
+The passes of `dawn lower` are stored, so for those nothing runs at all.
+"""
 
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as changed
+from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,33 +19,46 @@ from dawn_dist.inspect.lines import Language, Line
 from dawn_dist.inspect.memory import MemoryBlobs
 from dawn_dist.inspect.textdiff import Hunk, Row
 from dawn_dist.plan import codec
-from dawn_dist.plan.frames import MARK, Frame, Rewrite
+from dawn_dist.plan.frames import MARK, PRINTED, Frame
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, Op
 from dawn_dist.plan.overrides import is_passes
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.process import limits, process_pool
-from dawn_dist.stages.pipeline import STAGES, Scope, Stage
+from dawn_dist.stages.contract import Blobs
+from dawn_dist.stages.pipeline import LOWER, STAGES, Scope, Stage
 
 _REPLAYED = ("linalg", "partition", "schedule", "llvm", "codegen")
 _LANGUAGES = {"translate": Language.LLVM, "optimise": Language.LLVM, "generate": Language.ASSEMBLY}
 """The language of each step whose output is not MLIR."""
 
 
+class Application(Struct, frozen=True, omit_defaults=True):
+    """One match of a rewrite pattern."""
+
+    place: int
+    op: str
+    pattern: str
+    number: int | None = None
+    """Among those of the stage that can be shown alone."""
+
+
 class Step(Struct, frozen=True):
     name: str
-    seconds: float
+    seconds: float | None
     removed: int
     added: int
-    rewrites: tuple[Rewrite, ...]
+    rewrites: tuple[Application, ...]
     hunks: tuple[Hunk, ...]
+    printed: str = ""
+    remark: str = ""
 
 
 class Replay(Struct, frozen=True):
     stage: str
     kernel: str | None
     steps: tuple[Step, ...]
-    """The steps that changed the IR."""
+    """The steps that changed the IR, or printed something."""
     idle_steps: int
     failure: Failure | None
     given: str | None
@@ -51,9 +68,23 @@ class Replay(Struct, frozen=True):
 
 
 def replay(
-    stored: StoredJob, name: str, kernel: str | None, chosen: Sequence[Op], *, trust: bool = False
+    stored: StoredJob,
+    name: str,
+    kernel: str | None,
+    chosen: Sequence[Op],
+    *,
+    trust: bool = False,
+    rewrite: int | None = None,
 ) -> Iterator[Replay]:
-    """One for each kernel, if the stage runs for each. With `chosen`, only what happened to those ops."""
+    """One for each kernel, if the stage runs for each. With `chosen`, only what happened to those ops.
+
+    With `rewrite`, only the application of that number.
+    """
+    if stored.is_lowered:
+        if stored.stage(name) is not LOWER:
+            raise UsageError(f"{name} has no passes; choose lower")
+        yield _stored(stored, {op.id for op in chosen} or None, rewrite)
+        return
     if name not in _REPLAYED:
         cause = f"{name} has no passes; choose from {', '.join(_REPLAYED)}"
         raise UsageError(cause if name in STAGES else unknown("stage", name, _REPLAYED))
@@ -61,7 +92,7 @@ def replay(
     if stage.scope is not Scope.KERNEL:
         if kernel:
             raise UsageError(f"{name} runs for the whole model; leave out --kernel")
-        yield _replay(stored, stage, None, ids or None, trust)
+        yield _replay(stored, stage, None, ids or None, trust, rewrite)
         return
     positions = ops.positions(stored.plan, ids)
     failure = stored.job.failure
@@ -71,17 +102,38 @@ def replay(
         raise UsageError(
             f"no kernel{f' {kernel}' * bool(kernel)} holds those ops; `dawn trace` says what became of them"
         )
+    if rewrite and len(kernels) > 1:
+        raise UsageError("each kernel numbers its own rewrites; choose one with --kernel")
     for each in kernels:
-        yield _replay(stored, stage, each, positions[each] or None, trust)
+        yield _replay(stored, stage, each, positions[each] or None, trust, rewrite)
 
 
 def only(replays: Sequence[Replay], step: str) -> list[Replay]:
-    if step not in (names := {each.name for found in replays for each in found.steps}):
+    """One of LLVM's passes answers to its own name, and to `optimise`."""
+
+    def names_of(each: Step) -> set[str]:
+        return {each.name, *each.name.split("/")}
+
+    if step not in (names := {name for found in replays for each in found.steps for name in names_of(each)}):
         raise UsageError(f"of the steps that changed anything: {unknown('step', step, names)}")
-    return [replace(r, steps=tuple(s for s in r.steps if s.name == step), idle_steps=0) for r in replays]
+    return [replace(r, steps=tuple(s for s in r.steps if step in names_of(s)), idle_steps=0) for r in replays]
 
 
-def _replay(stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int] | None, trust: bool) -> Replay:
+def _stored(stored: StoredJob, wanted: set[int] | None, rewrite: int | None) -> Replay:
+    blobs, failure = stored.store.blobs, stored.job.failure
+    digests = [stored.record("parse").parts["ir"], *(each.record("lower").parts["ir"] for each in stored.steps())]
+    frames = [each.part("lower", "step", Frame) for each in stored.steps()]
+    if rewrite:
+        return Replay("lower", None, (_alone(frames, rewrite, blobs),), 0, None, None, None)
+    given, *texts = (blobs.get(digest).decode(errors="replace") for digest in digests)
+    frames = [changed(frame, text=text) for frame, text in zip(frames, texts, strict=True)]
+    steps, last, _ = _steps(given, Language.MLIR, frames, wanted)
+    return Replay("lower", None, tuple(steps), len(frames) - len(steps), failure, last if failure else None, None)
+
+
+def _replay(
+    stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int] | None, trust: bool, rewrite: int | None
+) -> Replay:
     request, scratch = stored.request(stage.name, kernel), MemoryBlobs(stored.store.blobs)
     # Even upstream has passes that write files.
     if not trust and (request.inputs.keys() - set(stage.reads) or any(map(is_passes, request.options))):
@@ -99,27 +151,57 @@ def _replay(stored: StoredJob, stage: Stage, kernel: str | None, wanted: set[int
     given = scratch.get(request.inputs[stage.reads[0]]).decode(errors="replace")
     language = Language.LLVM if stage.name == "codegen" else Language.MLIR
     frames = [codec.decode(data.removeprefix(MARK), Frame) for data in scratch.in_order if data.startswith(MARK)]
-    steps = []
+    if rewrite:
+        return Replay(stage.name, kernel, (_alone(frames, rewrite, scratch),), 0, None, None, None)
     if isinstance(made, dict) and stage.name == "codegen":
         frames = [Frame("generate", seconds, scratch.get(made["assembly"]).decode())]
-    before = _own(lines.read(given, language), wanted)
-    for frame in frames:
-        if frame.text is not None:
-            given, was, language = frame.text, language, _LANGUAGES.get(frame.step, Language.MLIR)
-            after = _own(lines.read(given, language), wanted)
-            steps.append(_step(frame, _difference(before, was, after, language, whole=wanted is not None)))
-            before = after
+    steps, given, before = _steps(given, language, frames, wanted)
     if isinstance(made, dict) and stage.name == "partition":
-        frames.append(Frame("make-kernels", max(seconds - sum(frame.seconds for frame in frames), 0), None))
+        frames.append(Frame("make-kernels", max(seconds - sum(frame.seconds or 0 for frame in frames), 0), None))
         after = _in_kernels(scratch, made, wanted)
-        steps.append(_step(frames[-1], [_replacement(before, language, after, language)]))
-    steps = [step for step in steps if step.hunks]
+        if hunk := _replacement(before, language, after, language):
+            steps.append(_step(frames[-1], [hunk]))
     idle = len(frames) - len(steps)
     if not isinstance(made, dict):
         assert isinstance(made, Failure)
         return Replay(stage.name, kernel, tuple(steps), idle, made, given, None)
-    matches = made == stored.record(stage.name, kernel).parts if stored.pin(stage.name, kernel) else None
-    return Replay(stage.name, kernel, tuple(steps), idle, None, None, matches)
+    made.pop(PRINTED, None)
+    kept = stored.record(stage.name, kernel).output(with_sources=True) if stored.pin(stage.name, kernel) else None
+    return Replay(stage.name, kernel, tuple(steps), idle, None, None, None if kept is None else made == kept)
+
+
+def _steps(
+    given: str, language: Language, frames: Sequence[Frame], wanted: set[int] | None
+) -> tuple[list[Step], str, list[Line]]:
+    """Those with something to show. Then the last IR, whole and as the wanted lines."""
+    steps, numbers = [], count(1)
+    before = _own(lines.read(given, language), wanted)
+    for frame in frames:
+        hunks = []
+        if frame.text is not None and frame.text != given:
+            given, was, language = frame.text, language, _LANGUAGES.get(frame.step.partition("/")[0], Language.MLIR)
+            after = _own(lines.read(given, language), wanted)
+            hunks, before = _difference(before, was, after, language, whole=wanted is not None), after
+        applied = [Application(r.place, r.op, r.pattern, next(numbers) if r.after else None) for r in frame.rewrites]
+        step = _step(frame, hunks, [each for each in applied if wanted is None or each.place in wanted])
+        if step.hunks or (step.printed and wanted is None):
+            steps.append(step)
+    return steps, given, before
+
+
+def _alone(frames: Sequence[Frame], number: int, blobs: Blobs) -> Step:
+    kept = [(frame.step, each) for frame in frames for each in frame.rewrites if each.after]
+    if number > len(kept):
+        known = f"they are numbered 1 to {len(kept)}" if kept else "only --opt with an action log and plugins give any"
+        raise UsageError(f"there is no rewrite {number}: {known}")
+    name, one = kept[number - 1]
+    before, after = (blobs.get(digest or "").decode(errors="replace") for digest in (one.before, one.after))
+    if one.column:
+        old, new = (lines.at_column(text, one.column) for text in (before, after))
+        hunks = [_replacement(old, Language.MLIR, new, Language.MLIR)]
+    else:
+        hunks = textdiff.compare(lines.read(before, Language.MLIR), lines.read(after, Language.MLIR), Language.MLIR)
+    return _step(Frame(name, None, None), hunks, [Application(one.place, one.op, one.pattern, number)])
 
 
 def _in_kernels(scratch: MemoryBlobs, made: dict[str, Digest], wanted: set[int] | None) -> list[Line]:
@@ -149,6 +231,7 @@ def _replacement(before: list[Line], was: Language, after: list[Line], now: Lang
     )
 
 
-def _step(frame: Frame, hunks: Sequence[Hunk]) -> Step:
+def _step(frame: Frame, hunks: Sequence[Hunk], applied: Sequence[Application] = ()) -> Step:
     removed, added = (sum(row.mark == mark for hunk in hunks for row in hunk) for mark in "-+")
-    return Step(frame.step, frame.seconds, removed, added, frame.rewrites, tuple(hunk for hunk in hunks if hunk))
+    shown = tuple(hunk for hunk in hunks if hunk)
+    return Step(frame.step, frame.seconds, removed, added, tuple(applied), shown, frame.printed, frame.remark)

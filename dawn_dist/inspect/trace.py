@@ -9,14 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dawn_dist.errors import UsageError, first_few, unknown
-from dawn_dist.inspect import artifacts, lines, ops
+from dawn_dist.inspect import artifacts, lines, ops, textdiff
 from dawn_dist.inspect.jobs import StoredJob
-from dawn_dist.inspect.lines import LANGUAGES, Line
+from dawn_dist.inspect.lines import LANGUAGES, Language, Line
 from dawn_dist.inspect.ops import Numbered, OpRow
+from dawn_dist.plan.frames import Frame
 from dawn_dist.plan.model import Op
-from dawn_dist.stages.pipeline import STAGES, Scope
+from dawn_dist.stages.pipeline import LOWERING, STAGES, Scope
 
-_BACKWARD = re.compile(rf"(?P<stage>{'|'.join(STAGES)}):(?P<line>[0-9]{{1,9}})")
+_BACKWARD = re.compile(rf"(?P<stage>{'|'.join([*STAGES, *LOWERING])}):(?P<line>[0-9]{{1,9}})")
 _MOST_NAMED = 8
 _LEAST_LINES = 5
 _ARITHMETIC = (
@@ -39,6 +40,9 @@ class Section(Struct, frozen=True):
     kernel: str | None
     lines: tuple[Shown, ...]
     omitted: int = 0
+    step: str | None = None
+    """In `lower`, the pass that left these lines."""
+    patterns: tuple[str, ...] = ()
 
 
 class Use(Struct, frozen=True):
@@ -81,9 +85,12 @@ def is_line(spelling: str) -> bool:
 
 def forward(stored: StoredJob, chosen: Sequence[Op], kernel: str | None = None, stages: Collection[str] = ()) -> Trace:
     """With `kernel` or `stages`, it has the lines of only those."""
-    traced = dict.fromkeys(stage for stage, _ in LANGUAGES)
+    traced = dict.fromkeys(stage for stage, _ in LANGUAGES if stage in stored.stages)
     for stage in set(stages) - traced.keys():
         raise UsageError(f"--stage: {unknown('stage', stage, traced, list_all=True)}")
+    if stored.is_lowered:
+        found = _through_passes(stored, chosen)
+        return replace(found, sections=tuple(s for s in found.sections if s.stage in (stages or traced)))
     ids = {op.id for op in chosen}
     every = ops.launches(stored.plan) if stored.pin("partition") else []
     involved: defaultdict[str, list[Numbered]] = defaultdict(list)
@@ -118,6 +125,30 @@ def forward(stored: StoredJob, chosen: Sequence[Op], kernel: str | None = None, 
         tuple(s for s in sections if s.lines and s.stage in (stages or traced)),
         tuple(notes),
     )
+
+
+def _through_passes(stored: StoredJob, chosen: Sequence[Op]) -> Trace:
+    """A section for each pass that changed the ops' lines, or for the one that the job stands after."""
+    ids, notes = {op.id for op in chosen}, []
+
+    def own(job: StoredJob, stage: str) -> list[Line]:
+        return [line for line in _lines(job, stage, "ir", None) if not ids.isdisjoint(line.places)]
+
+    before = own(StoredJob(stored.store, stored.run, stored.job), "parse")
+    sections = [_section("parse", "ir", None, before, ids)]
+    for each in [stored] if stored.step else stored.steps():
+        after, frame = own(each, "lower"), each.part("lower", "step", Frame)
+        if after and (stored.step or textdiff.compare(before, after, Language.MLIR)):
+            patterns = tuple(dict.fromkeys(rewrite.pattern for rewrite in frame.rewrites if rewrite.place in ids))
+            sections.append(replace(_section("lower", "ir", None, after, ids), step=frame.step, patterns=patterns))
+        was, now = (ids & {op for line in side for op in line.places} for side in (before, after))
+        if gone := was - now:
+            fate = "was folded or erased, or what replaced it has another location"
+            notes.append(f"No line is left of {named(gone)} after {frame.step}: it {fate}.")
+        before = after
+    if failure := stored.job.failure:
+        notes.append(f"The job failed in {failure.step or failure.stage}.")
+    return Trace(tuple(ops.rows(stored, chosen)), (), tuple(sections), tuple(notes))
 
 
 def shortened(trace: Trace, most: int) -> Trace:
@@ -186,7 +217,7 @@ def _section(stage: str, part: str, kernel: str | None, whole: Sequence[Line], w
 
 
 def _in_kernel(stored: StoredJob, kernel: str, positions: set[int]) -> Iterator[Section]:
-    for stage, part in LANGUAGES:
+    for stage, part in (each for each in LANGUAGES if each[0] in STAGES):
         scope = STAGES[stage].scope
         if scope is Scope.JOB or (scope is Scope.KERNEL and stored.has(stage, part, kernel)):
             yield _section(stage, part, kernel, _lines(stored, stage, part, kernel), positions)

@@ -21,7 +21,7 @@ from dawn_dist.plan.overrides import PLUGIN
 from dawn_dist.plan.tuning import CANDIDATE
 from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.stages.contract import Request
-from dawn_dist.stages.pipeline import RECORDED, Scope, Stage
+from dawn_dist.stages.pipeline import LOWER, Scope, Stage
 
 _MOST_RUNS = 20
 """To look back through for a stage that the latest did not reach."""
@@ -79,7 +79,7 @@ class Reasons(Struct, frozen=True):
 def why(stored: StoredJob) -> Reasons:
     job, earlier = stored.job, list(islice(_earlier(stored), _MOST_RUNS))
     stages = []
-    for stage in RECORDED.values():
+    for stage in stored.stages.values():
         if records := _records(stored, stage):
             before = next(filter(None, (_records(other, stage) for other in earlier)), {})
             stages.append(_explain(stored, stage, records, before))
@@ -93,7 +93,8 @@ def _earlier(stored: StoredJob) -> Iterator[StoredJob]:
 
     def jobs(request: RunRequest) -> list[StoredJob]:
         run = store.runs.load(request)
-        return [StoredJob(store, run, other) for other in run.snapshot.jobs if other.model == job.model]
+        others = (StoredJob(store, run, other) for other in run.snapshot.jobs if other.model == job.model)
+        return [other for other in others if other.is_lowered == stored.is_lowered]
 
     older = (r for r in store.runs.requests() if r.id < this.id and any(m.name == job.model for m in r.models))
     chosen = list(islice((r for r in older if r.id == this.parent or not r.order.edited), _MOST_RUNS))
@@ -103,8 +104,10 @@ def _earlier(stored: StoredJob) -> Iterator[StoredJob]:
 
 
 def _records(stored: StoredJob, stage: Stage) -> dict[str | None, Record]:
-    """The stage's record for each kernel. An old run may have lost some."""
+    """The stage's record for each kernel or pass. An old run may have lost some."""
     with suppress(DawnError):
+        if stage is LOWER:
+            return {str(each.step): each.record(stage.name) for each in stored.steps()}
         owners = [kernel.id for kernel in stored.plan.kernels] if stage.scope is Scope.KERNEL else [None]
         return {owner: stored.record(stage.name, owner) for owner in owners if stored.pin(stage.name, owner)}
     return {}
@@ -122,7 +125,7 @@ def _explain(
         found = list(_differences(stored, old.key, record.key, is_same_owner=owner in before)) if old else []
         if record.key.is_edit:
             found = [Change(Kind.EDIT, "its output was edited")]
-        elif ran and stage.name == "import" and stored.job.import_cause:
+        elif ran and stage.is_traced and stored.job.import_cause:
             found.append(Change(Kind.SOURCE, stored.job.import_cause))
         changes += found or ([_fallback(stored, stage, old)] if ran else [])
     pending = (change for record in records.values() for change in _pending(stored, stage, record))
@@ -175,7 +178,7 @@ def _pending(stored: StoredJob, stage: Stage, record: Record) -> Iterator[Change
 
 def _listing(stored: StoredJob, key: Key) -> dict[str, Digest]:
     """The digest of each of Dawn's files that a key covers. The store need not have it."""
-    reach = keys.reach(RECORDED[key.stage], Request(key.inputs, key.target))
+    reach = keys.reach(stored.stages[key.stage], Request(key.inputs, key.target))
     current = code.current()
     if current.digest(*reach) == key.code:
         return dict(json.loads(current.listing(*reach)))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from dawn_dist.errors import UsageError
 
-__all__ = ["TensorType", "decomposition", "kernel", "mlir_pass"]
+__all__ = ["TensorType", "decomposition", "kernel", "mlir_pass", "pattern"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,10 +24,19 @@ class TensorType:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    name: str
+    op: str
+    function: Callable[[Any, Any], object]
+
+
+@dataclass(frozen=True)
 class Registered:
     decompositions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     kernels: dict[str, Callable[..., str]] = field(default_factory=dict)
     passes: dict[str, Callable[[Any], object]] = field(default_factory=dict)
+    patterns: dict[str, list[Pattern]] = field(default_factory=dict)
+    """By the name of their pass."""
 
 
 REGISTERED = Registered()
@@ -50,6 +59,22 @@ def kernel(op: str) -> Callable[[F], F]:
 def mlir_pass(name: str) -> Callable[[F], F]:
     """The function changes the `torch_mlir.ir.Module` that it is given. It runs wherever a zoo file names it."""
     return _registering(REGISTERED.passes, name, "my-pass")
+
+
+def pattern(name: str, op: str) -> Callable[[F], F]:
+    """The function joins the pass `name` as a rewrite pattern for ops such as `arith.divf`, under its own name.
+
+    It takes the op and a `PatternRewriter`, and returns whether it rewrote the op.
+    """
+    if not (isinstance(name, str) and isinstance(op, str)):
+        raise UsageError(f"the decorator takes a pass and an op, such as 'my-pass', 'arith.divf', not {name!r}, {op!r}")
+
+    def register(function: F) -> F:
+        own = Pattern(getattr(function, "__name__", type(function).__name__), op, function)
+        REGISTERED.patterns.setdefault(name, []).append(own)
+        return function
+
+    return register
 
 
 def _registering(table: dict[str, Any], name: object, example: str) -> Callable[[F], F]:

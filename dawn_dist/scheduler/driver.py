@@ -18,6 +18,7 @@ from dawn_dist.scheduler import custom, executors, run_options
 from dawn_dist.scheduler.cluster import placement
 from dawn_dist.scheduler.executors import Executor, InProcess, PrivateRay
 from dawn_dist.scheduler.graph import TaskGraph
+from dawn_dist.scheduler.lower.request import LowerRequest
 from dawn_dist.scheduler.models import build_all
 from dawn_dist.scheduler.process.isolation import ProcessEnvironment
 from dawn_dist.scheduler.progress import Observer, Progress
@@ -48,12 +49,24 @@ def compile_zoo(store_url: str, order: RunOptions, context: RunContext) -> Run:
     return _drive_at(Store.create(store_url), order, models, None, context)
 
 
+def lower(store_url: str, wanted: LowerRequest, observer: Observer) -> Run:
+    """On this machine, which has the tool."""
+    store = Store.create(store_url)
+    check_shared(store)
+    with _announced(store, observer):
+        store.blobs.put(wanted.source)
+        return _drive_at(store, wanted.order, (wanted.model,), None, RunContext(observer))
+
+
 def resume(store_url: str, run: str | None, limits: RunOptions, context: RunContext) -> Run:
     """Of `limits`, only the limits count. They go before the run's own."""
     check_shared(Store(store_url))
     store = Store.open(store_url)
     with _announced(store, context.observer):
         parent = store.runs.find(run)
+        if any(model.lowering for model in parent.request.models):
+            advice = "repeat that command, which runs only the passes that the store lacks"
+            raise UsageError(f"run {parent.request.id} is from `dawn lower`; {advice}")
         # A refresh that the parent finished need not be made twice.
         refreshed = all("import" in job.products.pins for job in parent.snapshot.jobs)
         order = replace(parent.request.order, refresh=parent.request.order.refresh and not refreshed)
@@ -144,7 +157,7 @@ def check_shared(store: Store) -> None:
 def _resolve(models: Collection[ModelRequest], executor: Executor) -> dict[str, Target]:
     """In a rerun, plain `cpu` keeps the meaning that its records have."""
     kept = {model.targets[0]: model.rerun.target for model in models if model.rerun and model.rerun.target}
-    names = {name for model in models for name in model.targets} - kept.keys()
+    names = {name for model in models if not model.lowering for name in model.targets} - kept.keys()
     return kept | {name: placement.resolve(name, executor.machines()) for name in names}
 
 

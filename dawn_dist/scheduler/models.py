@@ -19,6 +19,7 @@ from dawn_dist.scheduler.cache.imports import Import, Imported
 from dawn_dist.scheduler.cluster.source_sync import Shipper
 from dawn_dist.scheduler.graph import TaskGraph
 from dawn_dist.scheduler.jobs import JobRunner, UnplacedError, chain_for
+from dawn_dist.scheduler.lower.job import LowerRunner
 from dawn_dist.scheduler.tasks import Done, Lost
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import STAGES
@@ -63,6 +64,8 @@ class _Build:
                     self._give_up(digest)
 
     async def _attempt(self, refresh: bool) -> list[LostBlobError]:
+        if self._model.lowering:
+            return await self._lower()
         for job in self._unfinished():
             self._update(job, status=Status.RUNNING, stage="import", resolved=self._targets[job.target])
         try:
@@ -77,6 +80,13 @@ class _Build:
             return []
         walks = [self._walk(job, imported) for job in self._unfinished()] if imported else []
         return list(filter(None, await asyncio.gather(*walks)))
+
+    async def _lower(self) -> list[LostBlobError]:
+        try:
+            await LowerRunner(self._graph, self._order, self._model).run()
+        except LostBlobError as error:
+            return [error]
+        return []
 
     async def _import(self, refresh: bool) -> Done | None:
         graph, model = self._graph, self._model

@@ -11,7 +11,7 @@ from dawn_dist import plugins
 from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.deps import installed
-from dawn_dist.ir.passes import steps
+from dawn_dist.ir.passes import pipelines, rewriting, steps
 from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan import overrides
 from dawn_dist.plugins import loading
@@ -23,10 +23,9 @@ def customised(own: Sequence[Step], request: Request, blobs: Blobs) -> Sequence[
     requested = {key: value for key, value in request.options.items() if overrides.is_passes(key)}
     if not requested:
         return own
-    with _plugin_code("loading the plugins", "load-plugins"):
-        loading.load(plugin_texts(request, blobs))
+    load_plugins(request, blobs)
     known = {step.name: step for step in own}
-    listed = {key: [_step(text, known) for text in _split(value)] for key, value in requested.items()}
+    listed = {key: [_step(text, known) for text in pipelines.split(value)] for key, value in requested.items()}
     middle = listed.get("passes", own)
     names = {step.name for step in middle}
     for key in requested:
@@ -39,24 +38,23 @@ def customised(own: Sequence[Step], request: Request, blobs: Blobs) -> Sequence[
     return (*listed.get("first", ()), *(step for some in beside for step in some), *listed.get("last", ()))
 
 
-def _split(pipeline: str) -> list[str]:
-    """At the commas that are outside a pass's options."""
-    parts, depth = [""], 0
-    for character in pipeline:
-        depth += (character in "({") - (character in ")}")
-        if character == "," and not depth:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return [part.strip() for part in parts if part.strip()]
+def load_plugins(request: Request, blobs: Blobs) -> None:
+    with _plugin_code("loading the plugins", "load-plugins"):
+        loading.load(plugin_texts(request, blobs))
+
+
+def plugin_step(name: str) -> Step | None:
+    function, patterns = plugins.REGISTERED.passes.get(name), plugins.REGISTERED.patterns.get(name)
+    if function and patterns:
+        raise StageError(f"the plugins give {name} both a function and patterns; rename one", step=name)
+    function = partial(rewriting.apply, patterns) if patterns else function
+    return Step(name, partial(_run_pass, name, function)) if function else None
 
 
 def _step(text: str, own: Mapping[str, Step]) -> Step:
-    if function := plugins.REGISTERED.passes.get(text):
-        return Step(text, partial(_run_pass, text, function))
-    if step := own.get(text) or steps.any_pass(text):
+    if step := plugin_step(text) or own.get(text) or steps.any_pass(text):
         return step
-    others = unknown("pass", text, [*plugins.REGISTERED.passes, *own])
+    others = unknown("pass", text, [*plugins.REGISTERED.passes, *plugins.REGISTERED.patterns, *own])
     raise StageError(f"MLIR has no such pass or option, and neither has Dawn nor a plugin: {others}", step="customise")
 
 

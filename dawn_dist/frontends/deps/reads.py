@@ -22,6 +22,7 @@ IGNORED_VARIABLES = frozenset(
 """Dawn and the frameworks set these for themselves, so they tell only what a process has loaded."""
 SECRET = re.compile("SECRET|TOKEN(?!I[SZ]ER)|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 """In the name of a variable that holds a secret, or the path of one."""
+_SHORTEST_SECRET = 8
 _MAY_HOLD_PASSWORD = re.compile(r"PASS|_PWD|AUTH|KEY|(\b|_)(PIN|PW|UR[IL]|DSN)(\b|_)|(?<!NO)_PROXY", re.IGNORECASE)
 _OF_THE_SHELL = re.compile(r"_|SHLVL|(OLD)?PWD")
 """Variables that differ from one command to the next, and that no program is given on purpose."""
@@ -207,6 +208,11 @@ def file_digest(path: str) -> Digest | None:
 
 def names_digest(names: Iterable[str]) -> Digest:
     return hashlib.sha256(os.fsencode("/".join(sorted(names)))).hexdigest()
+
+
+def secrets(environment: Mapping[str, str]) -> list[str]:
+    """The values that must be taken out of whatever is kept of a process's output."""
+    return [value for name, value in environment.items() if SECRET.search(name) and len(value) >= _SHORTEST_SECRET]
 
 
 def value_digest(name: str, value: str) -> Digest:

@@ -1,5 +1,6 @@
 """What the page asks of a store."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ class Model(Struct, frozen=True):
     kernels: list[KernelRow]
     launches: list[Launched]
     kernel_ms: Mapping[str, float]
+    passes: list[str]
+    """Those of `dawn lower` that the job got through."""
 
 
 class Text(Struct, frozen=True):
@@ -121,10 +124,11 @@ def _model(query: Query) -> Model:
     launches = ops.launches(stored.plan) if is_planned else []
     return Model(
         runs.result(stored.job, stored.run.state),
-        ops.rows(stored) if stored.pin("import") else [],
+        ops.rows(stored) if stored.pin(stored.first_stage) else [],
         kernels(stored) if is_planned else [],
         [Launched(each.launch.kernel, each.at_load, each.launch.origins) for each in launches],
         stored.part("verify", "report", Verdict).kernel_ms if stored.pin("verify") else {},
+        stored.passes[: len(stored.steps())],
     )
 
 
@@ -132,7 +136,8 @@ def _text(query: Query) -> Text:
     stage, part = query["stage"], query["part"]
     if (language := LANGUAGES.get((stage, part))) is None:
         raise UsageError(f"the {part} of {stage} is not code")
-    first, *_ = artifacts.read(query.job(), stage, kernel=query.given.get("kernel"), part=part)
+    stored = query.job().after(query["step"]) if "step" in query.given else query.job()
+    first, *_ = artifacts.read(stored, stage, kernel=query.given.get("kernel"), part=part)
     read = lines.read(first.content.decode(errors="replace"), language)
     return Text(language, [(lines.bare(line.text, language), line.places) for line in read])
 
@@ -140,7 +145,10 @@ def _text(query: Query) -> Text:
 def _passes(query: Query) -> list[passes.Replay]:
     stored, kernel, op = query.job(), query.given.get("kernel"), query.given.get("op")
     chosen = ops.select(stored, op) if op else []
-    return list(passes.replay(stored, query["stage"], kernel and stored.kernel(kernel), chosen, trust=query.trust))
+    if not re.fullmatch(r"[0-9]{1,9}", rewrite := query.given.get("rewrite", "0")):
+        raise UsageError(f"{rewrite!r} is not the number of a rewrite")
+    whole = kernel and stored.kernel(kernel)
+    return list(passes.replay(stored, query["stage"], whole, chosen, trust=query.trust, rewrite=int(rewrite)))
 
 
 def _text_diff(query: Query) -> list[diff.TextDiff]:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from dawn_dist.artifacts.records import Failure
 from dawn_dist.errors import OutdatedError
-from dawn_dist.frontends.deps.reads import SECRET
+from dawn_dist.frontends.deps import reads
 from dawn_dist.runtime.ahead import ReadAhead
 from dawn_dist.scheduler.cache.code import PACKAGE
 from dawn_dist.scheduler.process import child
@@ -44,7 +44,6 @@ _OUTPUT_BYTES = 8000
 _MESSAGE_CHARACTERS = 20_000
 """An error may quote a whole file, and every snapshot of the run holds it."""
 _MOST_OUTPUT = 16 << 20
-_SHORTEST_SECRET = 8
 # The child must run the very package that its parent took the keys from, however the parent found it.
 _BOOT = (
     "import sys; sys.path.insert(0, sys.argv.pop()); import dawn_dist; del sys.path[0]; "
@@ -97,7 +96,7 @@ class Child:
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
         held, self._lifeline = os.pipe()
         folder, environment = process_environment.folder, process_environment.environment or os.environ
-        self._secrets = [v for k, v in environment.items() if SECRET.search(k) and len(v) >= _SHORTEST_SECRET]
+        self._secrets = reads.secrets(environment)
         descriptors = (far_end.fileno(), held, self._step.fileno(), self._shared.fileno())
         with far_end, os.fdopen(held):
             self._process = subprocess.Popen(

@@ -10,7 +10,6 @@ import psutil
 
 from dawn_dist.artifacts.runs import ModelRequest, RunOptions
 from dawn_dist.runtime import host
-from dawn_dist.stages.pipeline import STAGES
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,7 @@ class Limits:
 
 def by_stage(order: RunOptions, model: ModelRequest) -> dict[str, Limits]:
     seconds, memory = model.time_limits | order.time_limits, model.memory_limits | order.memory_limits
-    return {
-        stage: Limits(seconds.get(stage, Limits.seconds), memory.get(stage))
-        for stage in STAGES
-        if stage in seconds or stage in memory
-    }
+    return {stage: Limits(seconds.get(stage, Limits.seconds), memory.get(stage)) for stage in {**seconds, **memory}}
 
 
 def resident(pid: int) -> int:

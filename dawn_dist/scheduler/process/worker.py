@@ -89,8 +89,8 @@ class _Worker:
         stage, source, store = chain.stages[0], self._source, self._store
         # The key describes this worker, not the driver: a worker with other code or tools cannot poison the cache.
         key = keys.key(stage, chain.request, source, self._task.hardware)
-        # Another run may have done it while the task waited. Only the driver can tell whether an import still holds.
-        if stage.name != "import" and (record := store.lookup(key)) and chain.accepts(record):
+        # Another run may have done it while the task waited. Only the driver can tell whether its `reads` still hold.
+        if not stage.is_traced and (record := store.lookup(key)) and chain.accepts(record):
             return Done.found(record)
         ledger = Ledger(store.blobs)
         parts, usage = self._isolated(chain, source, ledger)
@@ -140,6 +140,9 @@ class _Worker:
             return process_pool.for_import(
                 Source.from_options(chain.request.options).framework, source, task.process_environment
             )
+        if chain.stages[0].is_traced:
+            engine = "with a tool" if "tool" in chain.request.options else "with the bindings"
+            return process_pool.for_import(engine, source, task.process_environment)
         if task.hardware not in (None, host.SIMULATOR) and target and target.kind != "cpu":
             # It must see only the device that Ray has given this task, and let go of it afterwards.
             return closing(Child(ProcessEnvironment()))

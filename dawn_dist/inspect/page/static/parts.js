@@ -1,6 +1,9 @@
 // What the views share. Text from a store enters the page only through `element`, and so only as text.
 
 export const STAGES = ["import", "linalg", "partition", "schedule", "llvm", "codegen", "link", "verify"];
+// A job of `dawn lower` has these instead, and no real target.
+export const LOWERING = ["parse", "lower"];
+export const isLowered = (job) => job.target === "mlir";
 
 export function element(tag, properties = {}, ...children) {
   const [name, ...classes] = tag.split(".");

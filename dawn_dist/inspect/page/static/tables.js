@@ -1,6 +1,6 @@
 // A run's jobs, its tasks in time, and a job's kernels.
 
-import { STAGES, address, ask, counted, element, link, milliseconds, table } from "./parts.js";
+import { LOWERING, STAGES, address, ask, counted, element, isLowered, link, milliseconds, table } from "./parts.js";
 
 const POLL_MILLISECONDS = 2000;
 const MOST_JOBS = 300;
@@ -10,12 +10,12 @@ const URGENCY = ["failed", "blocked", "running"];
 
 export async function zoo({ run, find = "" }, { signal }) {
   const [summary, grid] = [element("div"), element("div")];
-  let report, pause;
+  let report, pause, stages;
 
   function row(job) {
     const at = { run, model: job.model, target: job.target };
-    const reached = STAGES.indexOf(job.stage === "tune" ? "codegen" : job.stage);
-    const cells = STAGES.map((stage, index) => {
+    const reached = stages.indexOf(job.stage === "tune" ? "codegen" : job.stage);
+    const cells = stages.map((stage, index) => {
       const here = URGENCY.includes(job.status) ? job.status.replace("blocked", "failed") : "done";
       const state = index < reached ? "done" : index === reached ? here : "";
       return element(`a.cell.${state}`, state ? { href: address({ view: "code", ...at }), title: `${stage}: ${state}` } : {});
@@ -34,13 +34,14 @@ export async function zoo({ run, find = "" }, { signal }) {
     const matching = report.results.filter((job) => `${job.model} ${job.target} ${job.status}`.includes(find));
     const urgency = (job) => (URGENCY.includes(job.status) ? URGENCY.indexOf(job.status) : URGENCY.length);
     const shown = (matching.length > MOST_JOBS ? matching.toSorted((a, b) => urgency(a) - urgency(b)) : matching).slice(0, most);
-    const headings = ["model", "target", ...STAGES, "status", ">kernels", ">error", ">latency", "remarks"];
+    const headings = ["model", "target", ...stages, "status", ">kernels", ">error", ">latency", "remarks"];
     const rest = matching.length - shown.length;
     grid.replaceChildren(table(headings, shown.map(row)), rest ? element("p.faint", {}, `${counted(rest, "more job")}; failures come first, and the filter finds any.`) : "");
   }
 
   async function refresh() {
     report = await ask("run", { run });
+    stages = report.results.some(isLowered) ? LOWERING : STAGES;
     const statuses = Object.entries(Object.groupBy(report.results, (job) => job.status));
     summary.replaceChildren(
       element("div.bar", {},
@@ -65,7 +66,7 @@ export async function zoo({ run, find = "" }, { signal }) {
 
 const COLOURS = ["#e0913a", "#c9b43c", "#69b34c", "#35aaa0", "#3f8fdc", "#8a6fe0", "#cc62b5", "#a8785a"];
 const [TUNING_COLOUR, FAILED_COLOUR] = ["#8b94a3", "#e02430"];
-const colour = (stage) => COLOURS[STAGES.indexOf(stage)] ?? TUNING_COLOUR;
+const colour = (stage) => COLOURS[STAGES.indexOf(stage)] ?? COLOURS[LOWERING.indexOf(stage)] ?? TUNING_COLOUR;
 const [LANE, AXIS, LABEL] = [20, 22, 70];
 
 export async function timeline({ run }, { signal }) {
@@ -79,7 +80,7 @@ export async function timeline({ run }, { signal }) {
     return element("span", {}, swatch, name, element("span.faint", {}, ` ${seconds.toFixed(1)} s`));
   };
   const [byStage, failed] = [Map.groupBy(spans, (span) => span.stage), spans.filter((span) => span.failed)];
-  const legend = [...new Set([...STAGES, ...byStage.keys()])].map((stage) => key(stage, colour(stage), byStage.get(stage) ?? []));
+  const legend = [...new Set([...(spans.some(isLowered) ? LOWERING : STAGES), ...byStage.keys()])].map((stage) => key(stage, colour(stage), byStage.get(stage) ?? []));
   if (failed.length) legend.push(key("failed", FAILED_COLOUR, failed));
   const charts = [...Map.groupBy(spans, (span) => span.node)].map(([node, own]) => [
     element("h2", {}, node, element("span.faint", {}, ` · ${counted(own.length, "stage")}`)), chart(own, end, run, signal)]);
@@ -134,6 +135,7 @@ function chart(spans, end, run, signal) {
 
 export async function kernels({ run, model, target }) {
   const found = await ask("model", { run, model, target });
+  if (isLowered(found.result)) return [element("p.faint", {}, "A run of `dawn lower` has no kernels.")];
   const time = (kernel) => found.kernel_ms[kernel.id] ?? 0;
   const total = found.kernels.reduce((sum, kernel) => sum + time(kernel), 0);
   const rows = found.kernels.toSorted((a, b) => time(b) - time(a)).map((kernel) => {

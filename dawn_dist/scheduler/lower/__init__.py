@@ -1,0 +1,1 @@
+"""The one job of `dawn lower`: what it is asked, and its way through the passes."""
