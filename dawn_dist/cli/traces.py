@@ -1,4 +1,4 @@
-"""The results of `ops`, `trace`, `passes`, `diff` and `repro`, as text or as JSON."""
+"""The results of `ops`, `trace`, `passes`, `diff`, `bisect` and `repro`, as text or as JSON."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from dawn_dist.inspect.trace import named, shares, shortened
 
 if TYPE_CHECKING:
     from dawn_dist.artifacts.records import Failure
+    from dawn_dist.inspect.bisection import Culprit
     from dawn_dist.inspect.diff import Change, JobChange, RunDiff, TextDiff
     from dawn_dist.inspect.jobs import StoredJob
     from dawn_dist.inspect.ops import OpRow
@@ -125,6 +126,22 @@ def text_diffs(found: Sequence[TextDiff], json: bool) -> None:
             say(f"── kernel {' -> '.join(names)}", "bold cyan")
         say_all(_hunks(each.hunks))
     return None
+
+
+def culprit(stored: StoredJob, found: Culprit, json: bool) -> None:
+    announce(stored)
+    if json:
+        return print_json(found)
+    if found.stage is None:
+        say("It is wrong without any pass of yours and without LLVM's optimiser; `dawn repro` reduces it.", "red")
+    elif found.change is None:
+        say(f"The tile, the script or the order of steps that {found.stage} was given makes it wrong.", "red")
+    else:
+        kernel = f" of kernel {found.kernel}" if found.kernel else ""
+        say(f"The result is first wrong with {found.change}, number {found.number} in {found.stage}{kernel}.", "red")
+    if found.doubt:
+        say(f"An earlier pass may be at fault, since without this one the job fails: {found.doubt}", "yellow")
+    return say(f"It was compiled and verified {count(found.trials, 'time')}.", "dim")
 
 
 def repro(stored: StoredJob, written: Written, json: bool) -> None:

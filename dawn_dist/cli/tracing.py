@@ -1,4 +1,4 @@
-"""The commands that follow ops through the stages: `ops`, `trace`, `passes`, `diff` and `repro`."""
+"""The commands that follow ops through the stages: `ops`, `trace`, `passes`, `diff`, `bisect` and `repro`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,20 @@ import typer
 from typer import Argument, Option
 
 from dawn_dist.cli import completion
-from dawn_dist.cli.options import STORE, After, InRun, Json, Kernel, Model, Part, StoreUrl, Target, Trust, find_compiled, find_job
+from dawn_dist.cli.options import (
+    STORE,
+    After,
+    InRun,
+    Json,
+    Kernel,
+    Model,
+    Part,
+    StoreUrl,
+    Target,
+    Trust,
+    find_compiled,
+    find_job,
+)
 
 _OP = "An id, a name, a module's path or file.py:line."
 _LINES = 200
@@ -73,7 +86,9 @@ def trace(
 
 def passes(
     model: Model,
-    stage: Annotated[str, Argument(metavar="STAGE", help="From linalg to codegen, or lower.", autocompletion=completion.stages)],
+    stage: Annotated[
+        str, Argument(metavar="STAGE", help="From linalg to codegen, or lower.", autocompletion=completion.stages)
+    ],
     op: Annotated[str | None, Option("--op", metavar="OP", help=f"Only what happened to these. {_OP}")] = None,
     kernel: Kernel = None,
     step: Annotated[
@@ -139,6 +154,25 @@ def diff(
     new = jobs.find(opened, model[-1], target[-1] if target else None, after)
     only = (kernel[0], kernel[-1]) if kernel else (None, None)
     traces.text_diffs(diff.of_stages((old, new), (stage[0], stage[-1]), only, part), json)
+
+
+def bisect(
+    model: Model,
+    trust: Trust = False,
+    target: Target = None,
+    run: InRun = None,
+    store: StoreUrl = STORE,
+    json: Json = False,
+) -> None:
+    """Find the first pass, of yours or of LLVM's, that makes a model's result wrong.
+
+    Example: dawn bisect minilm --trust
+    """
+    from dawn_dist.cli import traces
+    from dawn_dist.inspect import bisection
+
+    stored = find_compiled(store, model, target, run)
+    traces.culprit(stored, bisection.bisect(stored, trust=trust), json)
 
 
 def repro(

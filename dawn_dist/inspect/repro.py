@@ -72,7 +72,7 @@ def _write(stored: StoredJob, failure: Failure, folder: Path) -> Written:
             before, after = (len(each[main].splitlines()) for each in (texts, least))
             return Written(str(folder), "dawn repro --replay .", (), False, before, after)
     has_weights = failure.stage == "verify"
-    _copy_job(stored, Store.create(str(folder / "store")), has_weights)
+    copy_job(stored, Store.create(str(folder / "store")), has_weights)
     run = stored.run.request
     words = [
         "dawn",
@@ -137,7 +137,7 @@ def _reduced(case: Case, texts: _Texts, main: str) -> _Texts:
     return least
 
 
-def _copy_job(stored: StoredJob, copy: Store, with_tensors: bool) -> None:
+def copy_job(stored: StoredJob, copy: Store, with_tensors: bool) -> None:
     store, job, request = stored.store, stored.job, stored.run.request
     pins = [*job.products.pins.values(), *stored.kernel_pins()]
     needed = {*pins, *filter(None, [job.products.kernel_pins]), *(file.digest for file in stored.model.files)}

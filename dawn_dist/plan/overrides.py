@@ -9,6 +9,11 @@ TILE, SCRIPT = "tile", "script"
 """The keys of `schedule` that are not lists of passes. A script is one of the stage's inputs."""
 ENDS, BESIDE = ("first", "last", "passes"), ("before", "after", "replace")
 """The keys that are. Those of the second kind are followed by a dot and a step's name."""
+OPTIMISE = "optimise"
+OPTIMISER_KEYS = (f"{OPTIMISE}.first", f"{OPTIMISE}.remove", f"{OPTIMISE}.last")
+"""The keys of `llvm` that are lists of LLVM's own passes."""
+LIMIT, CHANGES = "limit", "changes"
+"""For `dawn bisect`: the option that says how many changes a stage makes, and the part that names those."""
 PLUGIN = "plugin/"
 """With a file's name, an input of a stage."""
 PACKAGES = "packages"

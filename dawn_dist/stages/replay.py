@@ -16,8 +16,9 @@ def run(request: Request, blobs: Blobs) -> Parts:
     module, wanted = options.pop("module"), [int(op) for op in options.pop("patterns", "").split()]
     last, printed = "", Printed()
 
-    def keep(name: str, pipeline: str | None, seconds: float | None, text: str) -> None:
+    def keep(name: str, pipeline: str | None, seconds: float | None, left: str | None) -> None:
         nonlocal last
+        text = last if left is None else left
         rewrites = patterns.applied(pipeline, last, text, wanted) if wanted and pipeline else ()
         frame = Frame(name, seconds, None if text == last else text, (*rewrites, *in_python), printed.take())
         blobs.put(MARK + codec.encode(frame))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch_mlir import ir
 
@@ -10,22 +11,47 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir.linalg import nests, writer
 from dawn_dist.ir.linalg.signatures import read_signature
 from dawn_dist.ir.mlir import modules
-from dawn_dist.ir.passes import scripts, steps
+from dawn_dist.ir.passes import scripts
 from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.overrides import SCRIPT, is_passes
 from dawn_dist.stages.contract import Blobs, Parts, Request
-from dawn_dist.stages.custom import customised
+from dawn_dist.stages.custom import Customised
 from dawn_dist.stages.partition import canonicalise
 from dawn_dist.stages.partition.launches import whole_view
 from dawn_dist.targets import registry
+
+_BUFFERIZE = "one-shot-bufferize"
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
     with modules.kernel_context():
         module = modules.parse(blobs.get(request.inputs["partition.kernel"]))
         activity.begin("choose-schedule")
-        steps.run(customised(_own_steps(module, request, blobs), request, blobs), module)
-        return {"ir": blobs.put(modules.text(module).encode())}
+        customised = Customised(request, blobs)
+        customised.run(_own_steps(module, request, blobs), module, partial(_completed, module, request))
+        return {"ir": blobs.put(modules.text(module).encode()), **customised.parts()}
+
+
+def _completed(kernel: ir.Module, request: Request, listed: list[Step]) -> list[Step]:
+    """Upstream's passes alone leave a function that allocates its results, which is no kernel.
+
+    So they run within the general path, which gives it its arguments before them, and its scratch memory and checks
+    before any of them leaves structured loops behind.
+    """
+    names = [step.name for step in listed]
+    if _BUFFERIZE not in names or any(step.name.startswith("tile") and not step.pipeline for step in listed):
+        return listed
+    general = registry.backend(request.resolved_target).schedule(kernel, {**request.options, "path": "general"})
+    start = next((n for n, step in enumerate(general) if step.name == _BUFFERIZE), len(general))
+    end = next((n for n, name in enumerate(names) if name.endswith(("-to-cf", "-to-llvm"))), len(listed))
+    keep = Step("erase-deallocations", _erase_deallocations)
+    return [*general[:start], *listed[:end], keep, *general[start:], *listed[end:]]
+
+
+def _erase_deallocations(kernel: ir.Module) -> None:
+    """Temporaries will lie in scratch memory."""
+    for op in modules.find(kernel, "memref.dealloc".__eq__):
+        op.erase()
 
 
 def _own_steps(kernel: ir.Module, request: Request, blobs: Blobs) -> Sequence[Step]:

@@ -1,7 +1,8 @@
-"""A pass written in Python."""
+"""A pass written in Python, and the same as a rewrite pattern."""
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith
+from torch_mlir.rewrite import PatternRewriter
 
 from dawn_dist import plugins
 
@@ -20,3 +21,12 @@ def divide_by_multiplying(module: ir.Module) -> None:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(rewrite)
+
+
+@plugins.pattern("reciprocals", "arith.divf")
+def multiply_by_reciprocal(op: arith.DivFOp, rewriter: PatternRewriter) -> bool:
+    if not isinstance(divisor := op.rhs.owner, arith.ConstantOp):
+        return False
+    reciprocal = arith.constant(op.result.type, 1 / divisor.literal_value)
+    rewriter.replace_op(op, [arith.mulf(op.lhs, reciprocal)])
+    return True

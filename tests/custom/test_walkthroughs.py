@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.lower.tools import mlir_opt
+
 ROOT = Path(__file__).parents[2]
 MARK = "<<next>>"
 
@@ -16,18 +18,22 @@ def examples(sandbox):
     shutil.copytree(ROOT / "examples", sandbox.folder / "examples")
 
 
-def session(page):
-    """Each command with the lines after it."""
-    text = "".join(re.findall(r"```console\n(.*?)```", page.read_text(), re.DOTALL))
+def session(page, needs_tool):
+    """Each command with the lines after it, from the sections that need `mlir-opt` or from the others."""
+    sections = (section for section in page.read_text().split("\n## ") if ("--opt mlir-opt" in section) == needs_tool)
+    text = "".join(re.findall(r"```console\n(.*?)```", "".join(sections), re.DOTALL))
     return [(command, lines) for command, *lines in (step.splitlines() for step in f"\n{text}".split("\n$ ")[1:])]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["walkthroughs", "matmul"])
-def test_the_walkthroughs_print_what_they_show(sandbox, name):
+@pytest.mark.parametrize(("name", "needs_tool"), [("walkthroughs", False), ("walkthroughs", True), ("matmul", False)])
+def test_the_walkthroughs_print_what_they_show(sandbox, name, needs_tool):
+    if needs_tool:
+        mlir_opt()
     page = ROOT / "docs" / f"{name}.md"
     (sandbox.folder / f"{name}.py").write_text("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    steps = session(page)
+    steps = session(page, needs_tool)
+    assert steps
     script = "".join(f"{command}\necho '{MARK}'\n" for command, _ in steps)
     start = f'set -e; dawn() {{ "{sys.executable}" -P -m dawn_dist "$@"; }}\n'
     done = sandbox.finish(sandbox.start("bash", "-c", start + script))

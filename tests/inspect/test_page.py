@@ -19,6 +19,7 @@ from dawn_dist.scheduler import driver, run_options
 from dawn_dist.scheduler.executors import InProcess
 from tests.inspect.net import EXP, SQRT
 from tests.inspect.test_diff import plant_fault
+from tests.lower.test_lower import PLUGIN, SUMS
 
 PANES = ["import", "linalg", "partition", "schedule", "llvm", "codegen"]
 HEADS = """\
@@ -231,3 +232,20 @@ def test_without_its_token_the_server_tells_nothing(server, store):
 def test_an_address_without_the_token_says_what_to_do(page):
     page.goto("/")
     expect(page.get_by_role("alert")).to_contain_text("the whole address that `dawn serve` printed")
+
+
+def test_a_lowered_file_has_its_passes_side_by_side_and_each_rewrite_alone(page, dawn, tmp_path):
+    (tmp_path / "sums.mlir").write_text(SUMS)
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    dawn("lower sums.mlir --pipeline mine,convert-arith-to-llvm --plugin mine.py")
+    page.goto("#")
+    page.get_by_role("link", name="sums", exact=True).click()
+    page.locator("#parse .rows > div", has_text="arith.subi").click()
+    expect(page.locator("#lower .lit")).to_contain_text(["llvm.xor"])
+    page.get_by_label("after").select_option("1")
+    expect(page.locator("#lower .lit")).to_contain_text(["arith.xori"])
+    page.locator("#lower").get_by_role("link", name="passes").click()
+    expect(page.locator(".printed")).to_have_text("at <b> arith.subi")
+    page.get_by_role("link", name="1 · subtract_backwards").click()
+    expect(page.locator(".step")).to_have_count(1)
+    expect(page.locator(".plus")).to_contain_text(["arith.xori"])

@@ -14,13 +14,15 @@ from dawn_dist.frontends.config import notation, user_files
 from dawn_dist.frontends.config.checks import at, expect, under
 from dawn_dist.frontends.deps import installed
 from dawn_dist.plan.launches import KernelClass
-from dawn_dist.plan.overrides import BESIDE, ENDS, SCRIPT, TILE, Override, UserFile
+from dawn_dist.plan.overrides import BESIDE, ENDS, OPTIMISER_KEYS, SCRIPT, TILE, Override, UserFile
 from dawn_dist.targets import registry
 
 _STAGES = ("linalg", "schedule", "llvm")
 """The stages that are lists of MLIR passes."""
-KEYS = (TILE, SCRIPT, *(f"{stage}.{key}" for stage in _STAGES for key in (*ENDS, *(f"{b}.STEP" for b in BESIDE))))
+_PLACES = (*ENDS, *(f"{beside}.STEP" for beside in BESIDE))
+KEYS = (TILE, SCRIPT, *(f"{stage}.{place}" for stage in _STAGES for place in _PLACES), *OPTIMISER_KEYS)
 _TILE = re.compile(r"[1-9][0-9]{0,5}(x[1-9][0-9]{0,5}){2}")
+_LLVM_PASSES = re.compile(r"(?:\s*[\w-]+\s*(?:,|$))*", re.ASCII)
 _KERNEL_ID = re.compile(r"[0-9a-f]{4,12}")
 
 
@@ -83,6 +85,10 @@ def override(key: str, value: object, folder: Path, target: str | None, kernel: 
             raise UsageError("linalg runs for the whole model, so no kernel can be named")
         listed = [value] if isinstance(value, str) else expect(value, list, 'a list of passes such as ["cse"]')
         passes = ",".join(expect(each, str, "a pass in quotes").strip() for each in listed)
+        if key in OPTIMISER_KEYS:
+            if not _LLVM_PASSES.fullmatch(passes):
+                raise UsageError(f"{passes!r} is not a list of LLVM's passes without options, such as 'licm,gvn'")
+            return replace(made, stage="llvm", value=passes)
         return replace(made, stage=stage, key=rest, value=passes)
 
 

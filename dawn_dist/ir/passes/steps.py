@@ -22,8 +22,8 @@ class Step:
     """If it is one of MLIR's passes."""
 
 
-Watcher = Callable[[str, str | None, float, str], None]
-"""Is given a step's name, its pipeline, its seconds and the IR that it left."""
+Watcher = Callable[[str, str | None, float | None, str | None], None]
+"""Is given a step's name, its pipeline, its seconds if they are known, and the IR that it left or None for the same."""
 _watchers: list[Watcher] = []
 
 
@@ -72,6 +72,16 @@ def taken(name: str, text: Callable[[], str], pipeline: str | None = None) -> It
     seconds = time.perf_counter() - start
     for watcher in _watchers:
         watcher(name, pipeline, seconds, text())
+
+
+def report(name: str, text: str | None) -> None:
+    """Of a step that was taken elsewhere."""
+    for watcher in _watchers:
+        watcher(name, None, None, text)
+
+
+def is_watched() -> bool:
+    return bool(_watchers)
 
 
 @contextmanager

@@ -29,7 +29,9 @@ class LowerRunner:
 
     async def run(self) -> None:
         lowering = self._lowering
-        parsed = last = await self._run(PARSE, PARSE.name, {"source": lowering.file.digest}, {"file": lowering.file.path})
+        parsed = last = await self._run(
+            PARSE, PARSE.name, {"source": lowering.file.digest}, {"file": lowering.file.path}
+        )
         if isinstance(parsed, Failure):
             return self._update(status=Status.FAILED, failure=replace(parsed, step=None))
         for number, one in enumerate(lowering.passes, 1):

@@ -10,7 +10,7 @@ from dawn_dist.ir.mlir import builder, llvm_text, modules
 from dawn_dist.ir.mlir.builder import Value, create, select
 from dawn_dist.ir.passes.steps import Step, function_passes, module_passes, taken
 from dawn_dist.plan.binaries import ENTRY, Target
-from dawn_dist.targets.common import facts, machine
+from dawn_dist.targets.common import facts, optimiser
 
 _DESCRIPTOR = 5
 """A flat memref is passed as two pointers, an offset, a size and a stride."""
@@ -56,10 +56,7 @@ def _to_bfloat16(_: str, element: str, single: Value) -> Value | None:
 def to_llvm_ir(kernel: ir.Module, target: Target) -> str:
     with taken("translate", lambda: text):
         text = llvm_text.translate(kernel.operation)
-    with machine.parsed(text, target) as module:
-        with taken("optimise", lambda: str(module)):
-            machine.optimise(module, target)
-        return str(module)
+    return optimiser.optimised(text, target)
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,13 @@ class EntryFunction:
     def of(module: ir.Module) -> "EntryFunction":
         function = ir.SymbolTable(module.operation)[ENTRY]
         block = function.regions[0].blocks[0]
-        return EntryFunction(function, block, list(block.arguments))
+        entry = EntryFunction(function, block, list(block.arguments))
+        if facts.TILES not in function.attributes or entry.dimensions < 0:
+            raise StageError(
+                f"the function @{ENTRY} needs the attribute {facts.TILES}, flat memrefs and a tile's number; "
+                "start `schedule.passes` with Dawn's step that tiles the kernel, or with one-shot-bufferize"
+            )
+        return entry
 
     @property
     def buffers(self) -> int:
@@ -101,6 +104,9 @@ class EntryFunction:
             argument.replace_all_uses_with(value)
         for _ in self.old:
             self.block.erase_argument(0)
+        for name in ("arg_attrs", "res_attrs"):
+            if name in self.function.attributes:
+                del self.function.attributes[name]
         listed = ", ".join(str(argument.type) for argument in self.block.arguments)
         self.function.attributes["function_type"] = ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<{result} ({listed})>"))
 

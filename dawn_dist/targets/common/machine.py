@@ -63,12 +63,16 @@ def parsed(source: str, target: Target) -> Iterator[llvm.ModuleRef]:
             yield module
 
 
-def optimise(module: llvm.ModuleRef, target: Target) -> None:
+def pass_builder(target: Target) -> llvm.PassBuilder:
     """Loops stay as they were written: the schedules have already unrolled and vectorised them."""
-    activity.begin("optimise")
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = False
-    builder = llvm.create_pass_builder(target_machine(target), tuning)
+    return llvm.create_pass_builder(target_machine(target), tuning)
+
+
+def optimise(module: llvm.ModuleRef, target: Target) -> None:
+    activity.begin("optimise")
+    builder = pass_builder(target)
     builder.getModulePassManager().run(module, builder)
 
 
