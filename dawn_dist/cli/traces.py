@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _Styled = tuple[str, str]
 _MARKS = {"-": "red", "+": "green", " ": ""}
+_PYTHON_STACK = re.compile(r"^(?:Traceback \(most|Fatal Python error|(?:Current t|T)hread 0x)", re.MULTILINE)
 _MOST_LISTED = 12
 """Ops or kernels at the head of a trace."""
 
@@ -186,7 +188,7 @@ def _replay(replay: Replay, diffs: Iterator[list[_Styled]]) -> Iterator[_Styled]
         yield f"{count(replay.idle_steps, 'other step')} changed nothing of it.", "dim"
     if replay.failure:
         if replay.stage == "lower":
-            yield from _printed(replay.failure.output.partition("Traceback (most recent call last)")[0])
+            yield from _printed(_PYTHON_STACK.split(replay.failure.output)[0])
         yield f"── {replay.failure.step or replay.stage} failed: {replay.failure.message}. It was given:", "bold red"
         yield from ((line, "") for line in (replay.given or "").splitlines())
     if replay.matches is False:

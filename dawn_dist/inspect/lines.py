@@ -62,14 +62,15 @@ _MOVE = re.compile(
 
 
 def read(text: str, language: Language) -> list[Line]:
-    reader = {Language.MLIR: _mlir, Language.LLVM: _llvm, Language.ASSEMBLY: _assembly}[language]
-    return list(reader(text))
+    if language is Language.MLIR:
+        return _with_shared_constants(_mlir(text))
+    return list(_llvm(text)) if language is Language.LLVM else _assembly(text)
 
 
 def at_column(text: str, column: int) -> list[Line]:
     """The lines of the ops in MLIR whose locations have this column."""
     chosen = re.sub(r'"op":\d+:(\d+)', lambda place: f'"op":{int(place[1] == str(column))}:0', text)
-    return [line for line in _mlir(chosen, shares_constants=False) if 1 in line.places]
+    return [line for line in _mlir(chosen) if 1 in line.places]
 
 
 def bare(text: str, language: Language) -> str:
@@ -86,7 +87,7 @@ def bare(text: str, language: Language) -> str:
     return text
 
 
-def _mlir(text: str, *, shares_constants: bool = True) -> list[Line]:
+def _mlir(text: str) -> list[Line]:
     """An op with a body has its location after its last closing brace, which then counts for all its own lines."""
     lines: list[Line] = []
     open_ops: list[list[int]] = []
@@ -109,7 +110,7 @@ def _mlir(text: str, *, shares_constants: bool = True) -> list[Line]:
                 places = tuple(dict.fromkeys(map(int, _PLACE.findall(words, start))))
                 for member in own:
                     lines[member] = lines[member]._replace(places=places)
-    return _with_shared_constants(lines) if shares_constants else lines
+    return lines
 
 
 def _with_shared_constants(lines: list[Line]) -> list[Line]:

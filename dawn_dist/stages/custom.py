@@ -59,6 +59,7 @@ class Customised:
         listed = {key: [_step(text, known) for text in pipelines.split(v)] for key, v in self._requested.items()}
         middle = complete(listed["passes"]) if "passes" in listed else own
         names = {step.name for step in middle}
+        foreign = [step for step in listed.get("passes", ()) if step is not known.get(step.name)]
         for key in listed:
             if (name := key.partition(".")[2]) and name not in names:
                 raise StageError(f"{key}: {unknown('step', name, names, list_all=True)}", step="customise")
@@ -72,7 +73,7 @@ class Customised:
             if (others := listed.get(key := f"replace.{step.name}")) is not None:
                 instead = ", ".join(other.name for other in others) or "nothing"
                 yield from others if self.makes(f"{instead} in the place of {step.name} ({key})") else [step]
-            elif step is known.get(step.name) or step not in listed.get("passes", ()) or self.makes(f"the pass {step.name} (passes)"):
+            elif step not in foreign or self.makes(f"the pass {step.name} (passes)"):
                 yield step
             yield from added(f"after.{step.name}")
         yield from added("last")

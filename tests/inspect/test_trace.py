@@ -7,6 +7,7 @@ import torch
 
 from dawn_dist.inspect import lines
 from dawn_dist.inspect.lines import LANGUAGES, Language
+from dawn_dist.stages.pipeline import STAGES
 from tests.compiling import check
 from tests.inspect.net import CLONE, EXP, SECOND, SQRT, TARGETS, traced
 
@@ -54,7 +55,7 @@ def test_two_fused_ops_never_appear_in_each_others_trace(dawn, target):
     assert kernels[0] == kernels[1]
     for op, other in ((SQRT, EXP), (EXP, SQRT)):
         texts = traced(dawn, op, target)
-        assert list(texts) == list(LANGUAGES)
+        assert list(texts) == [(stage, part) for stage, part in LANGUAGES if stage in STAGES]
         for part, text in texts.items():
             assert re.search(MARKS[op], text), part
             # A GPU's exact square root is itself refined with multiply-adds.

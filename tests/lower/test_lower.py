@@ -120,6 +120,12 @@ def test_ops_keep_their_origins_and_the_file_its_contents(dawn):
         assert "`dawn lower`" in dawn(line, status=2)
 
 
+def test_a_pass_can_read_the_debug_scopes_that_the_one_before_put_in_the_locations(dawn):
+    dawn("lower sums.mlir --pipeline convert-to-llvm,ensure-debug-info-scope-on-llvm-func,cse")
+    assert "#llvm.di_subprogram" in dawn("show sums lower")
+    assert "llvm.sub" in dawn("show sums lower --op arith.subi")
+
+
 def test_a_lost_blob_is_made_again(dawn, store):
     dawn("lower sums.mlir --pipeline canonicalize")
     before = dawn("show sums lower")

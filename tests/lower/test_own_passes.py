@@ -92,3 +92,15 @@ def test_a_schedule_of_upstream_passes_may_end_in_the_llvm_dialect(store, dawn, 
     assert (job.failure, job.status in ("verified", "simulated")) == (None, True)
     assert "dawn.strides" in dawn("show net partition")
     assert ("llvm.func @kernel" in (scheduled := dawn("show net schedule")), "malloc" in scheduled) == (True, False)
+
+
+def test_a_scheduled_kernels_arguments_may_have_attributes_but_must_be_a_kernels(store, dawn):
+    drive(store, net(store))
+    Path("mine.mlir").write_text(
+        dawn("show net schedule").replace("%arg1: memref<?xf32>", "%arg1: memref<?xf32> {a.b}")
+    )
+    assert "{a.b}" in Path("mine.mlir").read_text()
+    assert dawn("rerun net --from schedule --ir mine.mlir --json")["results"][0]["status"] == "verified"
+    unnamed = "--set schedule.first=one-shot-bufferize{bufferize-function-boundaries}"
+    lowered = dawn(f"rerun net --from schedule {unnamed} --set schedule.passes=convert-linalg-to-loops", status=1)
+    assert "start `schedule.passes` with" in lowered

@@ -1,7 +1,7 @@
 """The engine that Dawn brings: MLIR's Python bindings, with the passes of plugins."""
 
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cache
 
 from torch_mlir import ir
@@ -38,8 +38,9 @@ class Bindings:
                 raise StageError(modules.in_text(error) if error.error_diagnostics else str(error)) from None
 
     def apply(self, one: str, text: str) -> Applied:
-        log = rewriting.logged(self._blobs.put) if "patterns" in self._request.options else nullcontext([])
-        with context(), ir.Location.unknown(), log as rewrites:
+        with context(), ir.Location.unknown(), ExitStack() as stack:
+            is_logged = "patterns" in self._request.options
+            rewrites = stack.enter_context(rewriting.logged(self._blobs.put)) if is_logged else []
             custom.load_plugins(self._request, self._blobs)
             module, name, printed = modules.parse(text), pipelines.name(one), Printed()
             try:

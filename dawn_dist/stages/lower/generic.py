@@ -10,6 +10,8 @@ PLACE = re.compile(r'"op":(\d+):(\d+)')
 _OP = re.compile(rf'\s*(?:%[^"=]*= )?({STRING})\(')
 _BRACKET = re.compile(rf"{STRING}| loc\(|[()]")
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)\n", re.MULTILINE)
+_DEFINITION = re.compile(r"[#!][\w.$-]+ = ")
+_MODULE = ("module", '"builtin.module"')
 _USE = re.compile(rf"{STRING}|#loc\d*(?![\w.<])")
 _MARKED = re.compile(rf"{PLACE.pattern}|{STRING}")
 
@@ -70,6 +72,9 @@ def inlined(text: str) -> str:
             # What is left is a location that serves as an attribute.
             line = _USE.sub(lambda use: f"loc({expanded(use[0])})" if use[0] in aliases else use[0], line)
         lines.append(line)
+    # An alias that only locations use, as for a debug scope, comes after the module, where no other place may use it.
+    start = next((number for number, line in enumerate(lines) if line.startswith(_MODULE)), len(lines))
+    lines[start:] = sorted(lines[start:], key=lambda line: not _DEFINITION.match(line))
     return "\n".join(lines) + "\n"
 
 
