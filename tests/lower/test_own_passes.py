@@ -53,7 +53,10 @@ def test_llvms_passes_are_listed_removed_and_added_and_leave_no_trace_in_the_pro
     changed = llvm_steps(dawn)
     assert ("instcombine" in changed, changed[-1], "%arg" in dawn("show net llvm")) == (False, "instnamer", True)
     assert "did you mean 'instcombine'" in dawn("rerun net --from llvm --set optimise.remove=instcombin", status=1)
-    assert "that can be added" in dawn("rerun net --from llvm --set optimise.first=nothing", status=1)
+    (refused,) = dawn("rerun net --from llvm --set optimise.first=xyz --json", status=1)["results"]
+    offered = refused["failure"]["message"].partition("choose from ")[2].replace(" ", "")
+    assert offered.count(",") == 23
+    dawn(f"rerun net --from llvm --set optimise.first={offered} --set optimise.remove= --require verified")
     assert "without options" in dawn("rerun net --from llvm --set optimise.remove=--help=1", status=2)
     dawn("rerun net --from llvm --set optimise.first= --set optimise.remove= --set optimise.last=")
     dawn("rerun net --from codegen")
