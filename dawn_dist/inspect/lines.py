@@ -20,6 +20,10 @@ LANGUAGES = {
     ("llvm", "dialect"): Language.MLIR,
     ("llvm", "ir"): Language.LLVM,
     ("codegen", "assembly"): Language.ASSEMBLY,
+    ("parse", "ir"): Language.MLIR,
+    ("parse", "generic"): Language.MLIR,
+    ("lower", "ir"): Language.MLIR,
+    ("lower", "generic"): Language.MLIR,
 }
 """Each stage's parts that are code, in the order in which they are made."""
 
@@ -58,8 +62,15 @@ _MOVE = re.compile(
 
 
 def read(text: str, language: Language) -> list[Line]:
-    reader = {Language.MLIR: _mlir, Language.LLVM: _llvm, Language.ASSEMBLY: _assembly}[language]
-    return list(reader(text))
+    if language is Language.MLIR:
+        return _with_shared_constants(_mlir(text))
+    return list(_llvm(text)) if language is Language.LLVM else _assembly(text)
+
+
+def at_column(text: str, column: int) -> list[Line]:
+    """The lines of the ops in MLIR whose locations have this column."""
+    chosen = re.sub(r'"op":\d+:(\d+)', lambda place: f'"op":{int(place[1] == str(column))}:0', text)
+    return [line for line in _mlir(chosen) if 1 in line.places]
 
 
 def bare(text: str, language: Language) -> str:
@@ -94,11 +105,12 @@ def _mlir(text: str) -> list[Line]:
             open_ops.append([index])
         else:
             own = [*open_ops.pop(), index] if is_inner else [index]
-            if lines[own[0]].is_code and (start := words.rfind(" loc(")) >= 0:
+            # Only `dawn lower` makes a function one of the ops.
+            if (start := words.rfind(" loc(")) >= 0 and (lines[own[0]].is_code or words.startswith(' loc("op"', start)):
                 places = tuple(dict.fromkeys(map(int, _PLACE.findall(words, start))))
                 for member in own:
                     lines[member] = lines[member]._replace(places=places)
-    return _with_shared_constants(lines)
+    return lines
 
 
 def _with_shared_constants(lines: list[Line]) -> list[Line]:
