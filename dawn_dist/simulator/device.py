@@ -11,6 +11,8 @@ from dawn_dist.runtime.gpu.driver import Node
 from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator import faults, kernels
 from dawn_dist.simulator.faults import SimulatorError
+from dawn_dist.simulator.kernels import Geometry
+from dawn_dist.simulator.limits import MAX_BLOCKS
 from dawn_dist.simulator.regions import Memory, Region, Space
 
 
@@ -71,13 +73,16 @@ class Simulator:
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         if blocks < 1:
             raise SimulatorError(f"a launch has at least one block, not {blocks}")
-        self.launch_blocks(function, range(blocks), threads, arguments)
+        self._run(function, Geometry((blocks, 1, 1), threads), range(blocks), arguments)
 
     def launch_blocks(self, function: object, blocks: Iterable[int], threads: int, arguments: Sequence[int]) -> None:
-        """Runs only these blocks of a launch."""
+        """Runs only these blocks of a launch, of a kernel that does not ask how many there are."""
+        self._run(function, Geometry((MAX_BLOCKS, 1, 1), threads), blocks, arguments)
+
+    def _run(self, function: object, geometry: Geometry, blocks: Iterable[int], arguments: Sequence[int]) -> None:
         if not isinstance(function, kernels.Kernel):
             raise SimulatorError(f"{function!r} is not a function that the simulator loaded")
-        function.run(self._memory, self._chip, blocks, threads, arguments)
+        function.run(self._memory, self._chip, geometry, blocks, arguments)
 
     def contents(self, address: int, nbytes: int) -> Array:
         """The device's own bytes, not a copy."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from dawn_dist.runtime.errors import ProgramError
-from dawn_dist.simulator.limits import MAX_BARRIERS, MAX_COPIES
+from dawn_dist.simulator.limits import MAX_BARRIERS, MAX_COPIES, MAX_MBARRIERS
 from dawn_dist.simulator.regions import Memory
 
 
@@ -32,6 +32,19 @@ class Violation(IntEnum):
     UNMODELLED_OPERAND = auto()
     TOO_MANY_BARRIERS = auto()
     TOO_MANY_COPIES = auto()
+    SOURCE_IN_FLIGHT = auto()
+    ACCUMULATOR_IN_FLIGHT = auto()
+    UNFINISHED_STORE = auto()
+    NO_MBARRIER_WAIT = auto()
+    NO_WGMMA_FENCE = auto()
+    NOT_AN_MBARRIER = auto()
+    TOO_MANY_MBARRIERS = auto()
+    TOO_MANY_ARRIVALS = auto()
+    BARRIER_COUNTS_DIFFER = auto()
+    DEADLOCK = auto()
+    WRONG_TENSOR_MAP = auto()
+    WRONG_WAVE_SIZE = auto()
+    UNCERTAIN_RANGE = auto()
 
 
 _RACE = "a race on shared memory"
@@ -48,7 +61,7 @@ _MESSAGES = {
     Violation.WRITE_IN_FLIGHT: "it writes the target of thread {c}'s asynchronous copy before the wait: {place}",
     Violation.NO_RELEASE: "it reaches a barrier with no release fence since its last access to shared memory",
     Violation.NO_ACQUIRE: "it touches shared memory with no acquire fence since the last barrier: {place}",
-    Violation.NO_PROXY_FENCE: "a thread wrote shared memory, and reached the barrier before wgmma with no proxy fence",
+    Violation.NO_PROXY_FENCE: "wgmma or TMA reads what thread {c} wrote, with no proxy fence between: {place}",
     Violation.SOURCE_TOO_LONG: "an asynchronous copy of {b} bytes is given a source of {a}",
     Violation.DIVERGENCE: "not all threads reach a barrier or a warp-wide instruction: thread {a} {elsewhere}",
     Violation.PARTIAL_WARP: "a warp-wide instruction needs {b} threads, and the block leaves this warp only {a}",
@@ -57,6 +70,19 @@ _MESSAGES = {
     Violation.UNMODELLED_OPERAND: "the simulator does not model this value of operand {a}",
     Violation.TOO_MANY_BARRIERS: f"the block reaches the simulator's limit of {MAX_BARRIERS:,} barriers",
     Violation.TOO_MANY_COPIES: f"it passes the simulator's limit of {MAX_COPIES} copies or operands in flight",
+    Violation.SOURCE_IN_FLIGHT: "it writes the source of thread {c}'s TMA store before the wait: {place}",
+    Violation.ACCUMULATOR_IN_FLIGHT: "it uses the accumulators of a wgmma before the wait",
+    Violation.UNFINISHED_STORE: "it ends before the wait for its TMA store",
+    Violation.NO_MBARRIER_WAIT: "it touches the target of a TMA load before the wait for its mbarrier: {place}",
+    Violation.NO_WGMMA_FENCE: "no wgmma.fence comes before its first wgmma",
+    Violation.NOT_AN_MBARRIER: "an mbarrier was never initialised, or is no longer valid: {place}",
+    Violation.TOO_MANY_MBARRIERS: f"the block passes the simulator's limit of {MAX_MBARRIERS} mbarriers",
+    Violation.TOO_MANY_ARRIVALS: "an mbarrier's phase gets more than the {a} arrivals that it expects",
+    Violation.BARRIER_COUNTS_DIFFER: "it expects {a} threads at a barrier where others expect {b}",
+    Violation.DEADLOCK: "a deadlock: it waits for a barrier that nothing can complete",
+    Violation.WRONG_TENSOR_MAP: "a TMA copy is given something other than a tensor map of rank {a}",
+    Violation.WRONG_WAVE_SIZE: "the instruction is for waves of {a}, which this chip does not have",
+    Violation.UNCERTAIN_RANGE: "chips differ on whether {b} bytes at offset {a} are in a buffer of {c}",
 }
 
 
@@ -101,7 +127,7 @@ def explain(report: Sequence[int], kernel: str, block: int, sites: Sequence[Site
         other="another thread" if c == thread else f"thread {c}",
         elsewhere=f"waits {sites[b - 1]}" if violation is Violation.DIVERGENCE and b else "has ended",
     )
-    return ViolationError(violation, what, kernel, sites[site - 1], block, thread)
+    return ViolationError(violation, what, kernel, sites[site - 1] if site else Site("ret void", None), block, thread)
 
 
 def describe_access(memory: Memory, address: int, nbytes: int) -> str:

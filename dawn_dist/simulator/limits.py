@@ -2,6 +2,8 @@
 
 MAX_THREADS = 1024
 """In a block, on either vendor."""
+MAX_BLOCKS = (1 << 31) - 1
+"""Along one axis of a grid."""
 MAX_BARRIERS = 1 << 20
 """For one block. A stamp has 20 bits for them."""
 MAX_COPIES = 256
@@ -14,3 +16,16 @@ STATIC_SHIFT = 24
 """The upper 8 bits of a 32-bit address name one of the kernel's own variables."""
 ALLOCATION_SHIFT = 40
 """The bits from here up name an allocation."""
+STAMP_PADDING = 16
+"""Stamps are read this many at a time."""
+MAX_SHARED_BYTES = 227 << 10
+"""Of dynamic shared memory. No chip allows a block more."""
+MAX_MBARRIERS = 64
+"""Addresses that a block uses as mbarriers."""
+CLOCK_ENTRIES = 32 + MAX_MBARRIERS
+"""One for each warp and each mbarrier."""
+DESCRIPTOR_RANGE = 1 << 18
+"""The bytes of shared memory that a matrix descriptor can name."""
+MAX_RANK = 5
+"""Of a tensor map."""
+TENSOR_MAP_BYTES = 128

@@ -4,11 +4,11 @@ import ctypes
 import mmap
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import resources
-from itertools import count, product
+from itertools import count
 from string import Template
 
 import llvmlite.binding as llvm
@@ -16,10 +16,11 @@ import numpy as np
 
 from dawn_dist.runtime import host
 from dawn_dist.runtime.tensors import Array
-from dawn_dist.simulator import limits
+from dawn_dist.simulator import limits, models
 from dawn_dist.simulator.faults import SimulatorError, Violation
+from dawn_dist.simulator.models import forms
 
-_FILES = ("threads.ll", "memory.ll", "nvptx.ll", "wgmma.ll", "amdgcn.ll", "rounding.ll")
+_FILES = ("threads", "memory", "clocks", "barriers", "nvptx", "wgmma", "tma", "amdgcn", "rounding")
 _FLUSHING_CHIPS = ("gfx90a",)
 _EXPORT = re.compile(r"^define (?!internal)([^@]*@([\w.]+)\([^)]*\))|^@(sim\.\w+) = global", re.MULTILINE)
 
@@ -42,33 +43,11 @@ _STACK_SWITCHES = {
 
 def source(architecture: str) -> str:
     """All of the simulator's own LLVM IR."""
-    text = "\n".join(resources.files(__package__).joinpath(name).read_text() for name in _FILES)
+    text = "\n".join(resources.files(models).joinpath(f"{name}.ll").read_text() for name in _FILES)
     numbers = {name: value for name, value in vars(limits).items() if name.isupper()}
     text = Template(text).substitute(numbers, **{violation.name: violation.value for violation in Violation})
     assembly = (f'module asm "{line}"' for line in (".text", ".p2align 4", *_STACK_SWITCHES[architecture]))
-    return "\n".join([*assembly, text, *_copies(), *_matrix_loads()])
-
-
-def _copies() -> Iterator[str]:
-    for cache_level, size in (("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)):
-        name = f"@sim.nvvm.cp.async.{cache_level}.shared.global.{size}"
-        for head, given in ((f"{name}(ptr %to, ptr %from)", size), (f"{name}.s(ptr %to, ptr %from, i32 %n)", "%n")):
-            call = f"call void @copy_async(ptr %to, ptr %from, i64 {size}, i32 {given})"
-            yield f"define void {head} {{ {call} ret void }}"
-
-
-def _matrix_loads() -> Iterator[str]:
-    for matrices, transposed, space in product((1, 2, 4), (False, True), (0, 3)):
-        kind = "i32" if matrices == 1 else f"{{ {', '.join(['i32'] * matrices)} }}"
-        name = f"@sim.nvvm.ldmatrix.sync.aligned.m8n8.x{matrices}{'.trans' * transposed}.b16.p{space}"
-        yield f"define {kind} {name}(ptr %row) {{ call void @load_rows(ptr %row, i32 {matrices}, i64 {space})"
-        result = "poison"
-        for m in range(matrices):
-            yield f"%word{m} = call i32 @fragment_of_rows(i32 {m}, i1 {transposed:d})"
-            if matrices > 1:
-                yield f"%words{m} = insertvalue {kind} {result}, i32 %word{m}, {m}"
-            result = f"%words{m}" if matrices > 1 else "%word0"
-        yield f"ret {kind} {result} }}"
+    return "\n".join([*assembly, text, *forms.definitions()])
 
 
 def why_not() -> str | None:
@@ -113,10 +92,11 @@ class Machine:
             imports = {name: self._own[name] for name in self.declarations}
             return self._link(_compile(text, optimise=False), symbols, imports)
 
-    def prepare(self, regions: Array, chip: str | None) -> None:
+    def prepare(self, regions: Array, chip: str | None, grid: tuple[int, int, int], planes: int) -> None:
         """For the blocks of one launch."""
         settings = {"regions": regions.ctypes.data, "region_count": len(regions), "flushes": chip in _FLUSHING_CHIPS}
-        for name, value in settings.items():
+        (ctypes.c_int64 * 3).from_address(self._own["sim.grid"])[:] = grid
+        for name, value in (*settings.items(), ("planes", planes)):
             ctypes.c_int64.from_address(self._own[f"sim.{name}"]).value = value
 
     def run(self, entry: int, arguments: Array, block: int, threads: int, warp: int) -> list[int] | None:

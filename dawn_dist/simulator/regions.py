@@ -15,7 +15,6 @@ POISON = 0xFF
 """Bytes of this are NaN in every float type, and -1 as an index."""
 STATIC_REGIONS = 1 << (32 - STATIC_SHIFT)
 MAX_STATIC_BYTES = 1 << (STATIC_SHIFT - 2)
-STAMP_PADDING = 16
 
 
 class Space(IntEnum):
@@ -67,13 +66,20 @@ class Memory:
 
     def allocate(self, nbytes: int, skipped: int, name: str, *, writable: bool, poisoned: bool = True) -> int:
         capacity.require(nbytes + sum(region.nbytes for region in self._regions.values()))
-        start = ((2 * self._next + 1) << (ALLOCATION_SHIFT - 1)) + GPU_ALIGNMENT + skipped
         contents = np.full(nbytes, POISON, np.uint8) if poisoned else np.zeros(nbytes, np.uint8)
-        written = np.zeros(nbytes, np.bool_) if writable else None
+        return self._allocate(contents, skipped, name, writable)
+
+    def adopt(self, contents: Array, name: str) -> int:
+        """An allocation whose bytes are the caller's, and not a copy."""
+        return self._allocate(contents, 0, name, contents.flags.writeable)
+
+    def _allocate(self, contents: Array, skipped: int, name: str, writable: bool) -> int:
+        start = ((2 * self._next + 1) << (ALLOCATION_SHIFT - 1)) + GPU_ALIGNMENT + skipped
+        written = np.zeros(contents.nbytes, np.bool_) if writable else None
         self._next += 1
         if self._next > len(self.table):
             self.table = np.concatenate([self.table, np.zeros_like(self.table)])
-        self._add(Region(name, start, nbytes, Space.GLOBAL, contents, written))
+        self._add(Region(name, start, contents.nbytes, Space.GLOBAL, contents, written))
         return start
 
     def free(self, region: Region) -> None:

@@ -10,8 +10,8 @@ _BRACKET = re.compile(r'"[^"]*"|[][(){}<>,]')
 _SPACE = re.compile(r" addrspace\((\d+)\)")
 _PLAIN_TYPE = re.compile(r"\w+(?: addrspace\(\d+\))?")
 _ATTRIBUTE = re.compile(
-    r"(?:align (\d+)|(?:captures|dereferenceable\w*|range|nofpclass|initializes)\((?:[^()]|\([^()]*\))*\)"
-    r"|noundef|nonnull|noalias|readonly|writeonly|readnone|nofree|inreg|signext|zeroext|immarg) "
+    r"(?:align (\d+)|(?:captures|dereferenceable\w*|byval|range|nofpclass|initializes)\((?:[^()]|\([^()]*\))*\)"
+    r'|noundef|nonnull|noalias|readonly|writeonly|readnone|nofree|inreg|signext|zeroext|immarg|"[^"]*") '
 )
 _FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
@@ -24,7 +24,7 @@ class UnmodelledError(Exception):
 class Operand:
     type: str
     value: str
-    align: int
+    align: int = 1
     """What its `align` attribute claims."""
 
     @property
@@ -73,6 +73,11 @@ def elements(kind: str) -> tuple[int, str]:
     """The length and the element of a vector or an array."""
     count, _, element = kind[1:-1].partition(" x ")
     return int(count), element
+
+
+def fields(kind: str) -> list[str]:
+    """The types in a struct."""
+    return split(kind[1:])
 
 
 def bits(kind: str) -> int:

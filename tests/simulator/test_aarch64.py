@@ -16,7 +16,8 @@ PROGRAM = f"""
     define internal void @body(ptr %total) {{
       %t = call i32 @sim.nvvm.read.ptx.sreg.tid.x()
       %own = uitofp i32 %t to float
-      %theirs = call float @sim.nvvm.shfl.sync.bfly.f32(i32 -1, float %own, i32 1, i32 31)
+      %word = call i32 @sim.nvvm.shfl.sync.bfly.i32(i32 -1, i32 %t, i32 1, i32 31)
+      %theirs = uitofp i32 %word to float
       call void @sim.nvvm.barrier.cta.sync.aligned.all(i32 0)
       %both = fadd float %own, %theirs
       %sum = fptoui float %both to i32

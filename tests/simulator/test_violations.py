@@ -194,8 +194,11 @@ def test_a_warp_wide_instruction_needs_its_whole_warp(triple):
         (CUDA, "%x = call i32 @llvm.nvvm.read.ptx.sreg.tid.y()", "@llvm.nvvm.read.ptx.sreg.tid.y"),
         (ROCM, "%x = call float @llvm.amdgcn.rcp.f32(float 1.0)", "@llvm.amdgcn.rcp.f32"),
         (CUDA, "%x = call float @__nv_expf(float 1.0)", "@__nv_expf"),
-        (CUDA, 'call void asm sideeffect "exit;", ""()', "inline assembly"),
-        (CUDA, f"%x = atomicrmw add {G} %p0, i32 1 monotonic", "the instruction atomicrmw"),
+        (CUDA, 'call void asm sideeffect "exit;", ""()', "the PTX instruction exit"),
+        (CUDA, '%x = call i32 asm "mov.u32 $0, %clock;", "=r"()', "the PTX operand `%clock`"),
+        (CUDA, 'call void asm sideeffect "bra on; on:", ""()', "a forward branch"),
+        (ROCM, 'call void asm sideeffect "s_nop 0", ""()', "inline assembly other than PTX"),
+        (CUDA, f"%x = atomicrmw add {S} @s, i32 1 monotonic", "an atomic outside global memory"),
         (CUDA, "%x = call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 3, i32 0, i32 1, i32 31)", "this value of operand 1"),
     ],
 )

@@ -1,4 +1,4 @@
-; Conversions that LLVM's code for the host calls, and that only a C compiler's library would supply.
+; Conversions that LLVM's code for the host calls, and that only a C compiler's library would supply, and flushing.
 
 define bfloat @__truncsfbf2(float %value) {
   %bits = bitcast float %value to i32
@@ -41,5 +41,14 @@ define internal float @round_to_odd(double %value) {
   %sticky = zext i1 %inexact to i32
   %odd = or i32 %truncated, %sticky
   %result = bitcast i32 %odd to float
+  ret float %result
+}
+
+; A subnormal number as a zero of its sign.
+define float @sim.flush(float %value) {
+  %size = call float @llvm.fabs(float %value)
+  %subnormal = fcmp olt float %size, 0x3810000000000000
+  %zero = call float @llvm.copysign(float 0.0, float %value)
+  %result = select i1 %subnormal, float %zero, float %value
   ret float %result
 }

@@ -1,7 +1,7 @@
-; Hopper's warpgroup MMA on 16-bit operands, as the PTX ISA describes it. wgmma.py turns its inline PTX into these calls.
+; Hopper's warpgroup MMA on 16-bit operands, as the PTX ISA describes it. ptx/ turns its inline PTX into these calls.
 ;
 ; The first lane of each warp reads the operands and multiplies at once. Until the wait it reads them again after every
-; barrier, so that a write to a tile which the hardware could still be reading is a race.
+; barrier, so that a write to a tile which the hardware could still be reading is a race. accumulators.py guards the result.
 
 %Operand = type {
   i64,                    ; 0 its matrix descriptor
@@ -12,21 +12,17 @@
 }
 
 %InFlight = type {
-  i64,                    ; 0 groups committed
-  i64,                    ; 1 operands recorded
-  i64,                    ; 2 operands waited for
-  [${MAX_COPIES} x %Operand] ; 3 a ring
+  i64,                    ; 0 operands recorded
+  i64,                    ; 1 operands waited for
+  [${MAX_COPIES} x %Operand] ; 2 a ring
 }
 
 @in_flight = internal global [32 x %InFlight] zeroinitializer
 @shared_base = internal global i64 0
-; Whether each thread has written shared memory since its last proxy fence.
-@unpublished = internal global [${MAX_THREADS} x i8] zeroinitializer
-; The latest even and odd epochs that such a thread ended.
-@unpublished_epochs = internal global [2 x i32] zeroinitializer
-; Each has a row for every k. The result has one for every row of the warp.
+; The left operand, the right one, what is added to their product, and the result, for the warp's 16 rows.
 @left = internal global [16 x [256 x float]] zeroinitializer, align 64
 @right = internal global [16 x [256 x float]] zeroinitializer, align 64
+@zeros = internal global [16 x [256 x float]] zeroinitializer, align 64
 @result = internal global [16 x [256 x float]] zeroinitializer, align 64
 
 define internal ptr @own_in_flight() {
@@ -44,73 +40,70 @@ define internal i1 @leads_warp() {
 
 define internal void @reset_in_flight() {
 begin:
-  call void @note_published(i1 true)
   %leads = call i1 @leads_warp()
   br i1 %leads, label %warp, label %done
 warp:
   %in_flight = call ptr @own_in_flight()
-  call void @llvm.memset(ptr %in_flight, i8 0, i64 24, i1 false)
-  %thread = load i64, ptr @thread
-  %first = icmp eq i64 %thread, 0
-  br i1 %first, label %block, label %done
-block:
-  store [2 x i32] [i32 -1, i32 -1], ptr @unpublished_epochs
+  call void @llvm.memset(ptr %in_flight, i8 0, i64 16, i1 false)
   br label %done
 done:
   ret void
 }
 
-define internal void @note_published(i1 %published) {
-  %thread = load i64, ptr @thread
-  %place = getelementptr i8, ptr @unpublished, i64 %thread
-  %flag = select i1 %published, i8 0, i8 1
-  store i8 %flag, ptr %place
-  ret void
-}
-
-define void @sim.nvvm.fence.proxy.async.shared_cta() {
-  call void @note_published(i1 true)
-  ret void
-}
-
-define internal ptr @unpublished_epoch(i32 %epoch) {
-  %parity = and i32 %epoch, 1
-  %place = getelementptr i32, ptr @unpublished_epochs, i32 %parity
+define internal ptr @committed_groups() {
+  %ordering = call ptr @ordering()
+  %place = getelementptr %Ordering, ptr %ordering, i64 0, i32 6
   ret ptr %place
 }
 
-define internal void @before_barrier() {
-begin:
-  %thread = load i64, ptr @thread
-  %flag_place = getelementptr i8, ptr @unpublished, i64 %thread
-  %flag = load i8, ptr %flag_place
-  %published = icmp eq i8 %flag, 0
-  br i1 %published, label %done, label %note
-note:
-  %epoch = load i32, ptr @epoch
-  %place = call ptr @unpublished_epoch(i32 %epoch)
-  store i32 %epoch, ptr %place
-  br label %done
-done:
+define internal ptr @waited_groups() {
+  %ordering = call ptr @ordering()
+  %place = getelementptr %Ordering, ptr %ordering, i64 0, i32 7
+  ret ptr %place
+}
+
+; How many groups must have been waited for before the result of the latest wgmma may be used.
+define i64 @sim.wgmma.ticket() {
+  %place = call ptr @committed_groups()
+  %groups = load i64, ptr %place
+  %ticket = add i64 %groups, 1
+  ret i64 %ticket
+}
+
+define void @sim.wgmma.redeem(i64 %ticket) {
+  %place = call ptr @waited_groups()
+  %groups = load i64, ptr %place
+  %ready = icmp ule i64 %ticket, %groups
+  call void @sim.require(i1 %ready, i64 ${ACCUMULATOR_IN_FLIGHT}, i64 0, i64 0, i64 0)
   ret void
 }
 
 define internal void @after_barrier() {
 begin:
-  %in_flight = call ptr @own_in_flight()
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
-  %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
-  %waited = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
-  br i1 %leads, label %operand, label %done
+  br i1 %leads, label %read, label %done
+read:
+  call void @read_operands_again()
+  br label %done
+done:
+  ret void
+}
+
+define internal void @read_operands_again() noinline {
+begin:
+  %in_flight = call ptr @own_in_flight()
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
+  %recorded = load i64, ptr %recorded_place
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %waited = load i64, ptr %waited_place
+  br label %operand
 operand:
   %i = phi i64 [ %waited, %begin ], [ %next, %read ]
   %pending = icmp ult i64 %i, %recorded
   br i1 %pending, label %read, label %done
 read:
   %slot = urem i64 %i, ${MAX_COPIES}
-  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   %record = load %Operand, ptr %place
   call void @read_operand(%Operand %record, i1 false, ptr null)
   %next = add i64 %i, 1
@@ -120,27 +113,31 @@ done:
 }
 
 define void @sim.nvvm.wgmma.fence.sync.aligned() {
+  %ordering = call ptr @ordering()
+  %fenced = getelementptr %Ordering, ptr %ordering, i64 0, i32 5
+  store i8 1, ptr %fenced
   ret void
 }
 
 define void @sim.nvvm.wgmma.commit_group.sync.aligned() {
-  %in_flight = call ptr @own_in_flight()
-  %groups = load i64, ptr %in_flight
-  %leads = call i1 @leads_warp()
-  %step = zext i1 %leads to i64
-  %next = add i64 %groups, %step
-  store i64 %next, ptr %in_flight
+  %groups = call ptr @committed_groups()
+  call void @increase(ptr %groups, i64 1)
   ret void
 }
 
 define void @sim.nvvm.wgmma.wait_group.sync.aligned(i64 %newest) {
 begin:
   %in_flight = call ptr @own_in_flight()
-  %groups = load i64, ptr %in_flight
+  %groups_place = call ptr @committed_groups()
+  %groups = load i64, ptr %groups_place
   %due = call i64 @llvm.usub.sat(i64 %groups, i64 %newest)
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %done_place = call ptr @waited_groups()
+  %done_before = load i64, ptr %done_place
+  %done_now = call i64 @llvm.umax(i64 %done_before, i64 %due)
+  store i64 %done_now, ptr %done_place
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %oldest = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
   br i1 %leads, label %operand, label %done
@@ -148,7 +145,7 @@ operand:
   %i = phi i64 [ %oldest, %begin ], [ %next, %operand ]
   store i64 %i, ptr %waited_place
   %slot = urem i64 %i, ${MAX_COPIES}
-  %group_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot, i32 4
+  %group_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot, i32 4
   %group = load i64, ptr %group_place
   %pending = icmp ult i64 %i, %recorded
   %is_due = icmp ult i64 %group, %due
@@ -161,6 +158,11 @@ done:
 
 ; Every form starts here, so that the whole warp must take part. A left operand in registers lies as for mma.m16n8k16.
 define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
+  %ordering = call ptr @ordering()
+  %fenced_place = getelementptr %Ordering, ptr %ordering, i64 0, i32 5
+  %flag = load i8, ptr %fenced_place
+  %fenced = icmp ne i8 %flag, 0
+  call void @sim.require(i1 %fenced, i64 ${NO_WGMMA_FENCE}, i64 0, i64 0, i64 0)
   %1 = insertelement <4 x i32> poison, i32 %a01, i32 0
   %2 = insertelement <4 x i32> %1, i32 %a23, i32 1
   %3 = insertelement <4 x i32> %2, i32 %a45, i32 2
@@ -172,10 +174,11 @@ define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
   ret void
 }
 
-; Adds to the accumulators in @sim.value. Of each four, two are at (g, p) in the next 8 columns, and then two at
-; (g + 8, p). %base has the address bits that a descriptor lacks.
+; Replaces the accumulators in @sim.value, or %adds to them. Of each four, two are at (g, p) in the next 8 columns, and
+; then two at (g + 8, p). %base has the address bits that a descriptor lacks.
 define void @sim.wgmma.multiply(
-    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats) {
+    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats,
+    i1 %adds) {
 begin:
   %g = call i32 @group_id()
   %p = call i32 @first_of_pair()
@@ -183,12 +186,6 @@ begin:
   br i1 %leads, label %lead, label %add
 lead:
   store i64 %base, ptr @shared_base
-  %epoch = load i32, ptr @epoch
-  %last = sub i32 %epoch, 1
-  %noted_place = call ptr @unpublished_epoch(i32 %last)
-  %noted = load i32, ptr %noted_place
-  %published = icmp ne i32 %noted, %last
-  call void @sim.require(i1 %published, i64 ${NO_PROXY_FENCE}, i64 0, i64 0, i64 0)
   call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i1 %bfloats, ptr @right)
   br i1 %in_registers, label %registers, label %shared
 registers:
@@ -201,7 +198,7 @@ shared:
   call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i1 %bfloats, ptr @left)
   br label %multiply
 multiply:
-  call void @multiply_band(i64 %columns)
+  call void @multiply_add(ptr @left, ptr @right, ptr @zeros, ptr @result, i64 16, i64 %columns, i64 16, i64 256)
   br label %add
 add:
   %i = phi i64 [ 0, %begin ], [ 0, %multiply ], [ %next, %add ]
@@ -216,7 +213,8 @@ add:
   %term = load <2 x float>, ptr %term_place
   %sum_place = getelementptr <2 x float>, ptr @sim.value, i64 %i
   %sum = load <2 x float>, ptr %sum_place
-  %total = fadd <2 x float> %sum, %term
+  %added = fadd <2 x float> %sum, %term
+  %total = select i1 %adds, <2 x float> %added, <2 x float> %term
   store <2 x float> %total, ptr %sum_place
   %next = add i64 %i, 1
   %covered = shl i64 %next, 2
@@ -228,10 +226,11 @@ done:
 
 define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i1 %bfloats, ptr %into) {
   %in_flight = call ptr @own_in_flight()
-  %group = load i64, ptr %in_flight
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %group_place = call ptr @committed_groups()
+  %group = load i64, ptr %group_place
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %waited = load i64, ptr %waited_place
   %pending = sub i64 %recorded, %waited
   %room = icmp ult i64 %pending, ${MAX_COPIES}
@@ -242,7 +241,7 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
   %4 = insertvalue %Operand %3, i64 %transposed, 3
   %record = insertvalue %Operand %4, i64 %group, 4
   %slot = urem i64 %recorded, ${MAX_COPIES}
-  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   store %Operand %record, ptr %place
   %next = add i64 %recorded, 1
   store i64 %next, ptr %recorded_place
@@ -254,9 +253,8 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
 ;
 ; A descriptor has, in units of 16 bytes: the start in bits 0-13, the leading offset in 16-29 and the stride in 32-45.
 ; Bits 62-63 give the width of a line: 128, 64 or 32 bytes. Lines come in eights, a stride apart. A line runs along k,
-; or if transposed along the rows or columns, which then go on a leading offset later. The swizzle is on the address:
-; its bits from 7 up flip as many of those from 4 up as stay inside a line.
-define internal void @read_operand(%Operand %record, i1 %bfloats, ptr %into) {
+; or if transposed along the rows or columns, which then go on a leading offset later.
+define internal void @read_operand(%Operand %record, i1 %bfloats, ptr %into) noinline {
 begin:
   %descriptor = extractvalue %Operand %record, 0
   %first = extractvalue %Operand %record, 1
@@ -273,11 +271,13 @@ begin:
   %start = call i64 @descriptor_field(i64 %descriptor, i64 0)
   %leading = call i64 @descriptor_field(i64 %descriptor, i64 16)
   %stride = call i64 @descriptor_field(i64 %descriptor, i64 32)
-  %flippable = sub i64 %width, 16
   %base = load i64, ptr @shared_base
   %pieces = shl i64 %count, 1
   %keeps = icmp ne ptr %into, null
-  %step = select i1 %transposed, i64 1, i64 256
+  %is_left = icmp eq ptr %into, @left
+  %k_step = select i1 %is_left, i64 1, i64 256
+  %index_step = select i1 %is_left, i64 256, i64 1
+  %step = select i1 %transposed, i64 %index_step, i64 %k_step
   br label %piece
 piece:
   %i = phi i64 [ 0, %begin ], [ %next, %skip ]
@@ -303,17 +303,21 @@ piece:
   %at_eight = add i64 %at_panel, %to_eight
   %at_line = add i64 %at_eight, %to_line
   %unswizzled = add i64 %at_line, %in_line
-  %upper = lshr i64 %unswizzled, 3
-  %flips = and i64 %upper, %flippable
-  %offset = xor i64 %unswizzled, %flips
+  %offset = call i64 @swizzle(i64 %unswizzled, i64 %width)
   %address = add i64 %base, %offset
+  br i1 %keeps, label %keep, label %touch
+touch:
   %pointer = inttoptr i64 %address to ptr
-  %contents = call ptr @sim.read(ptr %pointer, i64 16, i64 16, i64 3)
-  br i1 %keeps, label %keep, label %skip
+  call ptr @sim.read(ptr %pointer, i64 16, i64 16, i64 3)
+  br label %skip
 keep:
+  %contents = call ptr @read_async(i64 %address)
   %bits = load <8 x i16>, ptr %contents, align 1
   %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
-  %corner = getelementptr [256 x float], ptr %into, i64 %k, i64 %index
+  %to_k = mul i64 %k, %k_step
+  %to_index = mul i64 %index, %index_step
+  %to_corner = add i64 %to_k, %to_index
+  %corner = getelementptr float, ptr %into, i64 %to_corner
   br label %element
 element:
   %j = phi i64 [ 0, %keep ], [ %next_j, %element ]
@@ -330,6 +334,15 @@ skip:
   br i1 %more, label %piece, label %done
 done:
   ret void
+}
+
+; The address's bits from 7 up flip as many of those from 4 up as stay inside a line of %width bytes.
+define internal i64 @swizzle(i64 %address, i64 %width) {
+  %flippable = sub i64 %width, 16
+  %upper = lshr i64 %address, 3
+  %flips = and i64 %upper, %flippable
+  %swizzled = xor i64 %address, %flips
+  ret i64 %swizzled
 }
 
 define internal i64 @descriptor_field(i64 %descriptor, i64 %shift) {
@@ -371,45 +384,11 @@ element:
   %on = shl i32 %later, 1
   %near = add i32 %p, %second
   %k = add i32 %near, %on
-  %place = getelementptr [256 x float], ptr @left, i32 %k, i32 %row
+  %place = getelementptr [256 x float], ptr @left, i32 %row, i32 %k
   store float %value, ptr %place
   %next = add i32 %i, 1
   %more = icmp ult i32 %next, 256
   br i1 %more, label %element, label %done
-done:
-  ret void
-}
-
-; Eight columns of one row at a time.
-define internal void @multiply_band(i64 %columns) {
-begin:
-  %count = shl i64 %columns, 1
-  br label %strip
-strip:
-  %i = phi i64 [ 0, %begin ], [ %next, %keep ]
-  %row = and i64 %i, 15
-  %doubled = and i64 %i, -16
-  %column = lshr i64 %doubled, 1
-  br label %step
-step:
-  %k = phi i64 [ 0, %strip ], [ %next_k, %step ]
-  %so_far = phi <8 x float> [ zeroinitializer, %strip ], [ %sum, %step ]
-  %a_place = getelementptr [256 x float], ptr @left, i64 %k, i64 %row
-  %a_first = load float, ptr %a_place
-  %a_vector = insertelement <8 x float> poison, float %a_first, i32 0
-  %a = shufflevector <8 x float> %a_vector, <8 x float> poison, <8 x i32> zeroinitializer
-  %b_place = getelementptr [256 x float], ptr @right, i64 %k, i64 %column
-  %b = load <8 x float>, ptr %b_place
-  %sum = call <8 x float> @llvm.fmuladd(<8 x float> %a, <8 x float> %b, <8 x float> %so_far)
-  %next_k = add i64 %k, 1
-  %more_steps = icmp ult i64 %next_k, 16
-  br i1 %more_steps, label %step, label %keep
-keep:
-  %place = getelementptr [256 x float], ptr @result, i64 %row, i64 %column
-  store <8 x float> %sum, ptr %place
-  %next = add i64 %i, 1
-  %more = icmp ult i64 %next, %count
-  br i1 %more, label %strip, label %done
 done:
   ret void
 }

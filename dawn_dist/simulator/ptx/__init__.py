@@ -1,0 +1,1 @@
+"""Inline PTX, as calls to the same models that intrinsics use."""
