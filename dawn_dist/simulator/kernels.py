@@ -50,7 +50,7 @@ class Kernel:
         self.parameters = self._form.parameters
         tables = [variable.symbol for variable in self._form.variables if variable.symbol]
         try:
-            self._code = self._machine.load(self._form.text, [HOST_ENTRY, *tables])
+            self._code = self._machine.load(self._form.text, self._form.needed, [HOST_ENTRY, *tables])
         except RuntimeError as error:
             raise SimulatorError(f"kernel {name} cannot be compiled for the host: {str(error).strip()}") from None
 
@@ -64,7 +64,7 @@ class Kernel:
         """Raises `ViolationError` at the first rule that a block breaks."""
         self.require_count(len(arguments))
         warp = 64 if self._form.is_amd and not _RDNA.fullmatch(chip or "") else 32
-        planes = -(-geometry.threads // warp) if self._form.orders_warps else 1
+        planes = max(2, -(-geometry.threads // warp)) if self._form.orders_warps else 1
         words = np.array([int(word) % (1 << 64) for word in arguments], np.uint64)
         variables = [self._region(variable, geometry, planes) for variable in self._form.variables]
         with self._machine.lock:

@@ -4,8 +4,8 @@ import ctypes
 import mmap
 import re
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import resources
 from itertools import count
@@ -22,6 +22,9 @@ from dawn_dist.simulator.models import forms
 
 _FILES = ("threads", "memory", "clocks", "barriers", "nvptx", "wgmma", "tma", "amdgcn", "rounding")
 _FLUSHING_CHIPS = ("gfx90a",)
+# LLVM's code generator calls the conversions by itself.
+_ALWAYS_NEEDED = ("sim.run", "sim.read", "sim.write", "__truncsfbf2", "__truncdfbf2", "__truncdfhf2")
+_RUN = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p)
 _EXPORT = re.compile(r"^define (?!internal)([^@]*@([\w.]+)\([^)]*\))|^@(sim\.\w+) = global", re.MULTILINE)
 
 # Both save what the C calling convention has a callee keep, on the stack that they leave.
@@ -60,7 +63,10 @@ def why_not() -> str | None:
 
 
 class Machine:
-    """There is one in a process, with its state in globals, so a launch holds `lock`."""
+    """There is one in a process, with its state in globals, so a launch holds `lock`.
+
+    A model is compiled when a kernel first calls it, so a process pays only for the instructions that it meets.
+    """
 
     def __init__(self) -> None:
         if reason := why_not():
@@ -72,25 +78,51 @@ class Machine:
         self.lock = threading.RLock()
         self._loader = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         self._names = count()
-        text = source(host.architecture())
+        self._source = source(host.architecture())
         self.declarations = {
             found[2] or found[3]: f"declare {found[1]}" if found[2] else f"@{found[3]} = external global i8"
-            for found in _EXPORT.finditer(text)
+            for found in _EXPORT.finditer(self._source)
         }
         """By name, for each symbol that a kernel may use."""
-        self._own = self._link(_compile(text, optimise=True), list(self.declarations), {})
-        word, pointer = ctypes.c_int64, ctypes.c_void_p
-        self._run = ctypes.CFUNCTYPE(ctypes.c_bool, pointer, pointer, word, word, word, pointer)(self._own["sim.run"])
+        self._own: dict[str, int] = {}
+        self._libraries: list[llvm.ResourceTracker] = []
         stacks = mmap.mmap(-1, limits.MAX_THREADS * limits.STACK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):  # A thread uses a few pages of its stack.
             stacks.madvise(mmap.MADV_NOHUGEPAGE)
         self._stacks = np.frombuffer(stacks, np.uint8)
 
-    def load(self, text: str, symbols: Sequence[str]) -> llvm.ResourceTracker:
-        """A translated kernel's code, which maps `symbols` to addresses for as long as it is referred to."""
+    def load(self, text: str, needed: Set[str], symbols: Sequence[str]) -> llvm.ResourceTracker:
+        """A translated kernel's code, which maps `symbols` to addresses for as long as it is referred to.
+
+        `needed` names what it uses of `declarations`.
+        """
         with self.lock:
-            imports = {name: self._own[name] for name in self.declarations}
-            return self._link(_compile(text, optimise=False), symbols, imports)
+            if missing := {*needed, *_ALWAYS_NEEDED} - self._own.keys():
+                self._add_models(missing)
+            with _parsed(text, optimise=False) as (module, generator):
+                binary = bytes(generator.emit_object(module))
+            return self._link(binary, symbols, {name: self._own[name] for name in (*needed, *_ALWAYS_NEEDED)})
+
+    def _add_models(self, wanted: Set[str]) -> None:
+        """The first library defines all the state, and later ones import it."""
+        with _parsed(self._source, optimise=True) as (module, generator):
+            state = [each for each in module.global_variables if each.linkage != llvm.Linkage.private]
+            exports = []
+            for each in (*state, *(function for function in module.functions if not function.is_declaration)):
+                if each.name in self._own:
+                    each.linkage = "available_externally"
+                elif each.name in wanted or not each.is_function:
+                    each.linkage, each.visibility = "external", "protected"
+                    exports.append(each.name)
+                else:
+                    each.linkage = "internal"
+            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+            tuning.loop_vectorization = False
+            builder = llvm.create_pass_builder(generator, tuning)
+            builder.getModulePassManager().run(module, builder)
+            library = self._link(bytes(generator.emit_object(module)), exports, self._own)
+        self._libraries.append(library)
+        self._own |= {name: library[name] for name in exports}
 
     def prepare(self, regions: Array, chip: str | None, grid: tuple[int, int, int], planes: int) -> None:
         """For the blocks of one launch."""
@@ -101,7 +133,7 @@ class Machine:
 
     def run(self, entry: int, arguments: Array, block: int, threads: int, warp: int) -> list[int] | None:
         """Runs one block. The result is its `%Report` if it broke a rule."""
-        if self._run(entry, arguments.ctypes.data, block, threads, warp, self._stacks.ctypes.data):
+        if _RUN(self._own["sim.run"])(entry, arguments.ctypes.data, block, threads, warp, self._stacks.ctypes.data):
             return None
         return list((ctypes.c_uint64 * 6).from_address(self._own["sim.report"]))
 
@@ -119,7 +151,8 @@ def get() -> Machine:
     return Machine()
 
 
-def _compile(text: str, *, optimise: bool) -> bytes:
+@contextmanager
+def _parsed(text: str, *, optimise: bool) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     # One level for every x86 host. Newer ones round to bfloat16 with an instruction that drops subnormal numbers.
     chip = "x86-64-v3" if host.architecture() == "x86_64" else "generic"
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -127,9 +160,4 @@ def _compile(text: str, *, optimise: bool) -> bytes:
     head = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
     with llvm.create_context() as context, llvm.parse_assembly(head + text, context) as module:
         module.verify()
-        if optimise:
-            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-            tuning.loop_vectorization = False
-            builder = llvm.create_pass_builder(machine, tuning)
-            builder.getModulePassManager().run(module, builder)
-        return bytes(machine.emit_object(module))
+        yield module, machine

@@ -8,6 +8,11 @@ from dawn_dist.runtime.tensors import Array
 from dawn_dist.simulator.faults import SimulatorError
 from dawn_dist.simulator.limits import MAX_RANK, TENSOR_MAP_BYTES
 
+OFFSETS = {"address": 0, "strides": 8, "sizes": 48, "box": 68, "rank": 88, "swizzle": 92}
+"""Of the fields of `%TensorMap` in tma.ll."""
+SWIZZLES = (0, 32, 64, 128)
+"""In bytes, by the code that PTX and the driver give them."""
+
 _PIECE = 16
 _MAX_BOX = 256
 
@@ -35,9 +40,9 @@ class TensorMap:
         row = self.box[-1] * step
         if not all(1 <= size <= _MAX_BOX for size in self.box) or row % _PIECE:
             raise SimulatorError(f"a box has sizes to {_MAX_BOX} and rows of {_PIECE} bytes or a multiple: {self.box}")
-        if self.swizzle not in (0, 32, 64, 128) or self.swizzle not in (0, row):
+        if self.swizzle not in SWIZZLES or self.swizzle not in (0, row):
             raise SimulatorError(f"the simulator does not model a swizzle of {self.swizzle} bytes on rows of {row}")
         padding = (0,) * (MAX_RANK - rank)
         axes = (n for each in (tensor.strides, tensor.shape, self.box) for n in (*each[::-1], *padding))
-        packed = struct.pack(f"<Q{MAX_RANK}Q{2 * MAX_RANK}III", address, *axes, rank, self.swizzle or _PIECE)
+        packed = struct.pack(f"<Q{MAX_RANK}Q{2 * MAX_RANK}III", address, *axes, rank, self.swizzle)
         return packed.ljust(TENSOR_MAP_BYTES, b"\0")

@@ -26,7 +26,7 @@ IMPLICIT_ARGUMENTS = "the implicit arguments"
 _ARCHITECTURE = re.compile(r"nvptx64|amdgcn|amdgpu[\w.]*")
 _KERNEL = re.compile(rf"^define [^@]*\b(?:ptx|amdgpu)_kernel [^@]*@({NAME})\(", re.MULTILINE)
 _PARAMETER = re.compile(r"ptr|i(?:1|8|16|32|64)|half|float|double")
-_PARTIAL_BARRIER = re.compile(r"call [^@]*@sim\.[\w.]*(?:mbarrier|warp\.sync|wave\.barrier|\.count|cta\.sync\.all)")
+_PARTIAL_BARRIER = re.compile(r"mbarrier|bar\.warp\.sync|wave\.barrier|barrier\.cta\..*\.count|barrier\.cta\.sync\.all")
 _FIRST_SHARED_ALIGNMENT = 1024
 """Of dynamic shared memory in a kernel that has no other, since it then starts the block's share."""
 _LOCATION = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+)", re.MULTILINE)
@@ -61,6 +61,8 @@ class Variable:
 class Translation:
     text: str
     """It defines `void HOST_ENTRY(int64_t *arguments)`."""
+    needed: frozenset[str]
+    """The simulator's own symbols that it uses."""
     parameters: tuple[str, ...]
     """The type of each, or `TENSOR_MAP`."""
     is_amd: bool
@@ -156,9 +158,17 @@ class _Translator:
             "ret void }",
         ]
         code = "\n".join([*self._lines, *self._inline_definitions.lines, *entry])
-        text = syntax.without_spaces("\n".join([*self._provided.values(), re.sub(rf"@({NAME})", place, code)]))
-        kinds, orders_warps = tuple(self._parameter_types), bool(_PARTIAL_BARRIER.search(code))
-        return Translation(text, kinds, self._is_amd, orders_warps, tuple(self._variables), tuple(self._sites))
+        needed = self._provided.keys() & re.findall(r"@(sim\.[\w.]+)", code)
+        declarations = (self._provided[name] for name in sorted(needed))
+        return Translation(
+            syntax.without_spaces("\n".join([*declarations, re.sub(rf"@({NAME})", place, code)])),
+            frozenset(needed),
+            tuple(self._parameter_types),
+            self._is_amd,
+            any(map(_PARTIAL_BARRIER.search, needed)),
+            tuple(self._variables),
+            tuple(self._sites),
+        )
 
     def _declare_variable(self, line: str) -> None:
         if not (found := _VARIABLE.fullmatch(line)):
@@ -293,6 +303,11 @@ class _Translator:
         if callee == "llvm.trap":
             return [_require("false", Violation.TRAP)]
         arguments = [syntax.operand(text) for text in syntax.split(rest[found.end() :])]
+        if callee.startswith("llvm.canonicalize."):  # The host's code generator aborts on some vectors.
+            kind = arguments[0].type
+            return [
+                f"{result}fmul {arguments[0]}, {f'splat ({syntax.elements(kind)[1]} 1.0)' if kind[0] == '<' else 1.0}"
+            ]
         if callee == "__nvvm_reflect":
             return [f"{result}add i32 0, {self._reflect(arguments[0])}"]
         if callee.startswith(_VENDORS):

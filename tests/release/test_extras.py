@@ -29,7 +29,7 @@ def requirements(extra):
 
 
 def test_the_messages_name_the_requirements_of_every_extra_that_a_user_needs():
-    names = PROJECT["optional-dependencies"].keys() - {"all", "bench", "conformance", "lint", "test"}
+    names = PROJECT["optional-dependencies"].keys() - {"all", "bench", "conformance", "lint", "test", "triton"}
     assert {name: set(modules.values()) for name, modules in extras.EXTRAS.items()} == {
         name: requirements(name) for name in names
     }
@@ -40,7 +40,7 @@ def test_the_modules_are_those_that_the_extras_install():
     assert [module for extra in extras.EXTRAS for module in extras.missing(extra)] == []
 
 
-@pytest.mark.parametrize("text", [*PROJECT["dependencies"], *sorted(requirements("all"))])
+@pytest.mark.parametrize("text", [*PROJECT["dependencies"], *sorted(requirements("all") | requirements("triton"))])
 def test_a_range_holds_the_pinned_release_and_starts_at_one_that_was_tried(text):
     wanted = Requirement(text)
     assert PINNED[wanted.name] in wanted.specifier

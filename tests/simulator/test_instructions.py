@@ -234,3 +234,66 @@ def test_a_double_is_rounded_once(kind, step):
     """
     (got,) = run(ROCM, body, 1 + step / 2 + np.array([-(2.0**-40), 0, 2.0**-40]), threads=3)
     assert got.tolist() == [1, 1, 1 + step]
+
+
+@pytest.mark.parametrize(
+    ("control", "source"),
+    [
+        (0b00_01_10_11, lambda rows: rows.reshape(16, 4)[:, ::-1]),
+        (0x103, lambda rows: np.pad(rows[:, 3:], ((0, 0), (0, 3)), constant_values=-1)),
+        (0x113, lambda rows: np.pad(rows[:, :-3], ((0, 0), (3, 0)), constant_values=-1)),
+        (0x123, lambda rows: np.roll(rows, 3, 1)),
+        (0x140, lambda rows: rows[:, ::-1]),
+        (0x141, lambda rows: rows.reshape(8, 8)[:, ::-1]),
+        (0x142, lambda _: np.repeat([-1, 15, 31, 47], 16)),
+        (0x143, lambda _: np.repeat([-1, 31], 32)),
+        (0x155, lambda rows: rows[:, 5].repeat(16)),
+    ],
+)
+def test_dpp(control, source):
+    body = f"""
+        %y = call i32 @llvm.amdgcn.update.dpp.i32(i32 -1, i32 %t, i32 {control}, i32 15, i32 13, i1 false)
+        store i32 %y, %p0[i32 %t]
+    """
+    expected = source(words(64).reshape(4, 16)).reshape(4, 4, 4).copy()
+    expected[:, 1] = -1
+    assert np.array_equal(run(ROCM, body, words(64))[0], expected.ravel())
+
+
+@pytest.mark.parametrize(
+    ("triple", "call", "expected"),
+    [
+        (CUDA, "nvvm.prmt(i32 u0x83828110, i32 u0x17161514, i32 u0x8970)", 0x00FF1710),
+        (ROCM, "amdgcn.perm(i32 u0x17161514, i32 u0x83828110, i32 u0x0C0D0700)", 0x00FF1710),
+        (ROCM, "amdgcn.perm(i32 u0x17161514, i32 u0x83828110, i32 u0x0B0A0908)", 0x0000FFFF),
+    ],
+)
+def test_byte_permutations(triple, call, expected):
+    assert run(triple, f"%y = call i32 @llvm.{call}\nstore i32 %y, {G} %p0", words(1), threads=1)[0] == expected
+
+
+def test_a_buffer_ends_word_by_word():
+    body = f"""
+        %r = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1({G} %p0, i16 0, i64 12, i32 u0x27000)
+        %x = call <4 x i32> @llvm.amdgcn.raw.ptr.buffer.load.v4i32(ptr addrspace(8) %r, i32 4, i32 0, i32 0)
+        store <4 x i32> %x, {G} %p1
+        call void @llvm.amdgcn.raw.ptr.buffer.store.v2i32(<2 x i32> splat (i32 9), ptr addrspace(8) %r, i32 8, i32 0, i32 0)
+        %y = call i32 @llvm.amdgcn.raw.ptr.buffer.atomic.add.i32(i32 5, ptr addrspace(8) %r, i32 12, i32 0, i32 0)
+    """
+    buffer, loaded = run(ROCM, body, words(5) + 1, words(4), threads=1)
+    assert (buffer.tolist(), loaded.tolist()) == ([1, 2, 9, 4, 5], [2, 3, 0, 0])
+
+
+def test_nvidias_atomic_addition_flushes_subnormal_numbers():
+    body = f'call void asm sideeffect "red.global.add.f32 [$0], 0f00400000;", "l"({G} %p0)'
+    assert run(CUDA, body, np.float32([2.0**-126]), threads=1)[0] == 2.0**-126
+
+
+def test_inline_ptx_packs_registers_and_skips_what_is_predicated_off():
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $1; @!$2 mov.b32 $0, {b, a}; }"
+    body = f"""
+        %odd = trunc i32 %t to i1
+        %y = call i32 asm "{text}", "=r,r,b,0"(i32 u0x10002, i1 %odd, i32 7)
+        store i32 %y, %p0[i32 %t]
+    """
+    assert run(CUDA, body, words(2), threads=2)[0].tolist() == [0x20001, 7]

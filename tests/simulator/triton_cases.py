@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.simulator.triton_kernels import Descriptor, Launch, example
+from tests.simulator.triton_launcher import Descriptor, Launch, example, probe
 
 
 def random(*shape, dtype=np.float32):
@@ -91,3 +91,10 @@ def causal_attention(chip, length, head=32, tile=(64, 32), **options):
     launch = Launch(example("causal_attention"), chip, grid, [q, k, v, out, length, scale], constants)
     # The weights and the result are each rounded to float16 once.
     return launch, lambda: assert_close(out, weights / weights.sum(-1, keepdims=True) @ v, 2**-10)
+
+
+def specialised_matmul(chip, sizes):
+    m, n, k = sizes
+    a, b, c = whole(m, k).astype(np.float16), whole(k, n).astype(np.float16), unwritten(m, n, dtype=np.float16)
+    launch = Launch(probe("specialised_matmul"), chip, (blocks(m, 128), blocks(n, 128)), [a, b, c, m, n, k])
+    return launch, lambda: np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))

@@ -28,7 +28,7 @@ define void @sim.amdgcn.s.barrier() {
 
 ; RDNA 4 splits the barrier in two. Nothing may touch shared memory between the halves.
 define void @sim.amdgcn.s.barrier.signal(i32 %barrier) {
-  call void @require_operand(i32 %barrier, i32 -1, i64 1)
+  call void @sim.require_operand(i32 %barrier, i32 -1, i64 1)
   call void @sim.amdgcn.s.barrier()
   %ordering = call ptr @ordering()
   %unacquired = getelementptr %Ordering, ptr %ordering, i64 0, i32 4
@@ -38,19 +38,13 @@ define void @sim.amdgcn.s.barrier.signal(i32 %barrier) {
 
 define void @sim.amdgcn.s.barrier.wait(i16 %barrier) {
   %wide = sext i16 %barrier to i32
-  call void @require_operand(i32 %wide, i32 -1, i64 1)
+  call void @sim.require_operand(i32 %wide, i32 -1, i64 1)
   %ordering = call ptr @ordering()
   %unacquired = getelementptr %Ordering, ptr %ordering, i64 0, i32 4
   %state = load i8, ptr %unacquired
   %signalled = icmp eq i8 %state, 2
   call void @sim.require(i1 %signalled, i64 ${DEADLOCK}, i64 0, i64 0, i64 0)
   store i8 1, ptr %unacquired
-  ret void
-}
-
-define internal void @require_operand(i32 %value, i32 %modelled, i64 %number) {
-  %equal = icmp eq i32 %value, %modelled
-  call void @sim.require(i1 %equal, i64 ${UNMODELLED_OPERAND}, i64 %number, i64 0, i64 0)
   ret void
 }
 
@@ -77,7 +71,7 @@ define i32 @sim.amdgcn.ds.bpermute(i32 %address, i32 %word) {
 ; Only the mode whose pattern has three masks of 5 bits, for the lane's number: and, or, xor.
 define i32 @sim.amdgcn.ds.swizzle(i32 %word, i32 %pattern) {
   %mode = lshr i32 %pattern, 15
-  call void @require_operand(i32 %mode, i32 0, i64 2)
+  call void @sim.require_operand(i32 %mode, i32 0, i64 2)
   %lane = call i32 @lane_id()
   %set = lshr i32 %pattern, 5
   %flip = lshr i32 %pattern, 10
@@ -219,12 +213,12 @@ define i32 @sim.amdgcn.perm(i32 %high, i32 %low, i32 %selector) {
 ; add no thread id (bit 23), have a format (bits 15-18), and on RDNA choose the raw range check (bits 28-29).
 define i128 @sim.amdgcn.make.buffer.rsrc.p8.p1(ptr %base, i16 %stride, i64 %bytes, i32 %flags) {
   %wide_stride = zext i16 %stride to i32
-  call void @require_operand(i32 %wide_stride, i32 0, i64 2)
+  call void @sim.require_operand(i32 %wide_stride, i32 0, i64 2)
   %lanes = load i32, ptr @warp_size
   %is_rdna = icmp eq i32 %lanes, 32
   %raw = select i1 %is_rdna, i32 u0x30000000, i32 0
   %modes = and i32 %flags, u0xF0800000
-  call void @require_operand(i32 %modes, i32 %raw, i64 4)
+  call void @sim.require_operand(i32 %modes, i32 %raw, i64 4)
   %format = and i32 %flags, u0x78000
   %has_format = icmp ne i32 %format, 0
   call void @sim.require(i1 %has_format, i64 ${UNMODELLED_OPERAND}, i64 4, i64 0, i64 0)
@@ -266,9 +260,9 @@ define i64 @sim.buffer.extent(i128 %resource, i32 %offset, i32 %scalar_offset, i
 }
 
 define internal void @require_no_broadcast(i32 %cbsz, i32 %abid, i32 %blgp) {
-  call void @require_operand(i32 %cbsz, i32 0, i64 4)
-  call void @require_operand(i32 %abid, i32 0, i64 5)
-  call void @require_operand(i32 %blgp, i32 0, i64 6)
+  call void @sim.require_operand(i32 %cbsz, i32 0, i64 4)
+  call void @sim.require_operand(i32 %abid, i32 0, i64 5)
+  call void @sim.require_operand(i32 %blgp, i32 0, i64 6)
   ret void
 }
 
@@ -363,6 +357,6 @@ define internal void @require_repeated(ptr %matrix, i32 %row, i32 %column, float
   %first = call float @get(ptr %matrix, i32 %row, i32 %column)
   %first_bits = bitcast float %first to i32
   %bits = bitcast float %value to i32
-  call void @require_operand(i32 %bits, i32 %first_bits, i64 %number)
+  call void @sim.require_operand(i32 %bits, i32 %first_bits, i64 %number)
   ret void
 }

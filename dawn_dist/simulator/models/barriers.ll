@@ -69,21 +69,21 @@ complete:
   %joined = getelementptr %Barrier, ptr %barrier, i64 0, i32 6
   %released = getelementptr %Barrier, ptr %barrier, i64 0, i32 7
   call void @join(ptr %released, ptr %joined)
-  call void @llvm.memset(ptr %joined, i8 0, i64 128, i1 false)
   store i1 true, ptr @progress
   br label %done
 done:
   ret void
 }
 
-; Until the barrier's phase has not the parity of %phase.
-define internal void @await(ptr %barrier, i64 %phase) noinline {
+; Until the barrier's phase differs from %phase in these %bits. An mbarrier keeps only the lowest.
+define internal void @await(ptr %barrier, i64 %phase, i64 %bits) noinline {
 begin:
   br label %look
 look:
   %now = load i64, ptr %barrier
   %change = xor i64 %now, %phase
-  %over = trunc i64 %change to i1
+  %visible = and i64 %change, %bits
+  %over = icmp ne i64 %visible, 0
   br i1 %over, label %done, label %poll
 poll:
   call void @poll()
@@ -111,7 +111,7 @@ define internal i64 @arrive_among(ptr %barrier, i32 %threads) noinline {
 
 define internal void @meet_among(ptr %barrier, i32 %threads) noinline {
   %phase = call i64 @arrive_among(ptr %barrier, i32 %threads)
-  call void @await(ptr %barrier, i64 %phase)
+  call void @await(ptr %barrier, i64 %phase, i64 -1)
   call void @after_barrier()
   ret void
 }
@@ -120,7 +120,7 @@ define internal ptr @named_barrier(i32 %name, i32 %threads) {
   %exists = icmp ult i32 %name, 16
   call void @sim.require(i1 %exists, i64 ${UNMODELLED_OPERAND}, i64 1, i64 0, i64 0)
   %odd_threads = and i32 %threads, 31
-  call void @require_operand(i32 %odd_threads, i32 0, i64 2)
+  call void @sim.require_operand(i32 %odd_threads, i32 0, i64 2)
   %barrier = getelementptr %Barriers, ptr @barriers, i64 0, i32 1, i32 %name
   ret ptr %barrier
 }
@@ -247,6 +247,6 @@ define i1 @sim.mbarrier.try_wait.parity(ptr %pointer, i32 %parity) {
   %first = load i64, ptr %first_place
   %wide = zext i32 %parity to i64
   %phase = add i64 %first, %wide
-  call void @await(ptr %barrier, i64 %phase)
+  call void @await(ptr %barrier, i64 %phase, i64 1)
   ret i1 true
 }

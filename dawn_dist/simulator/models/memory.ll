@@ -44,7 +44,7 @@
 
 @sim.regions = global ptr null
 @sim.region_count = global i64 0
-; Where a barrier may order only some warps, each warp has its own read stamps. Otherwise there is one plane of them.
+; Where a barrier may order only some warps, each warp has its own read stamps. Only otherwise is there just one plane.
 @sim.planes = global i64 1
 ; The operands of a store, or of a masked access. No thread stops while it uses them.
 @sim.value = global [${MAX_VALUE_BYTES} x i8] zeroinitializer, align 64
@@ -160,22 +160,28 @@ define internal i64 @pitch({ %Region, i64 } %found) alwaysinline {
   ret i64 %pitch
 }
 
-define internal i32 @own_plane() {
-  %planes = load i64, ptr @sim.planes
-  %shared = icmp eq i64 %planes, 1
-  %warp = call i32 @warp_id()
-  %plane = select i1 %shared, i32 0, i32 %warp
-  ret i32 %plane
-}
-
-define internal ptr @own_read_stamps({ %Region, i64 } %found) alwaysinline {
+; The thread's plane of read stamps, and the epoch before which all reads in that plane are ordered.
+define internal { ptr, i32 } @own_reads({ %Region, i64 } %found) alwaysinline {
+begin:
   %first = call ptr @read_stamps({ %Region, i64 } %found)
+  %barrier = load i32, ptr @barrier_epoch
+  %planes = load i64, ptr @sim.planes
+  %one = icmp eq i64 %planes, 1
+  br i1 %one, label %done, label %of_warp
+of_warp:
   %pitch = call i64 @pitch({ %Region, i64 } %found)
-  %plane = call i32 @own_plane()
-  %wide = zext i32 %plane to i64
-  %skip = mul i64 %wide, %pitch
-  %stamps = getelementptr i32, ptr %first, i64 %skip
-  ret ptr %stamps
+  %warp = call i32 @warp_id()
+  %plane = zext i32 %warp to i64
+  %skip = mul i64 %plane, %pitch
+  %its = getelementptr i32, ptr %first, i64 %skip
+  %known = call i32 @known(i32 %warp)
+  br label %done
+done:
+  %stamps = phi ptr [ %first, %begin ], [ %its, %of_warp ]
+  %epoch = phi i32 [ %barrier, %begin ], [ %known, %of_warp ]
+  %1 = insertvalue { ptr, i32 } poison, ptr %stamps, 0
+  %2 = insertvalue { ptr, i32 } %1, i32 %epoch, 1
+  ret { ptr, i32 } %2
 }
 
 ; Where the host keeps these bytes.
@@ -192,8 +198,8 @@ check:
   br i1 %shared, label %stamp, label %done
 stamp:
   %writes = call ptr @write_stamps({ %Region, i64 } %found)
-  %reads = call ptr @own_read_stamps({ %Region, i64 } %found)
-  call void @stamp_read(ptr %writes, ptr %reads, i64 %address, i64 %size)
+  %reads = call { ptr, i32 } @own_reads({ %Region, i64 } %found)
+  call void @stamp_read(ptr %writes, { ptr, i32 } %reads, i64 %address, i64 %size)
   br label %done
 done:
   %contents = call ptr @contents({ %Region, i64 } %found)
@@ -259,8 +265,8 @@ define internal ptr @write_async(i64 %address, ptr %source, i64 %given, i64 %siz
 define internal ptr @read_async(i64 %address) noinline {
   %found = call { %Region, i64 } @locate(i64 %address, i64 16, i64 16, i64 3)
   %writes = call ptr @write_stamps({ %Region, i64 } %found)
-  %reads = call ptr @own_read_stamps({ %Region, i64 } %found)
-  call void @stamp_read(ptr %writes, ptr %reads, i64 %address, i64 16)
+  %reads = call { ptr, i32 } @own_reads({ %Region, i64 } %found)
+  call void @stamp_read(ptr %writes, { ptr, i32 } %reads, i64 %address, i64 16)
   call void @require_published(ptr %writes, i64 %address)
   %contents = call ptr @contents({ %Region, i64 } %found)
   ret ptr %contents
@@ -321,12 +327,12 @@ done:
 }
 
 ; Sixteen bytes at a time, since a matmul does little else. The stamps are padded for that.
-define internal void @stamp_read(ptr %writes, ptr %reads, i64 %address, i64 %size) {
+define internal void @stamp_read(ptr %writes, { ptr, i32 } %reads, i64 %address, i64 %size) {
 begin:
   call void @note_shared_access(i64 %address, i64 %size)
   %barrier = load i32, ptr @barrier_epoch
-  %plane = call i32 @own_plane()
-  %known = call i32 @known(i32 %plane)
+  %plane = extractvalue { ptr, i32 } %reads, 0
+  %known = extractvalue { ptr, i32 } %reads, 1
   %own_scalar = call i32 @own_stamp()
   %own = call <16 x i32> @spread(i32 %own_scalar)
   br label %piece
@@ -346,7 +352,7 @@ examine:
   call void @require_readable(ptr %write_place, i16 %suspects, i64 %address, i64 %size)
   br label %mark
 mark:
-  %read_place = getelementptr i32, ptr %reads, i64 %done
+  %read_place = getelementptr i32, ptr %plane, i64 %done
   %read = load <16 x i32>, ptr %read_place, align 4
   %shared = call <16 x i1> @foreign_since(<16 x i32> %read, i32 %known)
   %later = call <16 x i32> @llvm.umax(<16 x i32> %read, <16 x i32> %own)
@@ -361,7 +367,7 @@ end:
   ret void
 }
 
-define internal void @require_readable(ptr %writes, i16 %suspects, i64 %address, i64 %size) noinline {
+define internal void @require_readable(ptr %writes, i16 %suspects, i64 %address, i64 %size) cold noinline {
 begin:
   %wrong = call i16 @unordered(ptr %writes, i16 %suspects)
   %fine = icmp eq i16 %wrong, 0

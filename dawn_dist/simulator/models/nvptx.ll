@@ -31,9 +31,17 @@ define { i32, i1 } @sim.nvvm.elect.sync(i32 %members) {
   ret { i32, i1 } %result
 }
 
+; forms.py names each form of redux.sync after this.
+define internal <32 x i32> @words_of_warp(i32 %word, i32 %members) {
+  call void @sim.require_operand(i32 %members, i32 -1, i64 2)
+  call i32 @exchange(i32 %word, i32 0)
+  %offers = load <32 x i128>, ptr @exchanged, align 16
+  %words = trunc <32 x i128> %offers to <32 x i32>
+  ret <32 x i32> %words
+}
+
 define internal void @require_whole_warp(i32 %members) {
-  %everyone = icmp eq i32 %members, -1
-  call void @sim.require(i1 %everyone, i64 ${UNMODELLED_OPERAND}, i64 1, i64 0, i64 0)
+  call void @sim.require_operand(i32 %members, i32 -1, i64 1)
   ret void
 }
 
@@ -258,7 +266,7 @@ define internal i16 @element_of_rows(i32 %matrix, i32 %i, i32 %j, i1 %transposed
 }
 
 ; The reverse of ldmatrix: lane 8m + r stores row r of matrix m.
-define internal void @store_rows(ptr %row, <4 x i32> %words, i32 %matrices, i1 %transposed, i64 %space) noinline {
+define internal void @store_rows(ptr %row, <4 x i32> %words, i32 %matrices, i1 %transposed) noinline {
 begin:
   %lane = call i32 @lane_id()
   %mine = getelementptr [16 x i8], ptr @offered, i32 %lane
@@ -282,7 +290,7 @@ element:
   %more = icmp ult i32 %next, 8
   br i1 %more, label %element, label %write
 write:
-  call void @sim.write(ptr %row, ptr @sim.value, i64 16, i64 16, i64 %space)
+  call void @sim.write(ptr %row, ptr @sim.value, i64 16, i64 16, i64 3)
   br label %done
 done:
   ret void
@@ -329,6 +337,28 @@ define { float, float, float, float } @sim.nvvm.mma.m16n8k16.row.col.bf16(
       <2 x float> %1, <2 x float> %2, <2 x float> %3, <2 x float> %4, <2 x float> %5, <2 x float> %6,
       float %c0, float %c1, float %c2, float %c3)
   ret { float, float, float, float } %d
+}
+
+; A TF32 lies where a pair of 16-bit elements would, so it is paired with a zero. Its lowest 13 bits are ignored.
+define { float, float, float, float } @sim.nvvm.mma.m16n8k8.row.col.tf32(
+    i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) {
+  %1 = call <2 x float> @tf32_and_zero(i32 %a0)
+  %2 = call <2 x float> @tf32_and_zero(i32 %a1)
+  %3 = call <2 x float> @tf32_and_zero(i32 %a2)
+  %4 = call <2 x float> @tf32_and_zero(i32 %a3)
+  %5 = call <2 x float> @tf32_and_zero(i32 %b0)
+  %6 = call <2 x float> @tf32_and_zero(i32 %b1)
+  %d = call { float, float, float, float } @m16n8k16(
+      <2 x float> %1, <2 x float> %2, <2 x float> %3, <2 x float> %4, <2 x float> %5, <2 x float> %6,
+      float %c0, float %c1, float %c2, float %c3)
+  ret { float, float, float, float } %d
+}
+
+define internal <2 x float> @tf32_and_zero(i32 %word) {
+  %cut = and i32 %word, -8192
+  %spaced = zext i32 %cut to i64
+  %pair = bitcast i64 %spaced to <2 x float>
+  ret <2 x float> %pair
 }
 
 define internal <2 x float> @two_bfloats(i32 %word) {

@@ -324,6 +324,12 @@ broken:
   unreachable
 }
 
+define void @sim.require_operand(i32 %value, i32 %modelled, i64 %number) alwaysinline {
+  %equal = icmp eq i32 %value, %modelled
+  call void @sim.require(i1 %equal, i64 ${UNMODELLED_OPERAND}, i64 %number, i64 0, i64 0)
+  ret void
+}
+
 define internal void @fail(i64 %violation, i64 %a, i64 %b, i64 %c) cold noinline {
   %thread = load i64, ptr @thread
   %site = load i64, ptr @sim.site

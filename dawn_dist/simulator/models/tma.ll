@@ -3,7 +3,7 @@
 ; The bytes move at once. A load's target may not be touched until a wait for its mbarrier's phase, and a store's source
 ; may not be written until the wait for its group.
 
-; The hardware's 128 bytes are opaque, so this layout is the simulator's own. tensor_maps.py writes it.
+; The hardware's 128 bytes are opaque, so this layout is the simulator's own. tensor_maps.py has it too.
 ; Dimensions run from the innermost outwards.
 %TensorMap = type {
   i64,                    ; 0 the tensor's address
@@ -11,7 +11,7 @@
   [5 x i32],              ; 2 the tensor's sizes
   [5 x i32],              ; 3 the box's sizes
   i32,                    ; 4 the rank
-  i32                     ; 5 the swizzle's width in bytes; 16 for none
+  i32                     ; 5 the swizzle's width in bytes, or 0
 }
 
 define void @sim.tma.load(
@@ -36,7 +36,8 @@ begin:
   %bytes = call i64 @move_box(ptr %source, ptr %map, i32 0, i32 %rank, i32 %x0, i32 %x1, i32 %x2, i32 %x3, i32 %x4)
   %address = call i64 @address(ptr %source, i64 3)
   %found = call { %Region, i64 } @locate(i64 %address, i64 %bytes, i64 1, i64 3)
-  %reads = call ptr @own_read_stamps({ %Region, i64 } %found)
+  %own_reads = call { ptr, i32 } @own_reads({ %Region, i64 } %found)
+  %reads = extractvalue { ptr, i32 } %own_reads, 0
   call void @enqueue(i64 1, ptr %reads, i64 %bytes)
   %own = call i32 @own_stamp()
   %in_flight = or i32 %own, u0x80000000
@@ -94,13 +95,12 @@ begin:
   store [5 x i32] %5, ptr %corner
   %map = call ptr @sim.read(ptr %map_pointer, i64 128, i64 64, i64 0)
   %fields = load %TensorMap, ptr %map, align 1
-  %its_rank = extractvalue %TensorMap %fields, 4
-  %same_rank = icmp eq i32 %rank, %its_rank
   %wide_rank = zext i32 %rank to i64
-  call void @sim.require(i1 %same_rank, i64 ${WRONG_TENSOR_MAP}, i64 %wide_rank, i64 0, i64 0)
+  call void @require_tensor_map(ptr %map, i64 %wide_rank)
   %base = extractvalue %TensorMap %fields, 0
   %element = extractvalue %TensorMap %fields, 1, 0
-  %narrow_width = extractvalue %TensorMap %fields, 5
+  %swizzle = extractvalue %TensorMap %fields, 5
+  %narrow_width = call i32 @llvm.umax(i32 %swizzle, i32 16)
   %width = zext i32 %narrow_width to i64
   %start = call i64 @address(ptr %shared, i64 3)
   call void @require_aligned(i64 %start, i64 16, i64 128)
@@ -161,6 +161,44 @@ moved:
   br label %piece
 end:
   ret i64 %done
+}
+
+; A kernel may have written the map itself, so it is checked here as the driver would have.
+define internal void @require_tensor_map(ptr %map, i64 %rank) {
+begin:
+  %fields = load %TensorMap, ptr %map, align 1
+  %its_rank = extractvalue %TensorMap %fields, 4
+  %wide_rank = zext i32 %its_rank to i64
+  %same_rank = icmp eq i64 %rank, %wide_rank
+  %element = extractvalue %TensorMap %fields, 1, 0
+  %less_one = sub i64 %element, 1
+  %sized = icmp ult i64 %less_one, 8
+  %columns = extractvalue %TensorMap %fields, 3, 0
+  %narrow_element = trunc i64 %element to i32
+  %row = mul i32 %columns, %narrow_element
+  %odd_bytes = and i32 %row, 15
+  %whole = icmp eq i32 %odd_bytes, 0
+  %typed = and i1 %same_rank, %sized
+  %sound = and i1 %typed, %whole
+  call void @sim.require(i1 %sound, i64 ${WRONG_TENSOR_MAP}, i64 %rank, i64 0, i64 0)
+  %swizzle = extractvalue %TensorMap %fields, 5
+  %plain = icmp eq i32 %swizzle, 0
+  %fitted = icmp eq i32 %swizzle, %row
+  %modelled = or i1 %plain, %fitted
+  call void @sim.require(i1 %modelled, i64 ${UNMODELLED_OPERAND}, i64 2, i64 0, i64 0)
+  %boxes = getelementptr %TensorMap, ptr %map, i64 0, i32 3
+  br label %dimension
+dimension:
+  %d = phi i64 [ 0, %begin ], [ %next, %dimension ]
+  %box = call i64 @signed_entry(ptr %boxes, i64 %d)
+  %last = sub i64 %box, 1
+  %in_range = icmp ult i64 %last, 256
+  call void @sim.require(i1 %in_range, i64 ${WRONG_TENSOR_MAP}, i64 %rank, i64 0, i64 0)
+  %next = add i64 %d, 1
+  %more = icmp ult i64 %next, %rank
+  br i1 %more, label %dimension, label %done
+done:
+  ret void
 }
 
 define internal i64 @signed_entry(ptr %array, i64 %index) {

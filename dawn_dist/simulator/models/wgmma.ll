@@ -1,4 +1,4 @@
-; Hopper's warpgroup MMA on 16-bit operands, as the PTX ISA describes it. ptx/ turns its inline PTX into these calls.
+; Hopper's warpgroup MMA, as the PTX ISA describes it. ptx/ turns its inline PTX into these calls.
 ;
 ; The first lane of each warp reads the operands and multiplies at once. Until the wait it reads them again after every
 ; barrier, so that a write to a tile which the hardware could still be reading is a race. accumulators.py guards the result.
@@ -105,7 +105,7 @@ read:
   %slot = urem i64 %i, ${MAX_COPIES}
   %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   %record = load %Operand, ptr %place
-  call void @read_operand(%Operand %record, i1 false, ptr null)
+  call void @read_operand(%Operand %record, i64 0, ptr null)
   %next = add i64 %i, 1
   br label %operand
 done:
@@ -177,7 +177,7 @@ define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
 ; Replaces the accumulators in @sim.value, or %adds to them. Of each four, two are at (g, p) in the next 8 columns, and
 ; then two at (g + 8, p). %base has the address bits that a descriptor lacks.
 define void @sim.wgmma.multiply(
-    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats,
+    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i64 %format,
     i1 %adds) {
 begin:
   %g = call i32 @group_id()
@@ -186,16 +186,16 @@ begin:
   br i1 %leads, label %lead, label %add
 lead:
   store i64 %base, ptr @shared_base
-  call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i1 %bfloats, ptr @right)
+  call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i64 %format, ptr @right)
   br i1 %in_registers, label %registers, label %shared
 registers:
-  call void @gather_fragment(i1 %bfloats)
+  call void @gather_fragment(i64 %format)
   br label %multiply
 shared:
   %thread = load i64, ptr @thread
   %in_group = and i64 %thread, 127
   %top = lshr i64 %in_group, 1
-  call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i1 %bfloats, ptr @left)
+  call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i64 %format, ptr @left)
   br label %multiply
 multiply:
   call void @multiply_add(ptr @left, ptr @right, ptr @zeros, ptr @result, i64 16, i64 %columns, i64 16, i64 256)
@@ -224,7 +224,7 @@ done:
   ret void
 }
 
-define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i1 %bfloats, ptr %into) {
+define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i64 %format, ptr %into) {
   %in_flight = call ptr @own_in_flight()
   %group_place = call ptr @committed_groups()
   %group = load i64, ptr %group_place
@@ -245,7 +245,7 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
   store %Operand %record, ptr %place
   %next = add i64 %recorded, 1
   store i64 %next, ptr %recorded_place
-  call void @read_operand(%Operand %record, i1 %bfloats, ptr %into)
+  call void @read_operand(%Operand %record, i64 %format, ptr %into)
   ret void
 }
 
@@ -254,7 +254,7 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
 ; A descriptor has, in units of 16 bytes: the start in bits 0-13, the leading offset in 16-29 and the stride in 32-45.
 ; Bits 62-63 give the width of a line: 128, 64 or 32 bytes. Lines come in eights, a stride apart. A line runs along k,
 ; or if transposed along the rows or columns, which then go on a leading offset later.
-define internal void @read_operand(%Operand %record, i1 %bfloats, ptr %into) noinline {
+define internal void @read_operand(%Operand %record, i64 %format, ptr %into) noinline {
 begin:
   %descriptor = extractvalue %Operand %record, 0
   %first = extractvalue %Operand %record, 1
@@ -268,6 +268,8 @@ begin:
   %modelled = and i1 %swizzled, %plain
   call void @sim.require(i1 %modelled, i64 ${UNMODELLED_OPERAND}, i64 2, i64 0, i64 0)
   %width = lshr i64 256, %mode
+  %width_bits = sub i64 8, %mode
+  %last_byte = sub i64 %width, 1
   %start = call i64 @descriptor_field(i64 %descriptor, i64 0)
   %leading = call i64 @descriptor_field(i64 %descriptor, i64 16)
   %stride = call i64 @descriptor_field(i64 %descriptor, i64 32)
@@ -292,8 +294,8 @@ piece:
   %line = select i1 %transposed, i64 %k, i64 %placed
   %along = select i1 %transposed, i64 %placed, i64 %k
   %along_bytes = shl i64 %along, 1
-  %panel = udiv i64 %along_bytes, %width
-  %in_line = urem i64 %along_bytes, %width
+  %panel = lshr i64 %along_bytes, %width_bits
+  %in_line = and i64 %along_bytes, %last_byte
   %eight = lshr i64 %line, 3
   %in_eight = and i64 %line, 7
   %to_panel = mul i64 %panel, %leading
@@ -313,17 +315,20 @@ touch:
 keep:
   %contents = call ptr @read_async(i64 %address)
   %bits = load <8 x i16>, ptr %contents, align 1
-  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i64 %format)
   %to_k = mul i64 %k, %k_step
   %to_index = mul i64 %index, %index_step
   %to_corner = add i64 %to_k, %to_index
   %corner = getelementptr float, ptr %into, i64 %to_corner
-  br label %element
+  %adjacent = icmp eq i64 %step, 1
+  br i1 %adjacent, label %together, label %element
+together:
+  store <8 x float> %floats, ptr %corner, align 4
+  br label %skip
 element:
   %j = phi i64 [ 0, %keep ], [ %next_j, %element ]
   %value = extractelement <8 x float> %floats, i64 %j
-  %apart = mul i64 %j, %step
-  %place = getelementptr float, ptr %corner, i64 %apart
+  %place = getelementptr [256 x float], ptr %corner, i64 %j
   store float %value, ptr %place
   %next_j = add i64 %j, 1
   %more_elements = icmp ult i64 %next_j, 8
@@ -352,43 +357,50 @@ define internal i64 @descriptor_field(i64 %descriptor, i64 %shift) {
   ret i64 %bytes
 }
 
-define internal <8 x float> @widened(<8 x i16> %bits, i1 %bfloats) {
+; The formats are 0 for float16, 1 for bfloat16 and 2 for TF32, which counts as two elements: itself and a zero.
+define internal <8 x float> @widened(<8 x i16> %bits, i64 %format) {
   %halves = bitcast <8 x i16> %bits to <8 x half>
   %from_halves = fpext <8 x half> %halves to <8 x float>
   %brains = bitcast <8 x i16> %bits to <8 x bfloat>
   %from_brains = fpext <8 x bfloat> %brains to <8 x float>
-  %floats = select i1 %bfloats, <8 x float> %from_brains, <8 x float> %from_halves
+  %words = bitcast <8 x i16> %bits to <4 x i32>
+  %cut = and <4 x i32> %words, splat (i32 -8192)
+  %spaced = zext <4 x i32> %cut to <4 x i64>
+  %from_words = bitcast <4 x i64> %spaced to <8 x float>
+  %is_half = icmp eq i64 %format, 0
+  %is_brain = icmp eq i64 %format, 1
+  %from_others = select i1 %is_brain, <8 x float> %from_brains, <8 x float> %from_words
+  %floats = select i1 %is_half, <8 x float> %from_halves, <8 x float> %from_others
   ret <8 x float> %floats
 }
 
-; Element e of lane l is in row l / 4 + 8 * (bit 1 of e), at k = 2 * (l % 4) + (bit 0 of e) + 8 * (bit 2 of e).
-define internal void @gather_fragment(i1 %bfloats) {
+; Word w of lane l has two elements of row l / 4 + 8 * (bit 0 of w), from k = 2 * (l % 4) + 8 * (bit 1 of w) on.
+define internal void @gather_fragment(i64 %format) {
 begin:
-  br label %element
-element:
-  %i = phi i32 [ 0, %begin ], [ %next, %element ]
-  %lane = lshr i32 %i, 3
-  %e = and i32 %i, 7
-  %given = getelementptr [16 x i8], ptr @exchanged, i32 %lane
+  br label %lane
+lane:
+  %l = phi i32 [ 0, %begin ], [ %next, %lane ]
+  %given = getelementptr [16 x i8], ptr @exchanged, i32 %l
   %bits = load <8 x i16>, ptr %given
-  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
-  %value = extractelement <8 x float> %floats, i32 %e
-  %g = lshr i32 %lane, 2
-  %lower = and i32 %e, 2
-  %down = shl i32 %lower, 2
-  %row = add i32 %g, %down
-  %member = and i32 %lane, 3
-  %p = shl i32 %member, 1
-  %second = and i32 %e, 1
-  %later = and i32 %e, 4
-  %on = shl i32 %later, 1
-  %near = add i32 %p, %second
-  %k = add i32 %near, %on
-  %place = getelementptr [256 x float], ptr @left, i32 %row, i32 %k
-  store float %value, ptr %place
-  %next = add i32 %i, 1
-  %more = icmp ult i32 %next, 256
-  br i1 %more, label %element, label %done
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i64 %format)
+  %pairs = bitcast <8 x float> %floats to <4 x i64>
+  %g = lshr i32 %l, 2
+  %member = and i32 %l, 3
+  %place0 = getelementptr [128 x i64], ptr @left, i32 %g, i32 %member
+  %place1 = getelementptr [128 x i64], ptr %place0, i32 8, i32 0
+  %place2 = getelementptr [128 x i64], ptr %place0, i32 0, i32 4
+  %place3 = getelementptr [128 x i64], ptr %place0, i32 8, i32 4
+  %pair0 = extractelement <4 x i64> %pairs, i32 0
+  %pair1 = extractelement <4 x i64> %pairs, i32 1
+  %pair2 = extractelement <4 x i64> %pairs, i32 2
+  %pair3 = extractelement <4 x i64> %pairs, i32 3
+  store i64 %pair0, ptr %place0
+  store i64 %pair1, ptr %place1
+  store i64 %pair2, ptr %place2
+  store i64 %pair3, ptr %place3
+  %next = add i32 %l, 1
+  %more = icmp ult i32 %next, 32
+  br i1 %more, label %lane, label %done
 done:
   ret void
 }

@@ -8,7 +8,8 @@ from dawn_dist.simulator import syntax
 from dawn_dist.simulator.syntax import Operand, UnmodelledError
 
 _CALL = re.compile(
-    r'(?P<type>void|\{[^}]*\}|<[^>]*>|\w+(?: addrspace\(\d+\))?) asm (?:\w+ )*"(?P<text>[^"]*)", "(?P<constraints>[^"]*)"\('
+    r"(?P<type>void|\{[^}]*\}|<[^>]*>|\w+(?: addrspace\(\d+\))?)"
+    r' asm (?:\w+ )*"(?P<text>[^"]*)", "(?P<constraints>[^"]*)"\('
 )
 _STATEMENT = re.compile(
     r"[\s{}]*(?:(?P<label>[\w$]+):(?!:)|(?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[\w.:]+)(?P<operands>[^;]*);)"

@@ -1,4 +1,4 @@
-"""Compiles the kernels of `examples/triton` with Triton, and launches its LLVM IR as Triton's own launcher would."""
+"""Compiles a kernel with Triton, and launches its LLVM IR with the arguments that Triton's own launcher would."""
 
 import runpy
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from dawn_dist.simulator.kernels import Geometry
 from dawn_dist.simulator.launch import launch
 from dawn_dist.simulator.tensor_maps import TensorMap
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "triton" / "kernels.py"
+EXAMPLES = Path(__file__).parents[2] / "examples" / "triton_kernels.py"
 # numpy has no bfloat16, so its bits travel as uint16.
 TYPES = {"float16": "fp16", "uint16": "bf16", "float32": "fp32", "int32": "i32"}
 
@@ -22,14 +22,17 @@ def triton():
 
 
 @cache
-def example(name):
+def kernels(path=EXAMPLES):
     triton()
-    return _examples()[name]
+    return runpy.run_path(str(path))
 
 
-@cache
-def _examples():
-    return runpy.run_path(str(EXAMPLES))
+def example(name):
+    return kernels()[name]
+
+
+def probe(name):
+    return kernels(Path(__file__).with_name("triton_probes.py"))[name]
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,9 @@ class Launch:
             else:
                 words.append({int: np.int32, float: np.float32}.get(type(each), np.asarray)(each))
         geometry = Geometry((*self.grid, 1, 1)[:3], facts.num_warps * facts.target.warp_size, facts.shared)
-        # The last two are scratch memory, which these kernels do not use.
-        launch(facts.name, llvm_ir or self.llvm_ir, self.chip, geometry, [*words, None, None])
+        # The last two arguments are scratch memory: for the tensor maps that a kernel makes, and for the profiler.
+        scratch = np.zeros(getattr(facts, "global_scratch_size", 0) * geometry.blocks + 1, np.uint8)
+        launch(facts.name, llvm_ir or self.llvm_ir, self.chip, geometry, [*words, scratch, None])
 
 
 def _type_of(argument):

@@ -1,5 +1,8 @@
 """Triton kernels for the common cases. Every matrix is row-major, and no size need be a multiple of a block's."""
 
+# Triton's custom is to spell compile-time constants in capitals.
+# ruff: noqa: N803
+
 import triton
 import triton.language as tl
 
