@@ -135,7 +135,7 @@ class _Function:
         for name in self._results:
             found.after[self._defined[name]].append(f"{tickets({name})[0]} = call i64 @sim.wgmma.ticket()")
         for name in (name for name in phis if first[name] == name):
-            edges = []
+            edges: list[str] = []
             for origins, (value, label) in zip(incoming[name], phis[name], strict=True):
                 latest, *others = tickets(origins) or ["0"]
                 for i, other in enumerate(others):

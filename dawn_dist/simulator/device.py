@@ -73,16 +73,15 @@ class Simulator:
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         if blocks < 1:
             raise SimulatorError(f"a launch has at least one block, not {blocks}")
-        self._run(function, Geometry((blocks, 1, 1), threads), range(blocks), arguments)
+        _kernel(function).run(self._memory, self._chip, Geometry((blocks, 1, 1), threads), range(blocks), arguments)
 
     def launch_blocks(self, function: object, blocks: Iterable[int], threads: int, arguments: Sequence[int]) -> None:
-        """Runs only these blocks of a launch, of a kernel that does not ask how many there are."""
-        self._run(function, Geometry((MAX_BLOCKS, 1, 1), threads), blocks, arguments)
-
-    def _run(self, function: object, geometry: Geometry, blocks: Iterable[int], arguments: Sequence[int]) -> None:
-        if not isinstance(function, kernels.Kernel):
-            raise SimulatorError(f"{function!r} is not a function that the simulator loaded")
-        function.run(self._memory, self._chip, geometry, blocks, arguments)
+        """Runs only these blocks of a launch."""
+        if (kernel := _kernel(function)).reads_grid:
+            raise SimulatorError(
+                f"kernel {kernel.name} asks for the size of its grid, so it can only be launched whole"
+            )
+        kernel.run(self._memory, self._chip, Geometry((MAX_BLOCKS, 1, 1), threads), blocks, arguments)
 
     def contents(self, address: int, nbytes: int) -> Array:
         """The device's own bytes, not a copy."""
@@ -127,6 +126,12 @@ class Simulator:
             place = faults.describe_access(self._memory, address, nbytes)
             raise SimulatorError(f"a call to the driver is out of bounds: {place}")
         return region, slice(address - region.start, address - region.start + nbytes)
+
+
+def _kernel(function: object) -> kernels.Kernel:
+    if not isinstance(function, kernels.Kernel):
+        raise SimulatorError(f"{function!r} is not a function that the simulator loaded")
+    return function
 
 
 def _as_bytes(array: Array) -> Array:

@@ -33,6 +33,7 @@ class Violation(IntEnum):
     TOO_MANY_BARRIERS = auto()
     TOO_MANY_COPIES = auto()
     SOURCE_IN_FLIGHT = auto()
+    OPERAND_IN_FLIGHT = auto()
     ACCUMULATOR_IN_FLIGHT = auto()
     UNFINISHED_STORE = auto()
     NO_MBARRIER_WAIT = auto()
@@ -71,6 +72,7 @@ _MESSAGES = {
     Violation.TOO_MANY_BARRIERS: f"the block reaches the simulator's limit of {MAX_BARRIERS:,} barriers",
     Violation.TOO_MANY_COPIES: f"it passes the simulator's limit of {MAX_COPIES} copies or operands in flight",
     Violation.SOURCE_IN_FLIGHT: "it writes the source of thread {c}'s TMA store before the wait: {place}",
+    Violation.OPERAND_IN_FLIGHT: "an operand of its wgmma was overwritten before the wait: {place}",
     Violation.ACCUMULATOR_IN_FLIGHT: "it uses the accumulators of a wgmma before the wait",
     Violation.UNFINISHED_STORE: "it ends before the wait for its TMA store",
     Violation.NO_MBARRIER_WAIT: "it touches the target of a TMA load before the wait for its mbarrier: {place}",

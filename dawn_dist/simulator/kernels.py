@@ -48,6 +48,9 @@ class Kernel:
         self._machine = machine.get()
         self._form = translation.translate(name, device_ir, self._machine.declarations)
         self.parameters = self._form.parameters
+        self.reads_grid = any(".nctaid." in name for name in self._form.needed) or any(
+            variable.name == translation.IMPLICIT_ARGUMENTS for variable in self._form.variables
+        )
         tables = [variable.symbol for variable in self._form.variables if variable.symbol]
         try:
             self._code = self._machine.load(self._form.text, self._form.needed, [HOST_ENTRY, *tables])

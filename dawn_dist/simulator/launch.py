@@ -70,7 +70,7 @@ def _place(memory: Memory, arrays: dict[int, Array]) -> dict[int, int]:
             groups.append([])
         groups[-1].append(number)
         end = max(end, bounds[number][1])
-    addresses = {}
+    addresses: dict[int, int] = {}
     for group in groups:
         start, end = bounds[group[0]][0], max(bounds[number][1] for number in group)
         first = as_strided(arrays[group[0]], (1,), (arrays[group[0]].itemsize,)).view(np.uint8)

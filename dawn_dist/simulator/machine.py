@@ -127,7 +127,7 @@ class Machine:
     def prepare(self, regions: Array, chip: str | None, grid: tuple[int, int, int], planes: int) -> None:
         """For the blocks of one launch."""
         settings = {"regions": regions.ctypes.data, "region_count": len(regions), "flushes": chip in _FLUSHING_CHIPS}
-        (ctypes.c_int64 * 3).from_address(self._own["sim.grid"])[:] = grid
+        (ctypes.c_int64 * 3).from_address(self._own["sim.grid"])[:] = list(grid)
         for name, value in (*settings.items(), ("planes", planes)):
             ctypes.c_int64.from_address(self._own[f"sim.{name}"]).value = value
 

@@ -277,7 +277,8 @@ def test_a_buffer_ends_word_by_word():
         %r = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1({G} %p0, i16 0, i64 12, i32 u0x27000)
         %x = call <4 x i32> @llvm.amdgcn.raw.ptr.buffer.load.v4i32(ptr addrspace(8) %r, i32 4, i32 0, i32 0)
         store <4 x i32> %x, {G} %p1
-        call void @llvm.amdgcn.raw.ptr.buffer.store.v2i32(<2 x i32> splat (i32 9), ptr addrspace(8) %r, i32 8, i32 0, i32 0)
+        %nines = bitcast i64 u0x900000009 to <2 x i32>
+        call void @llvm.amdgcn.raw.ptr.buffer.store.v2i32(<2 x i32> %nines, ptr addrspace(8) %r, i32 8, i32 0, i32 0)
         %y = call i32 @llvm.amdgcn.raw.ptr.buffer.atomic.add.i32(i32 5, ptr addrspace(8) %r, i32 12, i32 0, i32 0)
     """
     buffer, loaded = run(ROCM, body, words(5) + 1, words(4), threads=1)
@@ -297,3 +298,62 @@ def test_inline_ptx_packs_registers_and_skips_what_is_predicated_off():
         store i32 %y, %p0[i32 %t]
     """
     assert run(CUDA, body, words(2), threads=2)[0].tolist() == [0x20001, 7]
+
+
+@pytest.mark.parametrize(
+    ("triple", "call", "source"),
+    [
+        # In segments of 8.
+        (CUDA, f"nvvm.shfl.sync.idx.i32(i32 -1, i32 %t, i32 11, i32 {24 << 8 | 31})", lambda t: t // 8 * 8 + 3),
+        (CUDA, f"nvvm.shfl.sync.up.i32(i32 -1, i32 %t, i32 2, i32 {24 << 8})", lambda t: t - 2 * (t % 8 >= 2)),
+        (ROCM, f"amdgcn.ds.swizzle(i32 %t, i32 {16 << 10 | 1 << 5 | 29})", lambda t: (t & ~2 | 1) ^ 16),
+    ],
+)
+def test_other_shuffles(triple, call, source):
+    got = run(triple, f"%y = call i32 @llvm.{call}\nstore i32 %y, %p0[i32 %t]", words(64))[0]
+    assert np.array_equal(got, source(words(64)))
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stmatrix(count, transposed):
+    body = "".join(f"%i{m} = add i32 %t, {32 * m}\n%word{m} = load i32, %p0[i32 %i{m}]\n" for m in range(count))
+    name = f"@llvm.nvvm.stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16.p3"
+    body += f"""
+        call void {name}(@s[<8 x i16> %t], {", ".join(f"i32 %word{m}" for m in range(count))})
+        BARRIER
+        call void @llvm.memcpy.p1.p3.i64({G} %p0, {S} @s, i64 {128 * count}, i1 false)
+    """
+    matrices = np.arange(64 * count, dtype=np.int16).reshape(count, 8, 8)
+    assert np.array_equal(run(CUDA, body, matrices, threads=32)[0], matrices.mT if transposed else matrices)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "reduce"),
+    [
+        ("max", np.int32, np.maximum),
+        ("umin", np.uint32, np.minimum),
+        ("umax", np.uint32, np.maximum),
+        ("and", np.int32, np.bitwise_and),
+        ("or", np.int32, np.bitwise_or),
+    ],
+)
+def test_warp_reductions(name, kind, reduce):
+    body = f"""
+        %x = load i32, %p0[i32 %t]
+        %y = call i32 @llvm.nvvm.redux.sync.{name}(i32 %x, i32 -1)
+        store i32 %y, %p0[i32 %t]
+    """
+    values = (RANDOM.integers(-99, 99, (2, 32)) << 8 | 5).astype(kind)
+    assert np.array_equal(run(CUDA, body, values)[0], reduce.reduce(values, 1, keepdims=True).repeat(32, 1))
+
+
+def test_a_wave_trades_values_across_its_own_barrier():
+    body = """
+        store i32 %t, @s[i32 %t]
+        call void @llvm.amdgcn.wave.barrier()
+        %mirror = xor i32 %t, 63
+        %y = load i32, @s[i32 %mirror]
+        store i32 %y, %p0[i32 %t]
+    """
+    assert np.array_equal(run(ROCM, body, words(128), threads=128)[0], words(128) ^ 63)

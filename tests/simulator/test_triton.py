@@ -37,9 +37,7 @@ def test_a_kernel_gives_numpys_answer(case, chip):
 
 
 @pytest.mark.parametrize("chip", ["gfx1100", "gfx1201"])
-@pytest.mark.parametrize(
-    "case", [cases.softmax, cases.matmul, pytest.param(cases.causal_attention, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("case", [cases.softmax, cases.matmul, cases.causal_attention])
 def test_waves_of_32(case, chip):
     assert (".wmma." in passes(*case(chip, SIZES[case][0]))) == (case is not cases.softmax)
 

@@ -41,7 +41,7 @@ def planted(launch, old, new):
         (cases.matmul, "sm_90", WGMMA_WAIT(0), "", Violation.ACCUMULATOR_IN_FLIGHT),
         (cases.causal_attention, "sm_90", WGMMA_WAIT(0), "", Violation.ACCUMULATOR_IN_FLIGHT),
         (cases.causal_attention, "sm_90", line("wgmma.commit_group"), "", Violation.ACCUMULATOR_IN_FLIGHT),
-        (cases.descriptor_matmul, "sm_90", WGMMA_WAIT(1), "", Violation.WRITE_AFTER_READ),
+        (cases.descriptor_matmul, "sm_90", WGMMA_WAIT(1), "", Violation.OPERAND_IN_FLIGHT),
         (cases.descriptor_matmul, "sm_90", MBARRIER_WAIT, "", Violation.NO_MBARRIER_WAIT),
         (cases.descriptor_matmul, "sm_90", line("bulk.wait.group"), "", Violation.UNFINISHED_STORE),
         (cases.specialised_matmul, "sm_90", WGMMA_WAIT(0), "", Violation.WRITE_AFTER_READ),
@@ -71,15 +71,9 @@ def test_a_missing_wait_or_fence(case, chip, old, new, violation):
 @pytest.mark.parametrize("case", [cases.matmul, cases.descriptor_matmul, cases.causal_attention])
 def test_a_wrong_swizzle_in_a_matrix_descriptor(case):
     """No rule is broken by reading a tile's bytes in another order, so it is the answer that is wrong."""
-
-    def narrower(found):
-        descriptor = int(found[0]) % 2**64
-        return str(descriptor + 2**62 - 2**64 if descriptor >> 62 == 2 else found[0])
-
     launch, check = case("sm_90", SIZES[case])
-    edited = planted(launch, r"(?<=, )-\d{19}\b", narrower)
-    assert edited != launch.llvm_ir
-    launch.run(edited)
+    # The top two bits of a descriptor's upper word go from 2 to 3, which is from lines of 64 bytes to lines of 32.
+    launch.run(planted(launch, r"(?<=<i32 poison, i32 )-21474\d{5}", lambda word: str(int(word[0]) + 2**30)))
     with pytest.raises(AssertionError, match="Mismatched elements"):
         check()
 

@@ -242,3 +242,12 @@ def test_a_graph_runs_only_when_replayed():
         device.replay(graph)
     device.download(got, counter)
     assert got == 3
+
+
+def test_only_a_whole_launch_knows_its_size():
+    sizes = "%n = call i32 @llvm.nvvm.read.ptx.sreg.nctaid.x()\n%m = call i32 @llvm.nvvm.read.ptx.sreg.ntid.x()\n"
+    body = sizes + "%all = mul i32 %n, %m\nstore i32 %all, %p0[i32 0]"
+    assert launch(CUDA, body, blocks=3)[0] == 3 * 128
+    device = Simulator({"k": module(CUDA, body, 1)})
+    with pytest.raises(SimulatorError, match="can only be launched whole"):
+        device.launch_blocks(device.load("k", b""), [0], 1, [device.allocate(4)])

@@ -209,8 +209,8 @@ define i32 @sim.amdgcn.perm(i32 %high, i32 %low, i32 %selector) {
   ret i32 %word
 }
 
-; A buffer resource is an i128 here: the base, and above it the size. Only raw buffers are modelled, which have no stride,
-; add no thread id (bit 23), have a format (bits 15-18), and on RDNA choose the raw range check (bits 28-29).
+; A buffer resource is an i128 here: the base, and above it the size. Only raw buffers are modelled, which have no
+; stride, add no thread id (bit 23), have a format (bits 15-18), and on RDNA choose the raw range check (bits 28-29).
 define i128 @sim.amdgcn.make.buffer.rsrc.p8.p1(ptr %base, i16 %stride, i64 %bytes, i32 %flags) {
   %wide_stride = zext i16 %stride to i32
   call void @sim.require_operand(i32 %wide_stride, i32 0, i64 2)
@@ -282,7 +282,8 @@ define internal float @as_read(ptr %values, i32 %e, float %least_normal) {
 ; Its %count operands are A[x][k] and B[k][x] for its group's share of k. Where the first group has all of k, the second
 ; must repeat it. Its accumulators are in column x, and the groups take the rows in turns of %run.
 define internal void @matrix_core(
-    ptr %a, ptr %b, ptr %c, i32 %square, i32 %depth, i32 %count, i32 %run, i32 %lanes, float %least_normal) alwaysinline {
+    ptr %a, ptr %b, ptr %c, i32 %square, i32 %depth, i32 %count, i32 %run, i32 %lanes,
+    float %least_normal) alwaysinline {
 begin:
   %warp_size = load i32, ptr @warp_size
   %fits = icmp eq i32 %warp_size, %lanes

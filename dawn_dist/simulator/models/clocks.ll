@@ -4,7 +4,7 @@
 ; the whole block orders all earlier epochs. Any other barrier passes a clock from those who arrive to those who wait.
 ; A thread that arrives speaks for all that its warp has done so far.
 
-; For each warp, the epoch before which its accesses are ordered. Then for each mbarrier, the phases known to be complete.
+; For each warp, the epoch before which its accesses are ordered. Then for each mbarrier, its phases that are complete.
 %Clock = type <${CLOCK_ENTRIES} x i32>
 
 %Knowledge = type {

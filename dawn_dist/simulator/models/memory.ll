@@ -374,6 +374,9 @@ begin:
   br i1 %fine, label %done, label %blame
 blame:
   %culprit = call i32 @first_of(ptr %writes, i16 %wrong)
+  %again = load i1, ptr @reading_again
+  %first_time = xor i1 %again, true
+  call void @sim.require(i1 %first_time, i64 ${OPERAND_IN_FLIGHT}, i64 %address, i64 %size, i64 0)
   %written = icmp ne i32 %culprit, 0
   call void @sim.require(i1 %written, i64 ${NEVER_WRITTEN}, i64 %address, i64 %size, i64 0)
   call void @require_landed(i32 %culprit, i64 ${READ_IN_FLIGHT}, i64 %address, i64 %size)

@@ -1,7 +1,8 @@
 ; Hopper's warpgroup MMA, as the PTX ISA describes it. ptx/ turns its inline PTX into these calls.
 ;
 ; The first lane of each warp reads the operands and multiplies at once. Until the wait it reads them again after every
-; barrier, so that a write to a tile which the hardware could still be reading is a race. accumulators.py guards the result.
+; barrier, so that a write to a tile which the hardware could still be reading is a race.
+; accumulators.py guards the result.
 
 %Operand = type {
   i64,                    ; 0 its matrix descriptor
@@ -19,6 +20,8 @@
 
 @in_flight = internal global [32 x %InFlight] zeroinitializer
 @shared_base = internal global i64 0
+; While this is set, a byte that may not be read was overwritten after the wgmma started.
+@reading_again = internal global i1 false
 ; The left operand, the right one, what is added to their product, and the result, for the warp's 16 rows.
 @left = internal global [16 x [256 x float]] zeroinitializer, align 64
 @right = internal global [16 x [256 x float]] zeroinitializer, align 64
@@ -43,6 +46,7 @@ begin:
   %leads = call i1 @leads_warp()
   br i1 %leads, label %warp, label %done
 warp:
+  store i1 false, ptr @reading_again
   %in_flight = call ptr @own_in_flight()
   call void @llvm.memset(ptr %in_flight, i8 0, i64 16, i1 false)
   br label %done
@@ -105,7 +109,9 @@ read:
   %slot = urem i64 %i, ${MAX_COPIES}
   %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   %record = load %Operand, ptr %place
+  store i1 true, ptr @reading_again
   call void @read_operand(%Operand %record, i64 0, ptr null)
+  store i1 false, ptr @reading_again
   %next = add i64 %i, 1
   br label %operand
 done:

@@ -163,7 +163,7 @@ def _wgmma(registers: Registers, form: _Form, d: str, a: str, b: str, adds: str,
     for i, value in enumerate(accumulators):
         out.stage(out.convert(value, "float"), 4 * i)
     left = [integer(0)] * 2 if in_registers else registers.read_all(a, options[2])
-    operands = in_registers, *left, *registers.read_all(b, options[-1]), 2 * len(accumulators)
+    operands: list[Operand | int] = [in_registers, *left, *registers.read_all(b, options[-1]), 2 * len(accumulators)]
     base = registers.shared[0] & -DESCRIPTOR_RANGE
     out.call("wgmma.multiply", base, *operands, _WGMMA_FORMATS.index(form["format"]), registers.read(adds))
     registers.write(d, *(out.load("float", STAGE, 4 * i) for i in range(len(accumulators))))
