@@ -105,7 +105,8 @@ class Machine:
 
     def _add_models(self, wanted: Set[str]) -> None:
         """The first library defines all the state, and later ones import it."""
-        with _parsed(self._source, optimise=True) as (module, generator):
+        # LLVM assumes that a variable which was ever internal lies within 2 GB of the code, and libraries may not.
+        with _parsed(self._source.replace(" = internal global ", " = global "), optimise=True) as (module, generator):
             state = [each for each in module.global_variables if each.linkage != llvm.Linkage.private]
             exports = []
             for each in (*state, *(function for function in module.functions if not function.is_declaration)):
