@@ -335,10 +335,25 @@ begin:
   %known = extractvalue { ptr, i32 } %reads, 1
   %own_scalar = call i32 @own_stamp()
   %own = call <16 x i32> @spread(i32 %own_scalar)
+  ; Where every barrier is the whole block's, what two threads could read since the last one, all can.
+  %planes = load i64, ptr @sim.planes
+  %one = icmp eq i64 %planes, 1
+  %crowded_scalar = or i32 %own_scalar, 2047
+  %or_none = select i1 %one, i32 %crowded_scalar, i32 0
+  %crowded = call <16 x i32> @spread(i32 %or_none)
   br label %piece
 piece:
-  %done = phi i64 [ 0, %begin ], [ %next, %mark ]
+  %done = phi i64 [ 0, %begin ], [ %next, %marked ]
   %live = call <16 x i1> @live_bytes(i64 %size, i64 %done)
+  %read_place = getelementptr i32, ptr %plane, i64 %done
+  %read = load <16 x i32>, ptr %read_place, align 4
+  %by_anyone = or <16 x i32> %read, splat (i32 1023)
+  %differs = icmp ne <16 x i32> %by_anyone, %crowded
+  %new = and <16 x i1> %differs, %live
+  %new_bits = bitcast <16 x i1> %new to i16
+  %nothing_new = icmp eq i16 %new_bits, 0
+  br i1 %nothing_new, label %marked, label %check
+check:
   %write_place = getelementptr i32, ptr %writes, i64 %done
   %write = load <16 x i32>, ptr %write_place, align 4
   %never = icmp eq <16 x i32> %write, zeroinitializer
@@ -352,14 +367,14 @@ examine:
   call void @require_readable(ptr %write_place, i16 %suspects, i64 %address, i64 %size)
   br label %mark
 mark:
-  %read_place = getelementptr i32, ptr %plane, i64 %done
-  %read = load <16 x i32>, ptr %read_place, align 4
   %shared = call <16 x i1> @foreign_since(<16 x i32> %read, i32 %known)
   %later = call <16 x i32> @llvm.umax(<16 x i32> %read, <16 x i32> %own)
   %several = or <16 x i32> %later, splat (i32 1024)
   %stamp = select <16 x i1> %shared, <16 x i32> %several, <16 x i32> %own
   %kept = select <16 x i1> %live, <16 x i32> %stamp, <16 x i32> %read
   store <16 x i32> %kept, ptr %read_place, align 4
+  br label %marked
+marked:
   %next = add i64 %done, 16
   %more = icmp ult i64 %next, %size
   br i1 %more, label %piece, label %end
