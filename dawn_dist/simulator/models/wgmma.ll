@@ -1,7 +1,8 @@
-; Hopper's warpgroup MMA on 16-bit operands, as the PTX ISA describes it. wgmma.py turns its inline PTX into these calls.
+; Hopper's warpgroup MMA, as the PTX ISA describes it. ptx/ turns its inline PTX into these calls.
 ;
 ; The first lane of each warp reads the operands and multiplies at once. Until the wait it reads them again after every
 ; barrier, so that a write to a tile which the hardware could still be reading is a race.
+; accumulators.py guards the result.
 
 %Operand = type {
   i64,                    ; 0 its matrix descriptor
@@ -12,21 +13,19 @@
 }
 
 %InFlight = type {
-  i64,                    ; 0 groups committed
-  i64,                    ; 1 operands recorded
-  i64,                    ; 2 operands waited for
-  [${MAX_COPIES} x %Operand] ; 3 a ring
+  i64,                    ; 0 operands recorded
+  i64,                    ; 1 operands waited for
+  [${MAX_COPIES} x %Operand] ; 2 a ring
 }
 
 @in_flight = internal global [32 x %InFlight] zeroinitializer
 @shared_base = internal global i64 0
-; Whether each thread has written shared memory since its last proxy fence.
-@unpublished = internal global [${MAX_THREADS} x i8] zeroinitializer
-; The latest even and odd epochs that such a thread ended.
-@unpublished_epochs = internal global [2 x i32] zeroinitializer
-; Each has a row for every k. The result has one for every row of the warp.
+; While this is set, a byte that may not be read was overwritten after the wgmma started.
+@reading_again = internal global i1 false
+; The left operand, the right one, what is added to their product, and the result, for the warp's 16 rows.
 @left = internal global [16 x [256 x float]] zeroinitializer, align 64
 @right = internal global [16 x [256 x float]] zeroinitializer, align 64
+@zeros = internal global [16 x [256 x float]] zeroinitializer, align 64
 @result = internal global [16 x [256 x float]] zeroinitializer, align 64
 
 define internal ptr @own_in_flight() {
@@ -44,75 +43,75 @@ define internal i1 @leads_warp() {
 
 define internal void @reset_in_flight() {
 begin:
-  call void @note_published(i1 true)
   %leads = call i1 @leads_warp()
   br i1 %leads, label %warp, label %done
 warp:
+  store i1 false, ptr @reading_again
   %in_flight = call ptr @own_in_flight()
-  call void @llvm.memset(ptr %in_flight, i8 0, i64 24, i1 false)
-  %thread = load i64, ptr @thread
-  %first = icmp eq i64 %thread, 0
-  br i1 %first, label %block, label %done
-block:
-  store [2 x i32] [i32 -1, i32 -1], ptr @unpublished_epochs
+  call void @llvm.memset(ptr %in_flight, i8 0, i64 16, i1 false)
   br label %done
 done:
   ret void
 }
 
-define internal void @note_published(i1 %published) {
-  %thread = load i64, ptr @thread
-  %place = getelementptr i8, ptr @unpublished, i64 %thread
-  %flag = select i1 %published, i8 0, i8 1
-  store i8 %flag, ptr %place
-  ret void
-}
-
-define void @sim.nvvm.fence.proxy.async.shared_cta() {
-  call void @note_published(i1 true)
-  ret void
-}
-
-define internal ptr @unpublished_epoch(i32 %epoch) {
-  %parity = and i32 %epoch, 1
-  %place = getelementptr i32, ptr @unpublished_epochs, i32 %parity
+define internal ptr @committed_groups() {
+  %ordering = call ptr @ordering()
+  %place = getelementptr %Ordering, ptr %ordering, i64 0, i32 6
   ret ptr %place
 }
 
-define internal void @before_barrier() {
-begin:
-  %thread = load i64, ptr @thread
-  %flag_place = getelementptr i8, ptr @unpublished, i64 %thread
-  %flag = load i8, ptr %flag_place
-  %published = icmp eq i8 %flag, 0
-  br i1 %published, label %done, label %note
-note:
-  %epoch = load i32, ptr @epoch
-  %place = call ptr @unpublished_epoch(i32 %epoch)
-  store i32 %epoch, ptr %place
-  br label %done
-done:
+define internal ptr @waited_groups() {
+  %ordering = call ptr @ordering()
+  %place = getelementptr %Ordering, ptr %ordering, i64 0, i32 7
+  ret ptr %place
+}
+
+; How many groups must have been waited for before the result of the latest wgmma may be used.
+define i64 @sim.wgmma.ticket() {
+  %place = call ptr @committed_groups()
+  %groups = load i64, ptr %place
+  %ticket = add i64 %groups, 1
+  ret i64 %ticket
+}
+
+define void @sim.wgmma.redeem(i64 %ticket) {
+  %place = call ptr @waited_groups()
+  %groups = load i64, ptr %place
+  %ready = icmp ule i64 %ticket, %groups
+  call void @sim.require(i1 %ready, i64 ${ACCUMULATOR_IN_FLIGHT}, i64 0, i64 0, i64 0)
   ret void
 }
 
 define internal void @after_barrier() {
 begin:
-  %in_flight = call ptr @own_in_flight()
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
-  %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
-  %waited = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
-  br i1 %leads, label %operand, label %done
+  br i1 %leads, label %read, label %done
+read:
+  call void @read_operands_again()
+  br label %done
+done:
+  ret void
+}
+
+define internal void @read_operands_again() noinline {
+begin:
+  %in_flight = call ptr @own_in_flight()
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
+  %recorded = load i64, ptr %recorded_place
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %waited = load i64, ptr %waited_place
+  br label %operand
 operand:
   %i = phi i64 [ %waited, %begin ], [ %next, %read ]
   %pending = icmp ult i64 %i, %recorded
   br i1 %pending, label %read, label %done
 read:
   %slot = urem i64 %i, ${MAX_COPIES}
-  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   %record = load %Operand, ptr %place
-  call void @read_operand(%Operand %record, i1 false, ptr null)
+  store i1 true, ptr @reading_again
+  call void @read_operand(%Operand %record, i64 0, ptr null)
+  store i1 false, ptr @reading_again
   %next = add i64 %i, 1
   br label %operand
 done:
@@ -120,27 +119,31 @@ done:
 }
 
 define void @sim.nvvm.wgmma.fence.sync.aligned() {
+  %ordering = call ptr @ordering()
+  %fenced = getelementptr %Ordering, ptr %ordering, i64 0, i32 5
+  store i8 1, ptr %fenced
   ret void
 }
 
 define void @sim.nvvm.wgmma.commit_group.sync.aligned() {
-  %in_flight = call ptr @own_in_flight()
-  %groups = load i64, ptr %in_flight
-  %leads = call i1 @leads_warp()
-  %step = zext i1 %leads to i64
-  %next = add i64 %groups, %step
-  store i64 %next, ptr %in_flight
+  %groups = call ptr @committed_groups()
+  call void @increase(ptr %groups, i64 1)
   ret void
 }
 
 define void @sim.nvvm.wgmma.wait_group.sync.aligned(i64 %newest) {
 begin:
   %in_flight = call ptr @own_in_flight()
-  %groups = load i64, ptr %in_flight
+  %groups_place = call ptr @committed_groups()
+  %groups = load i64, ptr %groups_place
   %due = call i64 @llvm.usub.sat(i64 %groups, i64 %newest)
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %done_place = call ptr @waited_groups()
+  %done_before = load i64, ptr %done_place
+  %done_now = call i64 @llvm.umax(i64 %done_before, i64 %due)
+  store i64 %done_now, ptr %done_place
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %oldest = load i64, ptr %waited_place
   %leads = call i1 @leads_warp()
   br i1 %leads, label %operand, label %done
@@ -148,7 +151,7 @@ operand:
   %i = phi i64 [ %oldest, %begin ], [ %next, %operand ]
   store i64 %i, ptr %waited_place
   %slot = urem i64 %i, ${MAX_COPIES}
-  %group_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot, i32 4
+  %group_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot, i32 4
   %group = load i64, ptr %group_place
   %pending = icmp ult i64 %i, %recorded
   %is_due = icmp ult i64 %group, %due
@@ -161,6 +164,11 @@ done:
 
 ; Every form starts here, so that the whole warp must take part. A left operand in registers lies as for mma.m16n8k16.
 define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
+  %ordering = call ptr @ordering()
+  %fenced_place = getelementptr %Ordering, ptr %ordering, i64 0, i32 5
+  %flag = load i8, ptr %fenced_place
+  %fenced = icmp ne i8 %flag, 0
+  call void @sim.require(i1 %fenced, i64 ${NO_WGMMA_FENCE}, i64 0, i64 0, i64 0)
   %1 = insertelement <4 x i32> poison, i32 %a01, i32 0
   %2 = insertelement <4 x i32> %1, i32 %a23, i32 1
   %3 = insertelement <4 x i32> %2, i32 %a45, i32 2
@@ -172,10 +180,11 @@ define void @sim.wgmma.meet(i32 %a01, i32 %a23, i32 %a45, i32 %a67) {
   ret void
 }
 
-; Adds to the accumulators in @sim.value. Of each four, two are at (g, p) in the next 8 columns, and then two at
-; (g + 8, p). %base has the address bits that a descriptor lacks.
+; Replaces the accumulators in @sim.value, or %adds to them. Of each four, two are at (g, p) in the next 8 columns, and
+; then two at (g + 8, p). %base has the address bits that a descriptor lacks.
 define void @sim.wgmma.multiply(
-    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i1 %bfloats) {
+    i64 %base, i1 %in_registers, i64 %a, i64 %a_transposed, i64 %b, i64 %b_transposed, i64 %columns, i64 %format,
+    i1 %adds) {
 begin:
   %g = call i32 @group_id()
   %p = call i32 @first_of_pair()
@@ -183,25 +192,19 @@ begin:
   br i1 %leads, label %lead, label %add
 lead:
   store i64 %base, ptr @shared_base
-  %epoch = load i32, ptr @epoch
-  %last = sub i32 %epoch, 1
-  %noted_place = call ptr @unpublished_epoch(i32 %last)
-  %noted = load i32, ptr %noted_place
-  %published = icmp ne i32 %noted, %last
-  call void @sim.require(i1 %published, i64 ${NO_PROXY_FENCE}, i64 0, i64 0, i64 0)
-  call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i1 %bfloats, ptr @right)
+  call void @start_operand(i64 %b, i64 0, i64 %columns, i64 %b_transposed, i64 %format, ptr @right)
   br i1 %in_registers, label %registers, label %shared
 registers:
-  call void @gather_fragment(i1 %bfloats)
+  call void @gather_fragment(i64 %format)
   br label %multiply
 shared:
   %thread = load i64, ptr @thread
   %in_group = and i64 %thread, 127
   %top = lshr i64 %in_group, 1
-  call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i1 %bfloats, ptr @left)
+  call void @start_operand(i64 %a, i64 %top, i64 16, i64 %a_transposed, i64 %format, ptr @left)
   br label %multiply
 multiply:
-  call void @multiply_band(i64 %columns)
+  call void @multiply_add(ptr @left, ptr @right, ptr @zeros, ptr @result, i64 16, i64 %columns, i64 16, i64 256)
   br label %add
 add:
   %i = phi i64 [ 0, %begin ], [ 0, %multiply ], [ %next, %add ]
@@ -216,7 +219,8 @@ add:
   %term = load <2 x float>, ptr %term_place
   %sum_place = getelementptr <2 x float>, ptr @sim.value, i64 %i
   %sum = load <2 x float>, ptr %sum_place
-  %total = fadd <2 x float> %sum, %term
+  %added = fadd <2 x float> %sum, %term
+  %total = select i1 %adds, <2 x float> %added, <2 x float> %term
   store <2 x float> %total, ptr %sum_place
   %next = add i64 %i, 1
   %covered = shl i64 %next, 2
@@ -226,12 +230,13 @@ done:
   ret void
 }
 
-define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i1 %bfloats, ptr %into) {
+define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64 %transposed, i64 %format, ptr %into) {
   %in_flight = call ptr @own_in_flight()
-  %group = load i64, ptr %in_flight
-  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
+  %group_place = call ptr @committed_groups()
+  %group = load i64, ptr %group_place
+  %recorded_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 0
   %recorded = load i64, ptr %recorded_place
-  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2
+  %waited_place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 1
   %waited = load i64, ptr %waited_place
   %pending = sub i64 %recorded, %waited
   %room = icmp ult i64 %pending, ${MAX_COPIES}
@@ -242,11 +247,11 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
   %4 = insertvalue %Operand %3, i64 %transposed, 3
   %record = insertvalue %Operand %4, i64 %group, 4
   %slot = urem i64 %recorded, ${MAX_COPIES}
-  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 3, i64 %slot
+  %place = getelementptr %InFlight, ptr %in_flight, i64 0, i32 2, i64 %slot
   store %Operand %record, ptr %place
   %next = add i64 %recorded, 1
   store i64 %next, ptr %recorded_place
-  call void @read_operand(%Operand %record, i1 %bfloats, ptr %into)
+  call void @read_operand(%Operand %record, i64 %format, ptr %into)
   ret void
 }
 
@@ -254,9 +259,8 @@ define internal void @start_operand(i64 %descriptor, i64 %first, i64 %count, i64
 ;
 ; A descriptor has, in units of 16 bytes: the start in bits 0-13, the leading offset in 16-29 and the stride in 32-45.
 ; Bits 62-63 give the width of a line: 128, 64 or 32 bytes. Lines come in eights, a stride apart. A line runs along k,
-; or if transposed along the rows or columns, which then go on a leading offset later. The swizzle is on the address:
-; its bits from 7 up flip as many of those from 4 up as stay inside a line.
-define internal void @read_operand(%Operand %record, i1 %bfloats, ptr %into) {
+; or if transposed along the rows or columns, which then go on a leading offset later.
+define internal void @read_operand(%Operand %record, i64 %format, ptr %into) noinline {
 begin:
   %descriptor = extractvalue %Operand %record, 0
   %first = extractvalue %Operand %record, 1
@@ -270,14 +274,18 @@ begin:
   %modelled = and i1 %swizzled, %plain
   call void @sim.require(i1 %modelled, i64 ${UNMODELLED_OPERAND}, i64 2, i64 0, i64 0)
   %width = lshr i64 256, %mode
+  %width_bits = sub i64 8, %mode
+  %last_byte = sub i64 %width, 1
   %start = call i64 @descriptor_field(i64 %descriptor, i64 0)
   %leading = call i64 @descriptor_field(i64 %descriptor, i64 16)
   %stride = call i64 @descriptor_field(i64 %descriptor, i64 32)
-  %flippable = sub i64 %width, 16
   %base = load i64, ptr @shared_base
   %pieces = shl i64 %count, 1
   %keeps = icmp ne ptr %into, null
-  %step = select i1 %transposed, i64 1, i64 256
+  %is_left = icmp eq ptr %into, @left
+  %k_step = select i1 %is_left, i64 1, i64 256
+  %index_step = select i1 %is_left, i64 256, i64 1
+  %step = select i1 %transposed, i64 %index_step, i64 %k_step
   br label %piece
 piece:
   %i = phi i64 [ 0, %begin ], [ %next, %skip ]
@@ -292,8 +300,8 @@ piece:
   %line = select i1 %transposed, i64 %k, i64 %placed
   %along = select i1 %transposed, i64 %placed, i64 %k
   %along_bytes = shl i64 %along, 1
-  %panel = udiv i64 %along_bytes, %width
-  %in_line = urem i64 %along_bytes, %width
+  %panel = lshr i64 %along_bytes, %width_bits
+  %in_line = and i64 %along_bytes, %last_byte
   %eight = lshr i64 %line, 3
   %in_eight = and i64 %line, 7
   %to_panel = mul i64 %panel, %leading
@@ -303,23 +311,30 @@ piece:
   %at_eight = add i64 %at_panel, %to_eight
   %at_line = add i64 %at_eight, %to_line
   %unswizzled = add i64 %at_line, %in_line
-  %upper = lshr i64 %unswizzled, 3
-  %flips = and i64 %upper, %flippable
-  %offset = xor i64 %unswizzled, %flips
+  %offset = call i64 @swizzle(i64 %unswizzled, i64 %width)
   %address = add i64 %base, %offset
+  br i1 %keeps, label %keep, label %touch
+touch:
   %pointer = inttoptr i64 %address to ptr
-  %contents = call ptr @sim.read(ptr %pointer, i64 16, i64 16, i64 3)
-  br i1 %keeps, label %keep, label %skip
+  call ptr @sim.read(ptr %pointer, i64 16, i64 16, i64 3)
+  br label %skip
 keep:
+  %contents = call ptr @read_async(i64 %address)
   %bits = load <8 x i16>, ptr %contents, align 1
-  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
-  %corner = getelementptr [256 x float], ptr %into, i64 %k, i64 %index
-  br label %element
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i64 %format)
+  %to_k = mul i64 %k, %k_step
+  %to_index = mul i64 %index, %index_step
+  %to_corner = add i64 %to_k, %to_index
+  %corner = getelementptr float, ptr %into, i64 %to_corner
+  %adjacent = icmp eq i64 %step, 1
+  br i1 %adjacent, label %together, label %element
+together:
+  store <8 x float> %floats, ptr %corner, align 4
+  br label %skip
 element:
   %j = phi i64 [ 0, %keep ], [ %next_j, %element ]
   %value = extractelement <8 x float> %floats, i64 %j
-  %apart = mul i64 %j, %step
-  %place = getelementptr float, ptr %corner, i64 %apart
+  %place = getelementptr [256 x float], ptr %corner, i64 %j
   store float %value, ptr %place
   %next_j = add i64 %j, 1
   %more_elements = icmp ult i64 %next_j, 8
@@ -332,6 +347,15 @@ done:
   ret void
 }
 
+; The address's bits from 7 up flip as many of those from 4 up as stay inside a line of %width bytes.
+define internal i64 @swizzle(i64 %address, i64 %width) {
+  %flippable = sub i64 %width, 16
+  %upper = lshr i64 %address, 3
+  %flips = and i64 %upper, %flippable
+  %swizzled = xor i64 %address, %flips
+  ret i64 %swizzled
+}
+
 define internal i64 @descriptor_field(i64 %descriptor, i64 %shift) {
   %shifted = lshr i64 %descriptor, %shift
   %units = and i64 %shifted, 16383
@@ -339,77 +363,50 @@ define internal i64 @descriptor_field(i64 %descriptor, i64 %shift) {
   ret i64 %bytes
 }
 
-define internal <8 x float> @widened(<8 x i16> %bits, i1 %bfloats) {
+; The formats are 0 for float16, 1 for bfloat16 and 2 for TF32, which counts as two elements: itself and a zero.
+define internal <8 x float> @widened(<8 x i16> %bits, i64 %format) {
   %halves = bitcast <8 x i16> %bits to <8 x half>
   %from_halves = fpext <8 x half> %halves to <8 x float>
   %brains = bitcast <8 x i16> %bits to <8 x bfloat>
   %from_brains = fpext <8 x bfloat> %brains to <8 x float>
-  %floats = select i1 %bfloats, <8 x float> %from_brains, <8 x float> %from_halves
+  %words = bitcast <8 x i16> %bits to <4 x i32>
+  %cut = and <4 x i32> %words, splat (i32 -8192)
+  %spaced = zext <4 x i32> %cut to <4 x i64>
+  %from_words = bitcast <4 x i64> %spaced to <8 x float>
+  %is_half = icmp eq i64 %format, 0
+  %is_brain = icmp eq i64 %format, 1
+  %from_others = select i1 %is_brain, <8 x float> %from_brains, <8 x float> %from_words
+  %floats = select i1 %is_half, <8 x float> %from_halves, <8 x float> %from_others
   ret <8 x float> %floats
 }
 
-; Element e of lane l is in row l / 4 + 8 * (bit 1 of e), at k = 2 * (l % 4) + (bit 0 of e) + 8 * (bit 2 of e).
-define internal void @gather_fragment(i1 %bfloats) {
+; Word w of lane l has two elements of row l / 4 + 8 * (bit 0 of w), from k = 2 * (l % 4) + 8 * (bit 1 of w) on.
+define internal void @gather_fragment(i64 %format) {
 begin:
-  br label %element
-element:
-  %i = phi i32 [ 0, %begin ], [ %next, %element ]
-  %lane = lshr i32 %i, 3
-  %e = and i32 %i, 7
-  %given = getelementptr [16 x i8], ptr @exchanged, i32 %lane
+  br label %lane
+lane:
+  %l = phi i32 [ 0, %begin ], [ %next, %lane ]
+  %given = getelementptr [16 x i8], ptr @exchanged, i32 %l
   %bits = load <8 x i16>, ptr %given
-  %floats = call <8 x float> @widened(<8 x i16> %bits, i1 %bfloats)
-  %value = extractelement <8 x float> %floats, i32 %e
-  %g = lshr i32 %lane, 2
-  %lower = and i32 %e, 2
-  %down = shl i32 %lower, 2
-  %row = add i32 %g, %down
-  %member = and i32 %lane, 3
-  %p = shl i32 %member, 1
-  %second = and i32 %e, 1
-  %later = and i32 %e, 4
-  %on = shl i32 %later, 1
-  %near = add i32 %p, %second
-  %k = add i32 %near, %on
-  %place = getelementptr [256 x float], ptr @left, i32 %k, i32 %row
-  store float %value, ptr %place
-  %next = add i32 %i, 1
-  %more = icmp ult i32 %next, 256
-  br i1 %more, label %element, label %done
-done:
-  ret void
-}
-
-; Eight columns of one row at a time.
-define internal void @multiply_band(i64 %columns) {
-begin:
-  %count = shl i64 %columns, 1
-  br label %strip
-strip:
-  %i = phi i64 [ 0, %begin ], [ %next, %keep ]
-  %row = and i64 %i, 15
-  %doubled = and i64 %i, -16
-  %column = lshr i64 %doubled, 1
-  br label %step
-step:
-  %k = phi i64 [ 0, %strip ], [ %next_k, %step ]
-  %so_far = phi <8 x float> [ zeroinitializer, %strip ], [ %sum, %step ]
-  %a_place = getelementptr [256 x float], ptr @left, i64 %k, i64 %row
-  %a_first = load float, ptr %a_place
-  %a_vector = insertelement <8 x float> poison, float %a_first, i32 0
-  %a = shufflevector <8 x float> %a_vector, <8 x float> poison, <8 x i32> zeroinitializer
-  %b_place = getelementptr [256 x float], ptr @right, i64 %k, i64 %column
-  %b = load <8 x float>, ptr %b_place
-  %sum = call <8 x float> @llvm.fmuladd(<8 x float> %a, <8 x float> %b, <8 x float> %so_far)
-  %next_k = add i64 %k, 1
-  %more_steps = icmp ult i64 %next_k, 16
-  br i1 %more_steps, label %step, label %keep
-keep:
-  %place = getelementptr [256 x float], ptr @result, i64 %row, i64 %column
-  store <8 x float> %sum, ptr %place
-  %next = add i64 %i, 1
-  %more = icmp ult i64 %next, %count
-  br i1 %more, label %strip, label %done
+  %floats = call <8 x float> @widened(<8 x i16> %bits, i64 %format)
+  %pairs = bitcast <8 x float> %floats to <4 x i64>
+  %g = lshr i32 %l, 2
+  %member = and i32 %l, 3
+  %place0 = getelementptr [128 x i64], ptr @left, i32 %g, i32 %member
+  %place1 = getelementptr [128 x i64], ptr %place0, i32 8, i32 0
+  %place2 = getelementptr [128 x i64], ptr %place0, i32 0, i32 4
+  %place3 = getelementptr [128 x i64], ptr %place0, i32 8, i32 4
+  %pair0 = extractelement <4 x i64> %pairs, i32 0
+  %pair1 = extractelement <4 x i64> %pairs, i32 1
+  %pair2 = extractelement <4 x i64> %pairs, i32 2
+  %pair3 = extractelement <4 x i64> %pairs, i32 3
+  store i64 %pair0, ptr %place0
+  store i64 %pair1, ptr %place1
+  store i64 %pair2, ptr %place2
+  store i64 %pair3, ptr %place3
+  %next = add i32 %l, 1
+  %more = icmp ult i32 %next, 32
+  br i1 %more, label %lane, label %done
 done:
   ret void
 }
