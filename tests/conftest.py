@@ -20,6 +20,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    """Triton's bindings report whatever is still frozen at exit as a leak."""
+    gc.unfreeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call():
     """An import's warm process serves only the environment that it started in, which must not name a test."""
