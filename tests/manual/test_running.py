@@ -73,6 +73,8 @@ from tests.compiling import finish, imported
 made = finish(*imported(torch.nn.Linear(4, 3), [torch.ones(2, 4)]), "cuda:sm_80")
 linked, read, arrays = made.linked, made.blobs.get, [np.ones((2, 4), np.float32)]
 llvm_ir = {name: made.text(f"llvm.ir/{name}") for name in linked.kernels}
+from tests.simulator.triton_cases import vector_add
+text = vector_add("sm_90", 1000)[0].llvm_ir
 """,
 }
 """The names that a page's code takes for granted."""
@@ -121,7 +123,7 @@ def test_a_page_runs(demo, sandbox, page):
     (folder / "model.mlir").write_text(MLIR)
     (folder / "zoo.toml").write_text('[models.minilm]\nsource = "resnet.onnx"\n')
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    sandbox.environment |= {"PATH": path, "PYTHONPATH": str(ROOT), "EDITOR": "touch"}
+    sandbox.environment |= {"PATH": path, "PYTHONPATH": str(ROOT), "EDITOR": "touch", "TRITON_HOME": str(folder)}
 
     for language, script in steps(page).items():
         if language == "python":
