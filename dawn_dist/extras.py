@@ -30,6 +30,7 @@ EXTRAS: Mapping[str, Mapping[str, str]] = {
     "asm": _ZIG,
     "cuda-run": {"cuda.bindings": "cuda-bindings>=12.9,<14"},
     "rocm-run": {"rocm.bindings": "rocm-bindings-hip>=10,<11"},
+    "triton": {"triton": "triton>=3.9,<3.10"},
     "s3": {"s3fs": "s3fs>=2026.9"},
     "page": {},
 }

@@ -49,7 +49,7 @@ def trace(stored: StoredJob, found: Trace, most: int | None, json: bool) -> None
     sections = found.sections if most is None else shortened(found, most - len(head) - 2).sections
     body = []
     for section in sections:
-        part = " (dialect)" if section.part == "dialect" else ""
+        part = f" ({section.part})" if section.part in ("dialect", "ttir", "ttgir") else ""
         kernel = f", kernel {section.kernel}" if section.kernel else ""
         total = len(section.lines) + section.omitted
         size = f"{len(section.lines)} of {total} lines" if section.omitted else count(total, "line")

@@ -13,6 +13,7 @@ from dawn_dist.inspect.lines import LANGUAGES
 from dawn_dist.plan.frames import PRINTED
 from dawn_dist.stages.pipeline import LOWER, PIPELINE, Scope, Stage
 
+_OF_SOME = (PRINTED, "ttir", "ttgir")
 _COMMENTS = {("llvm", "ir"): ";", ("codegen", "assembly"): "#"}
 
 
@@ -37,7 +38,7 @@ class Artifact(Struct, frozen=True):
 
     @property
     def is_json(self) -> bool:
-        return self.part not in ("ir", "kernel", "dialect", "assembly", "binary", "generic", "printed")
+        return self.part not in ("ir", "ttir", "ttgir", "kernel", "dialect", "assembly", "binary", "generic", "printed")
 
     @property
     def heading(self) -> str:
@@ -91,8 +92,8 @@ def _records(stored: StoredJob, stage: Stage, only: str | None) -> list[tuple[st
 def _whole(stored: StoredJob, stage: Stage, part: str, only: str | None) -> Iterator[Artifact]:
     # Asking for a record that is not there raises the error that says why.
     records = _records(stored, stage, only) or [(only, stored.record(stage.name, only))]
-    # A pass may print for only some of the kernels.
-    for kernel, record in [each for each in records if part != PRINTED or part in each[1].parts] or records:
+    # A pass may print for only some of the kernels, and only Triton's have TTIR and TTGIR.
+    for kernel, record in [each for each in records if part not in _OF_SOME or part in each[1].parts] or records:
         if part == "kernel":
             names = {k.id: f"kernel/{k.id}" for k in stored.plan.kernels if only in (None, k.id)}
             yield from (

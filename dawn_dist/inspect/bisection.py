@@ -46,6 +46,8 @@ def bisect(stored: StoredJob, *, trust: bool = False) -> Culprit:
         raise UsageError(f"{job.model} {how} in run {request.id}, so there is nothing to bisect")
     if request.order.edited:
         raise UsageError(f"run {request.id} has IR that was edited by hand, which no pass would make again")
+    if stored.plan.has_triton_kernels:
+        raise UsageError(f"{job.model} has Triton kernels, whose passes cannot be left out, so it is not bisected")
     if stored.model.custom and not trust:
         raise UsageError(
             f"{job.model} was customised in run {request.id}, so compiling it again runs passes, a script or plugins "

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -16,6 +17,8 @@ LANGUAGES = {
     ("import", "ir"): Language.MLIR,
     ("linalg", "ir"): Language.MLIR,
     ("partition", "kernel"): Language.MLIR,
+    ("schedule", "ttir"): Language.MLIR,
+    ("schedule", "ttgir"): Language.MLIR,
     ("schedule", "ir"): Language.MLIR,
     ("llvm", "dialect"): Language.MLIR,
     ("llvm", "ir"): Language.LLVM,
@@ -46,6 +49,8 @@ _MLIR_FRAME = ("module ", "func.func ", "llvm.func ", "#", "//")
 _CONSTANT = re.compile(r"    (%[\w.$-]+) = (?:arith\.constant|llvm\.mlir\.constant|torch\.constant)")
 """A constant at the top of a function, where no other value has its name."""
 _NAME = re.compile(r"%[\w.$-]+")
+_LAYOUT = re.compile(r"(#\w+) = #(?:ttg|ttng|amdg)\.")
+_ALIAS = re.compile(r"#\w+")
 _DEBUG = re.compile(r", !dbg !(\d+)")
 # A position has no column. An op that a user wrote without a location has its line and column in that text.
 _DEBUG_LINE = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+), scope", re.MULTILINE)
@@ -63,7 +68,7 @@ _MOVE = re.compile(
 
 def read(text: str, language: Language) -> list[Line]:
     if language is Language.MLIR:
-        return _with_shared_constants(_mlir(text))
+        return _with_layouts(_with_shared_constants(_mlir(text)))
     return list(_llvm(text)) if language is Language.LLVM else _assembly(text)
 
 
@@ -122,6 +127,20 @@ def _with_shared_constants(lines: list[Line]) -> list[Line]:
             users[name] |= dict.fromkeys(line.places)
     for name, line in constants.items():
         lines[line.number - 1] = line._replace(places=tuple(users[name]))
+    return lines
+
+
+def _with_layouts(lines: list[Line]) -> list[Line]:
+    """Triton defines each layout once, at the top. That line belongs to every op whose types have the layout."""
+    head = takewhile(lambda line: not line.is_code, lines)
+    layouts = {found[1]: line for line in head if (found := _LAYOUT.match(line.text))}
+    users: dict[str, dict[int, None]] = {name: {} for name in layouts}
+    # Backwards, since a layout may name an earlier one as its parent.
+    for line in reversed(lines) if layouts else ():
+        if found := _LAYOUT.match(line.text):
+            lines[line.number - 1] = line = line._replace(places=tuple(users.get(found[1], ())))
+        for name in users.keys() & _ALIAS.findall(line.text):
+            users[name] |= dict.fromkeys(line.places)
     return lines
 
 

@@ -106,6 +106,7 @@ def forward(stored: StoredJob, chosen: Sequence[Op], kernel: str | None = None, 
         if stored.pin(stage):
             whole = _lines(stored, stage, "ir", None)
             present[stage] = {op for line in whole for op in line.places}
+            present[stage] |= {op.id for op in chosen if op.launched_by in present[stage]}
             sections.append(_section(stage, "ir", None, whole, ids))
     if every:
         present["partition"] = {op for launches in involved.values() for each in launches for op in each.ops()}
@@ -219,13 +220,15 @@ def _section(stage: str, part: str, kernel: str | None, whole: Sequence[Line], w
 def _in_kernel(stored: StoredJob, kernel: str, positions: set[int]) -> Iterator[Section]:
     for stage, part in (each for each in LANGUAGES if each[0] in STAGES):
         scope = STAGES[stage].scope
+        if (stage, part) == ("schedule", "ir") and stored.has(stage, "ttgir", kernel):
+            continue  # They are one text.
         if scope is Scope.JOB or (scope is Scope.KERNEL and stored.has(stage, part, kernel)):
             yield _section(stage, part, kernel, _lines(stored, stage, part, kernel), positions)
 
 
 def _use(stored: StoredJob, launches: Sequence[Numbered], ids: set[int], every: Sequence[Numbered]) -> Use:
     kernel = stored.plan.kernel(launches[0].launch.kernel)
-    others = {op for each in launches for op in each.ops()} - ids
+    others = {op for each in launches for op in each.ops() if not each.launch.grid} - ids
     shared = sum(each.launch.kernel == kernel.id for each in every) - len(launches)
     numbers, at_load = tuple(each.number for each in launches), all(each.at_load for each in launches)
     return Use(kernel.id, kernel.kind, numbers, at_load, tuple(sorted(others)), shared)

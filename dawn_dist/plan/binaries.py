@@ -15,6 +15,8 @@ A GPU kernel is a cubin or an hsaco that exports
 It runs as a row of `tiles` blocks, each a row of `gpu.threads` threads with `gpu.dynamic_shared` bytes. A view's
 buffer starts at a multiple of `GPU_ALIGNMENT`, and so does `scratch`. A kernel whose check fails stores the result
 above in `status`, and otherwise leaves it alone. It stays in bounds either way, whatever its inputs hold.
+
+A Triton kernel exports `kernel` too. Its launch states its grid and its parameters, and it checks nothing.
 """
 
 from dataclasses import dataclass
@@ -49,6 +51,14 @@ class Target:
 
 
 @dataclass(frozen=True)
+class TensorMapBox:
+    """What one TMA copy moves, and its swizzle in bytes."""
+
+    shape: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True)
 class GpuReport:
     """The figures come from `ptxas`, or from the code object's notes."""
 
@@ -75,6 +85,8 @@ class GpuReport:
     """Bytes of `shared` that the launch must provide."""
     starts_early: bool = False
     """It may be started before the launches that it follows have ended, for which it waits by itself."""
+    tensor_maps: tuple[TensorMapBox, ...] = ()
+    """One for each parameter that is a tensor map."""
 
 
 @dataclass(frozen=True)

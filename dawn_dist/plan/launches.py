@@ -27,6 +27,7 @@ class KernelClass(StrEnum):
     GATHER = "gather"
     ELEMENTWISE = "elementwise"
     GENERAL = "general"
+    TRITON = "triton"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """A scalar, a pointer to a view, or with a `shape` a TMA tensor map of what lies at that pointer."""
+
+    dtype: DType | None = None
+    """Of a scalar, or of a tensor map's elements."""
+    bits: int = 0
+    view: int | None = None
+    """A place among the launch's reads and then its writes."""
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Launch:
     """One run of a kernel, which is given a pointer to each view that it reads, then to each that it writes."""
 
@@ -69,6 +83,10 @@ class Launch:
     """It is skipped unless all of these are positive."""
     measures: Measurement | None = None
     """It writes one `i64` at the start of a buffer, which is then the value of this dimension."""
+    grid: tuple[int, ...] = ()
+    """For a Triton kernel, its blocks along x, y and z. It is then given `parameters` and nothing else, and may also
+    read the views that it writes."""
+    parameters: tuple[Parameter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,10 @@ class Plan:
         """The `call` launches, cut after each that measures a dimension."""
         cuts = [number for number, launch in enumerate(self.call, 1) if launch.measures]
         return [self.call[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+
+    @property
+    def has_triton_kernels(self) -> bool:
+        return any(kernel.kind is KernelClass.TRITON for kernel in self.kernels)
 
     def kernel(self, name: str) -> Kernel:
         return next(kernel for kernel in self.kernels if kernel.id == name)

@@ -116,6 +116,8 @@ class Op:
     shapes: tuple[tuple[Size, ...], ...]
     part_of: str = ""
     """The function that the model called, such as `group_norm`, where the front end decomposes such calls."""
+    launched_by: int | None = None
+    """For an op inside a Triton kernel, the op that launches it."""
 
     def describe(self) -> str:
         where = ", ".join(filter(None, (self.module, self.source)))

@@ -125,6 +125,8 @@ def _launch_problems(linked: Linked, launch: Launch, readable: set[Space], writa
         yield f"kernel {launch.kernel} has no binary"
     elif linked.target.kind != "cpu" and not ((gpu := linked.kernels[launch.kernel].report.gpu) and gpu.threads > 0):
         yield f"kernel {launch.kernel} does not say how many threads a block has"
+    elif launch.grid and not _has_valid_parameters(linked, launch):
+        yield f"the grid or the parameters of kernel {launch.kernel} do not fit it"
     for verb, views, spaces in (("reads", launch.reads, readable), ("writes", launch.writes, writable)):
         for view in views:
             if not 0 <= view.buffer < len(linked.plan.buffers):
@@ -133,6 +135,18 @@ def _launch_problems(linked: Linked, launch: Launch, readable: set[Space], writa
                 yield f"kernel {launch.kernel} {verb} {space} buffer {view.buffer}, which it may not"
             elif len(view.shape) != len(view.strides):
                 yield f"kernel {launch.kernel} {verb} a view without one stride for each size"
+
+
+def _has_valid_parameters(linked: Linked, launch: Launch) -> bool:
+    gpu, views = linked.kernels[launch.kernel].report.gpu, len(launch.reads) + len(launch.writes)
+    ranks = [(len(each.shape), len(each.strides), bool(each.dtype)) for each in launch.parameters if each.shape]
+    return (
+        gpu is not None
+        and len(launch.grid) == 3
+        and min(launch.grid) > 0
+        and all(each.view is None or 0 <= each.view < views for each in launch.parameters)
+        and ranks == [(len(box.shape), len(box.shape), True) for box in gpu.tensor_maps]
+    )
 
 
 def _extent(view: Argument, sizes: Sizes) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Kernel, KernelClass, Plan
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import PACKAGES, PLUGIN, SCRIPT, TILE, Override, is_passes
+from dawn_dist.plan.triton_calls import COMPILER, TRITON
 from dawn_dist.stages.contract import Request
 
 
@@ -42,6 +43,7 @@ class Custom:
         """A stage gets the plugins only if it is given passes, so that editing one reruns nothing else."""
         chosen = {each.key: each for each in self.overrides if each.stage == stage and _fits(each, kernel)}
         options = {key: each.value for key, each in chosen.items() if each.value or key.startswith("replace.")}
+        options |= {COMPILER: TRITON} if kernel and kernel.kind is KernelClass.TRITON else {}
         inputs = {SCRIPT: script.file.digest} if (script := chosen.get(SCRIPT)) and script.file else {}
         if self._plugins.inputs and any(is_passes(key) and value for key, value in options.items()):
             return Additions(inputs | self._plugins.inputs, options | self._plugins.options)
@@ -54,7 +56,9 @@ class Custom:
 
 def _fits(override: Override, kernel: Kernel | None) -> bool:
     wanted = override.kernel or (KernelClass.CONTRACTION if override.key == TILE else None)
-    return wanted is None or (kernel is not None and (kernel.kind == wanted or kernel.id.startswith(wanted)))
+    if wanted is None:
+        return kernel is None or kernel.kind is not KernelClass.TRITON
+    return kernel is not None and (kernel.kind == wanted or kernel.id.startswith(wanted))
 
 
 def store_files(models: Iterable[ModelRequest], blobs: BlobStore) -> None:

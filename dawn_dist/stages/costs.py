@@ -48,6 +48,10 @@ def _cost(launch: Launch, kind: KernelClass, text: str, sizes: Sizes, seconds: f
         moving = (sizes[size] for size, stride in zip(view.shape, view.strides, strict=True) if sizes[stride])
         return math.prod(moving) * view.dtype.itemsize
 
+    if kind is KernelClass.TRITON:
+        return Cost(
+            launch.kernel, launch.origins[0][-1], seconds * 1000, 0, sum(map(nbytes, launch.reads + launch.writes))
+        )
     kernel, written = host_kernels.read(text), sum(map(nbytes, launch.writes))
     nodes = expressions.walk(kernel.nest.value) if kernel.nest else ()
     tables = {tensors.memory_of(node.tensor).buffer for node in nodes if isinstance(node, Load) and node.operands}

@@ -11,9 +11,11 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir.mlir import modules, user_ir
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, Target
+from dawn_dist.stages import triton_kernels
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.targets import registry
 from dawn_dist.targets.common import facts, machine
+from dawn_dist.targets.triton import texts
 
 _PLACE = re.compile(r"(?:<string>|input|\"-\"):(\d+):\d+:?\s*(?:error:\s*)?([^\n]*)")
 """How MLIR, LLVM and the assemblers point at a line."""
@@ -24,11 +26,13 @@ _LIKE_THE_ORIGINAL = "as in what `dawn show` prints for the stage that --from na
 def run(request: Request, blobs: Blobs) -> Parts:
     """A `StageError`'s `op` is a line of the text."""
     text, original = (blobs.get(request.inputs[name]).decode() for name in ("edit", "original"))
+    given = blobs.get(request.inputs["llvm.ir"]).decode() if request.options["stage"] == "codegen" else original
+    if texts.is_tritons(given):
+        return triton_kernels.edit(request, blobs, text, given)
     try:
         match request.options["stage"]:
             case "codegen":
-                llvm_ir = blobs.get(request.inputs["llvm.ir"]).decode()
-                code = registry.backend(request.resolved_target).assemble(text, llvm_ir)
+                code = registry.backend(request.resolved_target).assemble(text, given)
                 report = codec.encode(code.report)
                 return {
                     "assembly": request.inputs["edit"],

@@ -7,6 +7,8 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.passes import pipelines
 from dawn_dist.plan.overrides import CHANGES, LIMIT, OPTIMISE, OPTIMISER_KEYS
+from dawn_dist.plan.triton_calls import COMPILER
+from dawn_dist.stages import triton_kernels
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.custom import Customised
 from dawn_dist.targets import registry
@@ -15,6 +17,8 @@ from dawn_dist.targets.common import optimiser
 
 def run(request: Request, blobs: Blobs) -> Parts:
     """With the option `optimise.limit`, only so many of LLVM's passes run, and the part `changes` names them."""
+    if COMPILER in request.options:
+        return triton_kernels.llvm(request, blobs)
     backend, customised = registry.backend(request.resolved_target), Customised(request, blobs)
     with modules.kernel_context():
         module = modules.parse(blobs.get(request.inputs["schedule.ir"]))

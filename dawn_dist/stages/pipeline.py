@@ -43,7 +43,7 @@ PIPELINE = (
           writes=("kernel", "plan"), tools=_BACKEND),
     Stage("schedule", Scope.KERNEL, "dawn_dist.stages.schedule",
           reads=("partition.kernel",),
-          writes=("ir", "printed"), tools=_BACKEND),
+          writes=("ir", "ttir", "ttgir", "printed"), tools=_BACKEND),
     Stage("llvm", Scope.KERNEL, "dawn_dist.stages.llvm",
           reads=("schedule.ir",),
           writes=("ir", "dialect", "printed"), tools=_BACKEND),

@@ -14,6 +14,8 @@ from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.passes import scripts
 from dawn_dist.ir.passes.steps import Step
 from dawn_dist.plan.overrides import SCRIPT, is_passes
+from dawn_dist.plan.triton_calls import COMPILER
+from dawn_dist.stages import triton_kernels
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.custom import Customised
 from dawn_dist.stages.partition import canonicalise
@@ -24,6 +26,8 @@ _BUFFERIZE = "one-shot-bufferize"
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
+    if COMPILER in request.options:
+        return triton_kernels.schedule(request, blobs)
     with modules.kernel_context():
         module = modules.parse(blobs.get(request.inputs["partition.kernel"]))
         activity.begin("choose-schedule")

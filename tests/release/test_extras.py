@@ -29,15 +29,15 @@ def requirements(extra):
 
 
 def test_the_messages_name_the_requirements_of_every_extra_that_a_user_needs():
-    names = PROJECT["optional-dependencies"].keys() - {"all", "bench", "conformance", "lint", "test", "triton"}
+    names = PROJECT["optional-dependencies"].keys() - {"all", "bench", "conformance", "lint", "test"}
     assert {name: set(modules.values()) for name, modules in extras.EXTRAS.items()} == {
         name: requirements(name) for name in names
     }
-    assert requirements("all") == set().union(*map(requirements, names))
+    assert requirements("all") == set().union(*map(requirements, names - {"triton"}))
 
 
 def test_the_modules_are_those_that_the_extras_install():
-    assert [module for extra in extras.EXTRAS for module in extras.missing(extra)] == []
+    assert [module for extra in extras.EXTRAS.keys() - {"triton"} for module in extras.missing(extra)] == []
 
 
 @pytest.mark.parametrize("text", [*PROJECT["dependencies"], *sorted(requirements("all") | requirements("triton"))])

@@ -116,6 +116,13 @@ class ModuleCall:
         )
 
 
+def as_module(model: object, example_inputs: object) -> object:
+    """A plain function of PyTorch's tensors becomes a module's `forward`. Anything else is left as it is."""
+    if not (inspect.isfunction(model) and tensors_in(example_inputs)):
+        return model
+    return type(model.__name__, (torch.nn.Module,), {"forward": staticmethod(model)})()
+
+
 def type_of_number(value: object) -> torch.dtype | None:
     """A model's result that is a number is given as a scalar of this type."""
     return next((dtype for kind, dtype in _NUMBERS if isinstance(value, kind)), None)

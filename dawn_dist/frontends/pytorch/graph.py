@@ -24,6 +24,7 @@ from dawn_dist.frontends.pytorch import precision, primitives, refusals, signatu
 from dawn_dist.frontends.pytorch.rewrites import control, custom_ops, widening
 from dawn_dist.frontends.pytorch.signatures import SignatureTypes
 from dawn_dist.frontends.pytorch.sizes import data_dependent, guards, kv_caches, slices, symbols
+from dawn_dist.frontends.pytorch.triton import nodes as triton_nodes
 from dawn_dist.ir.mlir import modules
 from dawn_dist.ir.mlir.attributes import SHAPES, layout_attributes, sizes_attribute, state_dimensions
 from dawn_dist.ir.passes import handwritten
@@ -69,6 +70,7 @@ def import_graph(
     every = (node for each in control.with_bodies(graph) for node in each.nodes)
     nodes = [node for node in every if node.op == "call_function" and node.target is not operator.getitem]
     ops = {node: _describe(node, name, op_id, sizes) for op_id, (node, name) in enumerate(_named(nodes), start=1)}
+    in_kernels = triton_nodes.number(ops)
     signature = Signature(
         weights=tuple(sizes.spec(name, node) for node, (name, _) in weights.items()),
         inputs=tuple(sizes.spec(node.name, node) for node in inputs),
@@ -84,7 +86,8 @@ def import_graph(
     for each in control.with_bodies(graph):
         widening.hold_as_signed(each)
     tensors = tuple(tensor for _, tensor in weights.values())
-    return ImportedGraph(_to_mlir(graph, signature, ops), signature, OpTable(tuple(ops.values())), tensors, dtype)
+    table = OpTable((*ops.values(), *in_kernels))
+    return ImportedGraph(_to_mlir(graph, signature, ops), signature, table, tensors, dtype)
 
 
 class _Sizes:

@@ -15,8 +15,8 @@ from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.imported import Imported, Put
-from dawn_dist.frontends.pytorch import precision, reference
-from dawn_dist.frontends.pytorch.calls import ModuleCall
+from dawn_dist.frontends.pytorch import precision, reference, triton
+from dawn_dist.frontends.pytorch.calls import ModuleCall, as_module
 from dawn_dist.frontends.pytorch.exporting import Exported, export_live, export_source
 from dawn_dist.frontends.pytorch.graph import DTYPES, import_graph
 from dawn_dist.frontends.pytorch.loading import Loaded
@@ -29,22 +29,29 @@ from dawn_dist.symbolic import solving
 
 
 def import_loaded(loaded: Loaded, source: Source, put: Put) -> Imported:
-    with _inference():
-        return _import(loaded, export_source(loaded, source), put, loaded.original)
+    with _inference() as stand_ins:
+        return _naming(_import(loaded, export_source(loaded, source), put, loaded.original), stand_ins)
 
 
 def import_live(model: object, example_inputs: object, dynamic_shapes: Any, put: Put) -> Imported:
+    model = as_module(model, example_inputs)
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise StageError(
             f"a model is a torch.nn.Module, an ExportedProgram or a jitted JAX function, not {type(model).__name__}"
         )
-    with _random_state_kept(), _inference():
+    with _random_state_kept(), _inference() as stand_ins:
         if isinstance(model, ExportedProgram):
             return _import(_program_call(model, example_inputs, dynamic_shapes), Exported(model, {}), put)
         with blamed("reading the example inputs", "inputs", given=True):
             call = ModuleCall.of(model, example_inputs)
         with _evaluating(model):
-            return _import(call, export_live(call, dynamic_shapes), put)
+            return _naming(_import(call, export_live(call, dynamic_shapes), put), stand_ins)
+
+
+def _naming(imported: Imported, stand_ins: set[str]) -> Imported:
+    """The reference says what ran the model's Triton kernels."""
+    framework = " with ".join((imported.reference.framework, *sorted(stand_ins)))
+    return dataclasses.replace(imported, reference=dataclasses.replace(imported.reference, framework=framework))
 
 
 def _program_call(program: ExportedProgram, example_inputs: object, dynamic_shapes: Any) -> ModuleCall:
@@ -126,16 +133,16 @@ def _store(tensor: torch.Tensor, put: Put) -> StoredTensor:
 
 
 @contextmanager
-def _inference() -> Iterator[None]:
+def _inference() -> Iterator[set[str]]:
     # The fast path of `nn.Transformer` zeroes padded positions, unlike the path that is exported.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings(), triton.launches_captured() as stand_ins:
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
             # PyTorch trips over a deprecation of its own whenever it copies an exported program.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            yield
+            yield stand_ins
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 

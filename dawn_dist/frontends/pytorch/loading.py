@@ -11,7 +11,7 @@ from dawn_dist.errors import StageError, unknown
 from dawn_dist.frontends import building, examples
 from dawn_dist.frontends.blame import blamed
 from dawn_dist.frontends.pytorch import precision, values
-from dawn_dist.frontends.pytorch.calls import ModuleCall
+from dawn_dist.frontends.pytorch.calls import ModuleCall, as_module
 from dawn_dist.frontends.sources import Kind, Source
 from dawn_dist.plan.model import DType
 
@@ -60,6 +60,8 @@ def _load_checkpoint(source: Source) -> Loaded:
 
 def _call(source: Source, built: object) -> ModuleCall:
     given = examples.read(source)
+    if isinstance(built, tuple | list) and len(built) == 2:
+        built = as_module(*built), built[1]
     match built:
         case torch.nn.Module() as module if source.inputs or given:
             pass

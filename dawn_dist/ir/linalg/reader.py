@@ -82,10 +82,18 @@ class Reader(Reading):
             self.agree(operands[0].shape, read_sizes(declared.attributes[SHAPE]), "the imported op")
         elif calls.kind(op) == calls.MEASURE:
             self.scope.values[op.result] = self.measure(operands[0], declared.attributes)
+        elif calls.kind(op) == calls.TRITON:
+            self.triton(op)
         elif calls.kind(op) in attention_calls.KINDS:
             self.tensors[op.result] = self.add(attention_calls.read(op, declared, operands))
         else:
             raise self.fail(f"{op.attributes['callee']} is declared and never defined")
+
+    def triton(self, op: ir.Operation) -> None:
+        """What the kernel writes needs no first value if it is uninitialised."""
+        operands, first_written = list(op.operands), len(op.operands) - len(op.results)
+        needed = (value for place, value in enumerate(operands) if place < first_written or not modules.is_free(value))
+        self.results_of(op, {value: self.in_memory(self.tensors[value]) for value in needed})
 
     def measure(self, count: Tensor, attributes: ir.OpAttributeMap) -> Number:
         dimension = attributes[calls.DIMENSION].value
@@ -121,6 +129,9 @@ class Reader(Reading):
                 captures[value] = self.in_memory(self.tensors[value])
             elif (scalar := self.scope.values.get(value)) is not None:
                 captures[value] = scalar if isinstance(scalar, Number) else self.computed((), scalar, stored=True)
+        self.results_of(op, captures)
+
+    def results_of(self, op: ir.Operation, captures: dict[ir.Value, Tensor | Number]) -> None:
         siblings: list[Opaque] = []
         for result in op.results:
             if isinstance(result.type, ir.ShapedType):

@@ -31,6 +31,8 @@ MEASURE = "measure"
 """`(tensor<i64>) -> index`: the number, as the measured dimension that the declaration's `dawn.dimension` names.
 With `dawn.equals`, it must be that size, which then stands for it."""
 DIMENSION, EQUALS = "dawn.dimension", "dawn.equals"
+TRITON, TRITON_CALL = "triton", "dawn.call"
+"""A launch of a Triton kernel. The declaration's `dawn.call` is a `TritonCall`."""
 _FILLS, _UNDEFINED = "dawn.fills", "dawn.undefined"
 
 

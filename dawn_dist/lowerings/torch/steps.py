@@ -49,6 +49,17 @@ def keep_attention(module: ir.Module) -> None:
             modules.replace(op, declarations.call(calls.ATTENTION, given, [op.result.type], attributes).result)
 
 
+def keep_triton(module: ir.Module) -> None:
+    declarations = calls.Declarations(module)
+    for op in modules.find(module, "torch.operator".__eq__):
+        if op.attributes["name"].value.startswith("torch.dawn.triton_launch"):
+            tensors, call = (operand.owner for operand in op.operands)
+            with ir.InsertionPoint(op), op.location:
+                stated = {calls.TRITON_CALL: call.attributes["value"]}
+                kept = declarations.call(calls.TRITON, list(tensors.operands), list(op.results.types), stated)
+            modules.replace(op, *kept.results)
+
+
 def _constant(value: ir.Value) -> float | None:
     if not operands.is_constant(value):
         raise StageError("attention's scale and flags must be constants", op=modules.line(value.owner.location))
@@ -147,6 +158,7 @@ def check_shapes(module: ir.Module) -> None:
 STEPS = (
     Step("mark-shapes", mark_shapes),
     Step("keep-handwritten", handwritten.keep),
+    Step("keep-triton", keep_triton),
     Step("keep-primitives", primitives.keep),
     Step("hide-fills", hide_fills),
     Step("lower-elementwise", elementwise.lower),

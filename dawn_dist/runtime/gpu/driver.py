@@ -1,11 +1,30 @@
 """What the launcher asks of a GPU. CUDA, HIP and the simulator each provide it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from dawn_dist.plan.binaries import GpuReport
+from dawn_dist.plan.binaries import GpuReport, TensorMapBox
+from dawn_dist.plan.model import DType
 from dawn_dist.runtime.tensors import Array
+
+
+class TiledTensor(NamedTuple):
+    """What a tensor map says, apart from its address. Strides count elements."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: TensorMapBox
+
+
+class Grid(NamedTuple):
+    """Of a launch that is not a row of blocks with a word for each argument."""
+
+    blocks: tuple[int, int, int]
+    shared: int
+    tensor_maps: Mapping[int, TiledTensor]
+    """By the place of an argument, which holds the tensor's address."""
 
 
 class Node(NamedTuple):
@@ -17,6 +36,14 @@ class Node(NamedTuple):
     arguments: Sequence[int]
     after: tuple[int, ...] = ()
     """The places of the earlier nodes that must end first. It may run beside any that it does not follow."""
+    grid: Grid | None = None
+
+
+@runtime_checkable
+class GridDriver(Protocol):
+    """A driver that can launch a node with a `grid`, alone or in a graph."""
+
+    def issue(self, node: Node) -> None: ...
 
 
 class Driver(Protocol):

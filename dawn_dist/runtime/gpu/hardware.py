@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from ctypes import addressof, c_int64, c_void_p, sizeof
+from ctypes import addressof, c_int64, c_void_p, create_string_buffer, sizeof
 from dataclasses import dataclass
 from enum import Enum
 from itertools import pairwise
@@ -14,10 +14,11 @@ from typing import Any
 from dawn_dist.errors import UsageError
 from dawn_dist.plan.binaries import ENTRY, GpuReport
 from dawn_dist.runtime.errors import DriverError, LoadError, OutOfMemoryError, ProgramError
-from dawn_dist.runtime.gpu.driver import Node
+from dawn_dist.runtime.gpu.driver import Node, TiledTensor
 from dawn_dist.runtime.tensors import Array
 
 GRAPHS_VARIABLE = "DAWN_GPU_GRAPHS"
+_TENSOR_MAP_BYTES = 128
 _UNTIMED = 2
 """Both vendors' flag for an event that only orders work."""
 
@@ -90,12 +91,20 @@ class Function:
 class KernelCall:
     """A launch, with its arguments laid out as both drivers take them."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, encode: Callable[[int, int, TiledTensor], None]) -> None:
         assert isinstance(node.function, Function)
-        self.function, self.blocks, self.threads, self.after = node.function, node.blocks, node.threads, node.after
+        self.function, self.threads, self.after = node.function, node.threads, node.after
+        self.grid = node.grid.blocks if node.grid else (node.blocks, 1, 1)
+        # A driver reads as many bytes as each parameter has, which are the first of a little-endian word.
         self._values = values = (c_int64 * len(node.arguments))(*node.arguments)
         self._places = (c_void_p * len(values))(*range(addressof(values), addressof(values) + sizeof(values), 8))
         self.parameters = addressof(self._places)
+        if node.grid and (maps := node.grid.tensor_maps):
+            self._maps = create_string_buffer(_TENSOR_MAP_BYTES * (len(maps) + 1))
+            first = addressof(self._maps) + -addressof(self._maps) % _TENSOR_MAP_BYTES
+            for number, (place, tiled) in enumerate(maps.items()):
+                self._places[place] = target = first + number * _TENSOR_MAP_BYTES
+                encode(target, node.arguments[place], tiled)
 
 
 class Hardware(ABC):
@@ -135,6 +144,10 @@ class Hardware(ABC):
 
     def _prepare(self, function: Function) -> None:  # noqa: B027
         """Whatever a function needs before its first launch."""
+
+    def _encode_tensor_map(self, target: int, address: int, tiled: TiledTensor) -> None:
+        """Writes at `target`, on the host, the tensor map of what lies at `address`."""
+        raise DriverError(f"{self.describe()} has no tensor maps")
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext() if threading.get_ident() in self._current_in else self._switched()
@@ -197,11 +210,14 @@ class Hardware(ABC):
         self._call(Api.ZERO, address, 0, nbytes, self._stream)
 
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
-        self._issue(KernelCall(Node(function, blocks, threads, arguments)))
+        self.issue(Node(function, blocks, threads, arguments))
+
+    def issue(self, node: Node) -> None:
+        self._issue(KernelCall(node, self._encode_tensor_map))
 
     def build_graph(self, nodes: Sequence[Node]) -> object:
         """From nodes, since any thread that waits for the whole device would spoil a stream capture."""
-        calls = list(map(KernelCall, nodes))
+        calls = [KernelCall(node, self._encode_tensor_map) for node in nodes]
         if not self._has_graphs:
             return calls
         with self.current():
@@ -271,7 +287,7 @@ class Hardware(ABC):
         self._call(Api.DESTROY_STREAM, self._stream)
 
     def _issue(self, call: KernelCall) -> None:
-        geometry = call.blocks, 1, 1, call.threads, 1, 1, call.function.report.dynamic_shared
+        geometry = *call.grid, call.threads, 1, 1, call.function.report.dynamic_shared
         self._call(Api.LAUNCH, call.function.handle, *geometry, self._stream, call.parameters, 0)
 
     def _instantiated(self, graph: Any, calls: Sequence[KernelCall]) -> object:

@@ -78,7 +78,7 @@ class Device(Hardware):
         """In a chain, since HIP gives a graph's branches streams of their own, at a cost that nobody has measured."""
         launch: Any = hip.hipKernelNodeParams()  # type: ignore[no-untyped-call]
         launch.func, launch.kernelParams = int(call.function.handle), call.parameters
-        launch.gridDim.x, launch.gridDim.y, launch.gridDim.z = call.blocks, 1, 1
+        launch.gridDim.x, launch.gridDim.y, launch.gridDim.z = call.grid
         launch.blockDim.x, launch.blockDim.y, launch.blockDim.z = call.threads, 1, 1
         launch.sharedMemBytes = call.function.report.dynamic_shared
         before = c_void_p(int(earlier[-1]) if earlier else None)

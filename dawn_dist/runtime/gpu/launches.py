@@ -1,17 +1,21 @@
 """A plan's launches at known sizes, in the calling convention of `plan/binaries.py`."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 
+from dawn_dist.plan.binaries import GpuReport
 from dawn_dist.plan.launches import Launch
 from dawn_dist.plan.program import Linked
+from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.faults import LaunchFailedError
 from dawn_dist.runtime.gpu.dependencies import dependencies
-from dawn_dist.runtime.gpu.driver import Driver, Node
+from dawn_dist.runtime.gpu.driver import Driver, Grid, GridDriver, Node, TiledTensor
 from dawn_dist.runtime.layout import needs
 from dawn_dist.runtime.validation import Sizes
 
@@ -21,6 +25,8 @@ SCRATCH, STATUS = -1, -2
 _WORD = np.dtype(np.int32)
 # CUDA counts a grid's blocks in 31 bits, and HIP its threads in 32.
 _MAX_BLOCKS, _MAX_ROCM_THREADS = (1 << 31) - 1, (1 << 32) - 1
+_MAX_CUDA_ROWS = 65_535
+"""Blocks along y, and along z."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class _Step:
     """A buffer and an offset in bytes."""
     dims: tuple[int, ...]
     has_scratch: bool
+    grid: Grid | None
 
 
 class Launches:
@@ -46,6 +53,9 @@ class Launches:
             report = linked.kernels[launch.kernel].report
             assert report.gpu is not None, "validation refuses a GPU kernel without its report"
             blocks, nbytes = (sizes[size] for size in needs(report, launch.dims))
+            blocks *= math.prod(launch.grid)
+            if linked.target.kind == "cuda" and max(launch.grid[1:], default=0) > _MAX_CUDA_ROWS:
+                raise OverflowError(f"a kernel has the grid {launch.grid}, and y and z end at {_MAX_CUDA_ROWS:,}")
             if blocks <= 0 or sizes.skips(launch):
                 continue
             limit = _MAX_ROCM_THREADS // report.gpu.threads if linked.target.kind == "rocm" else _MAX_BLOCKS
@@ -54,7 +64,9 @@ class Launches:
             scratch = max(scratch, nbytes)
             views = tuple((v.buffer, sizes[v.offset] * v.dtype.itemsize) for v in (*launch.reads, *launch.writes))
             dims = tuple(sizes[dim] for dim in launch.dims)
-            self._steps.append(_Step(launch, number, blocks, report.gpu.threads, views, dims, nbytes > 0))
+            grid = _grid(launch, report.gpu) if launch.grid else None
+            self._steps.append(_Step(launch, number, blocks, report.gpu.threads, views, dims, nbytes > 0, grid))
+        self._has_grids = any(step.grid for step in self._steps)
         self.nbytes = {SCRATCH: scratch, STATUS: len(self._steps) * _WORD.itemsize}
 
     def __bool__(self) -> bool:
@@ -66,6 +78,8 @@ class Launches:
         return rest
 
     def clear(self, driver: Driver, addresses: Mapping[int, int]) -> None:
+        if self._has_grids and not isinstance(driver, GridDriver):
+            raise LoadError(f"{driver.describe()} was not set up to launch Triton kernels")
         if self._steps:
             driver.zero(addresses[STATUS], self.nbytes[STATUS])
 
@@ -78,7 +92,10 @@ class Launches:
     ) -> Iterator[tuple[int, Callable[[], None]]]:
         """The number of each launch that has blocks, and what issues it."""
         for step, node in zip(self._steps, self._unordered(functions, addresses), strict=True):
-            yield step.number, partial(driver.launch, node.function, node.blocks, node.threads, node.arguments)
+            if node.grid:
+                yield step.number, partial(cast(GridDriver, driver).issue, node)
+            else:
+                yield step.number, partial(driver.launch, node.function, node.blocks, node.threads, node.arguments)
 
     def nodes(self, functions: Mapping[str, object], addresses: Mapping[int, int], repeats: int = 1) -> list[Node]:
         """Of a graph in which launches that share no written buffer, such as sibling projections, run side by side."""
@@ -102,7 +119,19 @@ class Launches:
         for index, step in enumerate(self._steps):
             pointers = [addresses[buffer] + offset for buffer, offset in step.views]
             arguments = [*pointers, addresses[SCRATCH], addresses[STATUS] + index * _WORD.itemsize, *step.dims]
-            yield Node(functions[step.launch.kernel], step.blocks, step.threads, arguments)
+            if step.grid:
+                arguments = [each.bits if each.view is None else pointers[each.view] for each in step.launch.parameters]
+            yield Node(functions[step.launch.kernel], step.blocks, step.threads, arguments, grid=step.grid)
+
+
+def _grid(launch: Launch, report: GpuReport) -> Grid:
+    (x, y, z), boxes = launch.grid, iter(report.tensor_maps)
+    maps = {
+        place: TiledTensor(each.dtype, each.shape, each.strides, next(boxes))
+        for place, each in enumerate(launch.parameters)
+        if each.shape and each.dtype
+    }
+    return Grid((x, y, z), report.dynamic_shared, maps)
 
 
 def _scratch_of(step: _Step) -> set[int]:

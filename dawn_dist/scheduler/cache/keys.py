@@ -8,6 +8,7 @@ from dawn_dist.artifacts.records import Key
 from dawn_dist.frontends.deps import installed
 from dawn_dist.frontends.sources import UNFUSED, Kind
 from dawn_dist.plan.overrides import PACKAGES, PLUGIN
+from dawn_dist.plan.triton_calls import COMPILER
 from dawn_dist.plugins import packages
 from dawn_dist.scheduler.cache.code import PACKAGE, Code
 from dawn_dist.stages.contract import Request
@@ -24,6 +25,8 @@ def key(stage: Stage, request: Request, code: Code, hardware: str | None = None)
     own_tools = list(stage.tools)
     if request.target and stage.name == "codegen":
         own_tools += registry.tools(request.target.kind)
+    if COMPILER in request.options:
+        own_tools.append(request.options[COMPILER])
     if UNFUSED in reach(stage, request):
         own_tools += ["jax", "jaxlib"]  # Where they are installed, XLA is the reference for a file of StableHLO.
     return Key(

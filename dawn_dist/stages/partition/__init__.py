@@ -52,7 +52,8 @@ def run(request: Request, blobs: Blobs) -> Parts:
             live = [tensor for tensor in (*order, *outputs) if tensor in chosen.live]
         found = {} if counts else kv_caches.find(live, graph.arguments[len(weights) :], outputs)
         activity.begin("make-kernels")
-        lowering = Lowering(chosen, Buffers(signature), registry.backend(request.resolved_target), found)
+        target = request.resolved_target
+        lowering = Lowering(chosen, Buffers(signature), registry.backend(target), found, target)
         lowering.lower(order, outputs)
         activity.begin("share-buffers")
         buffers, (load, call) = lowering.buffers.share(lowering.load, lowering.call)

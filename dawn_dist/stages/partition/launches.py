@@ -12,9 +12,11 @@ from dawn_dist.ir.linalg import writer
 from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.linalg.reader import dimension_name
 from dawn_dist.plan import shapes
+from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Argument, Kernel, KernelClass, Launch
 from dawn_dist.plan.shapes import Size, symbol
-from dawn_dist.stages.partition import empties
+from dawn_dist.plan.triton_calls import TritonCall
+from dawn_dist.stages.partition import empties, triton_launches
 from dawn_dist.symbolic import indexing
 
 
@@ -74,6 +76,16 @@ class Kernels:
         text = writer.write_opaque(opaque.operation, captures, binder.signature(outputs))
         origins = [opaque.origins, *writer.opaque_origins(opaque.operation)[1:]]
         return binder.launch(self._kernel(text, KernelClass.GENERAL, lambda: text), outputs, origins)
+
+    def launch_triton(
+        self, call: TritonCall, op: tuple[int, ...], reads: Sequence[Memory], writes: Sequence[Memory], target: Target
+    ) -> Launch:
+        binder = _Binder(self._parameters, self._alignment)
+        for operand in reads:
+            binder.read(operand)
+        kernel = self._kernel(call.text, KernelClass.TRITON, lambda: call.text)
+        launch = binder.launch(kernel, writes, [(own, *op) for own in call.ops])
+        return replace(launch, grid=call.grid, parameters=tuple(triton_launches.parameters(call, target)))
 
     def _kernel(self, structure: object, kind: KernelClass, write: Callable[[], str]) -> Kernel:
         if structure not in self._known:

@@ -3,15 +3,21 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from dawn_dist.ir.graph import expressions, half_precision, tensors
+from torch_mlir import ir
+
+from dawn_dist.errors import StageError
+from dawn_dist.ir.graph import elements, expressions, half_precision, tensors
 from dawn_dist.ir.graph.contractions import Contraction
 from dawn_dist.ir.graph.expressions import Load, Number, Scalar, Tensor
 from dawn_dist.ir.graph.tensors import COLUMN, ROW, Assembled, Attention, Computed, Count, Memory, Opaque, Padded
 from dawn_dist.ir.linalg import nests
 from dawn_dist.ir.linalg.nests import Nest
-from dawn_dist.plan import shapes
+from dawn_dist.ir.mlir import calls
+from dawn_dist.plan import codec, shapes
+from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Append, Launch, Measurement
 from dawn_dist.plan.shapes import Size, symbol
+from dawn_dist.plan.triton_calls import TritonCall
 from dawn_dist.stages.partition import canonicalise, empties
 from dawn_dist.stages.partition.buffers import Buffers
 from dawn_dist.stages.partition.fusion import Fusion, is_static
@@ -26,7 +32,10 @@ _SHORTEST_RUN = 8
 
 
 class Lowering:
-    def __init__(self, fusion: Fusion, buffers: Buffers, backend: Backend, caches: Mapping[Tensor, Found]) -> None:
+    def __init__(
+        self, fusion: Fusion, buffers: Buffers, backend: Backend, caches: Mapping[Tensor, Found], target: Target
+    ) -> None:
+        self.target = target
         self.fusion = fusion
         self.buffers = buffers
         self.backend = backend
@@ -75,9 +84,42 @@ class Lowering:
         # One launch makes them all, so a result that nothing reads is known at load if the others are.
         results = [self._allocate(result, like=tensor) for result in tensor.siblings]
         self._placed.update(zip(tensor.siblings, results, strict=True))
-        operands = [tensors.memory_of(self._placed[source]) for source in tensor.reads]
-        self._add(self.kernels.launch_opaque(tensor, operands, results), results[0])
+        if tensor.operation.name == "func.call":
+            self._launch_triton(tensor, results)
+        else:
+            operands = [tensors.memory_of(self._placed[source]) for source in tensor.reads]
+            self._add(self.kernels.launch_opaque(tensor, operands, results), results[0])
         return self._placed[tensor]
+
+    def _launch_triton(self, launch: Opaque, results: Sequence[Memory]) -> None:
+        """The kernel works in place, so each result starts as a copy of its operand."""
+        op = launch.operation
+        declared = ir.SymbolTable(op.parent.parent)[op.attributes["callee"].value]
+        call = codec.decode(declared.attributes[calls.TRITON_CALL].value.encode(), TritonCall)
+        if self.target.kind == "cpu":
+            message = f"{call.name} is a Triton kernel, which only a GPU can run; choose a cuda or rocm target"
+            raise StageError(message, op=next(iter(launch.origins), None))
+        captured = (launch.captures.get(value) for value in op.operands)
+        given = [tensors.memory_of(self._placed[each]) if isinstance(each, Tensor) else None for each in captured]
+        reads = [self._row_major(each, launch.origins) for each in given[: -len(results)] if each]
+        for first, result in zip(given[-len(results) :], results, strict=True):
+            if first:
+                self._compute(*self._prepared(first.shape, self._whole(first, launch.origins)), result)
+        self._add(self.kernels.launch_triton(call, launch.origins, reads, results, self.target), results[0])
+
+    def _row_major(self, view: Memory, origins: tuple[int, ...]) -> Memory:
+        """And aligned, if need be as a copy."""
+        in_order = zip(view.shape, view.strides, indexing.row_major(view.shape), strict=True)
+        start = view.offset * elements.itemsize(view.element)
+        if (
+            all(size == 1 or stride == plain for size, stride, plain in in_order)
+            and start % self.backend.alignment == 0
+        ):
+            return view
+        return self._copy(self._whole(view, origins), tensors.axes(view.shape))
+
+    def _whole(self, view: Memory, origins: tuple[int, ...]) -> Load:
+        return replace(self._flatten(view, tensors.address(view.at(tensors.identity(view.shape)))), origins=origins)
 
     def _output(self, tensor: Computed) -> Memory:
         if tensor.count == 0:

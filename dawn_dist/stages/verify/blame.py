@@ -52,9 +52,8 @@ def located(
         return replace(verdict, reason=f"{verdict.reason}; the search for the kernel at fault failed: {error}")
     if found is None:
         how = "" if linked.target.kind == "cpu" else " in the simulator"
-        return replace(
-            verdict, reason=f"{verdict.reason}; no kernel differs from its own Linalg{how}, so look before schedule"
-        )
+        where = "at the Triton kernels, which have none" if linked.plan.has_triton_kernels else "before schedule"
+        return replace(verdict, reason=f"{verdict.reason}; no kernel differs from its own Linalg{how}, so look {where}")
     reason = f"{verdict.reason}; the first kernel to diverge is {found.launch.kernel}, where {found.what}"
     return at(replace(verdict, reason=reason), found.launch, codec.decode(blobs.get(linked.ops), OpTable))
 

@@ -11,8 +11,10 @@ import numpy as np
 from dawn_dist.plan.binaries import FAULTS, GPU_ALIGNMENT, GpuReport
 from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.tensors import Array
+from dawn_dist.simulator import kernels
 from dawn_dist.simulator.device import Simulator
 from dawn_dist.stages.verify import host_kernels, views
+from dawn_dist.stages.verify.grids import GridSimulator
 from dawn_dist.stages.verify.host_kernels import HostKernel
 from dawn_dist.stages.verify.views import View
 
@@ -26,8 +28,11 @@ class SampleError(ProgramError):
         self.kernel, self.what, self.position = kernel, what, position
 
 
-class Sampler(Simulator):
-    """A driver on which the CPU does every launch. The first of each kernel and shape is also sampled."""
+class Sampler(GridSimulator):
+    """A driver on which the CPU does every launch. The first of each kernel and shape is also sampled.
+
+    A Triton kernel has no Linalg for the CPU to run, so it is simulated whole.
+    """
 
     def __init__(
         self, device_ir: Mapping[str, str], chip: str, linalg: Mapping[str, str], tolerance: float, whole: bool = False
@@ -43,6 +48,9 @@ class Sampler(Simulator):
     def load(self, name: str, binary: bytes = b"", report: GpuReport | None = None) -> object:
         super().load(name, binary)
         return name
+
+    def _kernel(self, function: object) -> kernels.Kernel:
+        return super()._kernel(super().load(str(function)))
 
     def launch(self, function: object, blocks: int, threads: int, arguments: Sequence[int]) -> None:
         self._run(str(function), blocks, threads, tuple(arguments))

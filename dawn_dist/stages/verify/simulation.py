@@ -14,14 +14,15 @@ from dawn_dist.runtime.errors import ProgramError
 from dawn_dist.runtime.program import Program
 from dawn_dist.runtime.validation import Sizes
 from dawn_dist.simulator import machine
-from dawn_dist.simulator.device import Simulator
-from dawn_dist.simulator.faults import ViolationError
+from dawn_dist.simulator.faults import Violation, ViolationError
 from dawn_dist.stages.contract import Blobs, Request
 from dawn_dist.stages.verify import blame, host_kernels
+from dawn_dist.stages.verify.grids import GridSimulator
 from dawn_dist.stages.verify.sampling import SampleError, Sampler
 
 WHOLE_WORK = 1 << 30
 """A program with no more work than this runs whole, which takes some seconds."""
+_UNMODELLED = (Violation.UNMODELLED, Violation.UNMODELLED_OPERAND)
 _ELEMENT_WORK = 32
 """Simulating an element's load or store takes about as long as this many terms of a matmul."""
 
@@ -41,12 +42,15 @@ def judge(
         # A user's tolerance may loosen a kernel's, but a strict one is about the model's outputs.
         for_kernels = max(tolerance, comparison.TOLERANCE)
         chip, is_whole = linked.target.chip, extent is Simulation.WHOLE
-        driver = Simulator(device_ir, chip) if is_whole else Sampler(device_ir, chip, linalg, for_kernels)
+        driver = GridSimulator(device_ir, chip) if is_whole else Sampler(device_ir, chip, linalg, for_kernels)
         with Program(linked, blobs.get, driver=driver) as program:
             found = comparison.check(program, reference, blobs.get, tolerance)
     except (ViolationError, SampleError) as failure:
         ops = codec.decode(blobs.get(linked.ops), OpTable)
         launch = blame.first_launch(linked, failure.kernel)
+        # Dawn's schedules use only what the simulator models. Someone else's kernel is not wrong for using more.
+        if launch.grid and isinstance(failure, ViolationError) and failure.violation in _UNMODELLED:
+            return verdict(Status.COMPILED, f"{failure}{_origin(launch, ops, failure.position)}")
         failed = verdict(Status.FAILED, f"{failure}{_origin(launch, ops, failure.position)}")
         return replace(failed, kernel=failure.kernel, ops=blame.at(failed, launch, ops).ops)
     except ProgramError as failure:
@@ -62,7 +66,10 @@ def judge(
         return verdict(Status.FAILED, f"with the plan's kernels run on the CPU, {found.mismatch}", found.error)
     blocks, kernels = sum(driver.sampled.values()), len({name for name, _ in driver.sampled})
     ran = f"{blocks} block{'s' * (blocks != 1)} of {kernels} kernel{'s' * (kernels != 1)}"
-    return verdict(Status.SIMULATED, f"the simulator sampled {ran}, and the CPU ran the whole plan", found.error)
+    rest = "and the CPU ran the whole plan"
+    if linked.plan.has_triton_kernels:
+        rest = "ran the Triton kernels whole, and the CPU ran the rest of the plan"
+    return verdict(Status.SIMULATED, f"the simulator sampled {ran}, {rest}", found.error)
 
 
 def work(linked: Linked, linalg: Mapping[str, str], reference: Reference) -> int:
@@ -71,6 +78,8 @@ def work(linked: Linked, linalg: Mapping[str, str], reference: Reference) -> int
     def of(launches: Sequence[Launch], sizes: Sizes) -> int:
         total = 0
         for launch in launches:
+            if launch.grid:  # It runs whole either way.
+                continue
             total += host_kernels.read(linalg[launch.kernel]).terms([sizes[size] for size in launch.dims])
             # A gather reads little of its table, and what a reduction reads is among its terms.
             total += _ELEMENT_WORK * sum(math.prod(sizes[size] for size in view.shape) for view in launch.writes)

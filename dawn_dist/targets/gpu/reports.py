@@ -14,17 +14,21 @@ _MATRIX_INSTRUCTION = re.compile(r"^\s*((?:mma\.sync|wgmma\.mma_async|v_mfma)\S*
 
 
 def stated(llvm_ir: str, assembly: str, chip: Chip, *, registers: int, shared: int, private: int) -> GpuReport:
-    threads, matrix = int(facts.read(llvm_ir, facts.THREADS)), _MATRIX_INSTRUCTION.search(assembly)
+    threads = int(facts.read(llvm_ir, facts.THREADS))
     return GpuReport(
         threads,
         shared,
         private,
         occupancy(chip, threads, registers, shared),
-        matrix_instruction=matrix[1] if matrix else None,
+        matrix_instruction=matrix_instruction(assembly),
         tile=facts.find(llvm_ir, facts.TILE),
         smaller_tile=facts.find(llvm_ir, facts.SMALLER_TILE),
         serial=facts.find(llvm_ir, facts.SERIAL) == "true",
     )
+
+
+def matrix_instruction(assembly: str) -> str | None:
+    return found[1] if (found := _MATRIX_INSTRUCTION.search(assembly)) else None
 
 
 def occupancy(chip: Chip, threads: int, registers: int, shared: int) -> float:

@@ -193,9 +193,25 @@ class Cuda(Interface):
         for source, target in zip(*((c_void_p * count).from_address(at) for at in (sources, targets)), strict=True):
             nodes[target][1].append(source)
 
+    def encode_map(
+        self, out, element, rank, address, shape, strides, box, steps, interleave, swizzle, _promotion, fill
+    ):
+        """The map holds what it was given, from the innermost axis. Its second word is left for the driver's flags."""
+        assert (out % 64, interleave, fill) == (0, 0, 0)
+        assert list((ctypes.c_uint32 * rank).from_address(steps)) == [1] * rank
+        lists = (
+            ctypes.string_at(shape, 8 * rank),
+            ctypes.string_at(strides, 8 * rank - 8),
+            ctypes.string_at(box, 4 * rank),
+        )
+        ctypes.memmove(
+            out, (struct.pack("<2Q2I", address, 0, element, swizzle) + b"".join(lists)).ljust(128, b"\0"), 128
+        )
+
     def own(self):
         machine = self.machine
         return {
+            "cuTensorMapEncodeTiled": ("piupppppiiii", self.encode_map),
             "cuFuncSetAttribute": ("pii", self.allow_shared),
             "cuGraphAddDependencies": ("ppppz", self.add_edges),
             "cuInit": ("u", self.initialise),

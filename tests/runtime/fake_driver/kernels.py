@@ -26,6 +26,8 @@ class Image:
     threads: int
     run: object
     exports: tuple = ("kernel",)
+    sizes: tuple = ()
+    """Of the parameters, if they are typed. `run` is then given the grid, the shared memory and their bytes."""
 
 
 def _look_up(scratch, table, ids, out):
@@ -105,15 +107,15 @@ def _elf_at(address):
 def _cubin(elf):
     """The sizes of the parameters and the size of a block, from the attributes that `ptxas` wrote."""
     assert elf["e_machine"] == "EM_CUDA"
-    data, at, sizes, threads = elf.get_section_by_name(".nv.info.kernel").data(), 0, [], None
+    data, at, sizes, threads = elf.get_section_by_name(".nv.info.kernel").data(), 0, {}, None
     while at < len(data):
         form, attribute, length = struct.unpack_from("<BBH", data, at)
         if attribute == 0x17:
-            sizes.append(struct.unpack_from("<I", data, at + 12)[0] >> 18)
+            sizes[struct.unpack_from("<H", data, at + 8)[0]] = struct.unpack_from("<I", data, at + 12)[0] >> 18
         elif attribute == 0x10:
             (threads,) = struct.unpack_from("<I", data, at + 4)
         at += 4 + (length if form == 4 else 0)
-    return sizes, threads
+    return [sizes[ordinal] for ordinal in sorted(sizes)], threads
 
 
 def _hsaco(elf, chip):
@@ -126,16 +128,16 @@ def _hsaco(elf, chip):
     return [argument[".size"] for argument in given], kernel[".max_flat_workgroup_size"]
 
 
-def compiled(run):
+def compiled(run, *, typed=False):
     """Loads real binaries. `run` is given a launch, after the digest of its binary."""
 
     def load(address, chip):
         binary = _elf_at(address)
         elf, digest = ELFFile(io.BytesIO(binary)), hashlib.sha256(binary).hexdigest()
         sizes, threads = _cubin(elf) if chip.startswith("sm_") else _hsaco(elf, chip)
-        assert set(sizes) == {8}
+        assert typed or set(sizes) == {8}
         exports = tuple(symbol.name for symbol in elf.get_section_by_name(".symtab").iter_symbols())
-        return Image(len(sizes), threads, lambda *launch: run(digest, *launch), exports)
+        return Image(len(sizes), threads, lambda *launch: run(digest, *launch), exports, tuple(sizes) * typed)
 
     return load
 

@@ -186,7 +186,10 @@ class Machine:
     def kernel(self, device, function, grid, block, shared, parameters, extra):
         module = function - 1
         image = self.get("module", module, device)
-        assert (grid[1:], block, extra) == ((1, 1), (image.threads, 1, 1), None), "the wrong geometry"
+        assert (block, extra) == ((image.threads, 1, 1), None), "the wrong geometry"
+        if image.sizes:
+            return self._typed_kernel(image, module, device, grid, shared, parameters)
+        assert grid[1:] == (1, 1), "the wrong geometry"
         assert shared == self.shared_limits.get(function, 0), "other dynamic shared memory than the kernel was allowed"
         assert 0 < grid[0] < 1 << 31, f"a grid of {grid[0]} blocks"
         places = (ctypes.c_void_p * image.parameters).from_address(parameters)
@@ -197,6 +200,14 @@ class Machine:
             self.clock += image.run(self, device, grid[0], arguments) or 0
 
         return Work(run, tuple(arguments), (module,))
+
+    def _typed_kernel(self, image, module, device, grid, shared, parameters):
+        """Copies as many bytes of each argument as the binary says, as a driver does at the launch."""
+        is_cuda = self.chips[device].startswith("sm_")
+        assert not is_cuda or shared <= self.shared_limits.get(module + 1, 0), "more shared memory than was allowed"
+        places = (ctypes.c_void_p * image.parameters).from_address(parameters)
+        arguments = [ctypes.string_at(place, size) for place, size in zip(places, image.sizes, strict=True)]
+        return Work(lambda: image.run(self, device, grid, shared, arguments), (), (module,))
 
     def begin_capture(self, stream, device):
         state = self.get("stream", stream, device)

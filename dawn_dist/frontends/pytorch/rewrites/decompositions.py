@@ -46,7 +46,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     cached_annotations = mock.patch("torch._ops.Callable", typing.Callable)
     with flex.as_primitives(program.graph), _rules_before_autograd(), cached_annotations:
         decomposed: ExportedProgram = at_any_length(
-            lambda: program.run_decompositions(table | custom_ops.decompositions())
+            lambda: program.run_decompositions(table | custom_ops.decompositions(), decompose_custom_triton_ops=True)
         )
     for graph in control.with_bodies(decomposed.graph):
         for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):

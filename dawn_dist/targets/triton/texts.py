@@ -1,0 +1,55 @@
+"""A Triton kernel's text at each stage: a header with what its IR does not say, and each op's location in place."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from dawn_dist.errors import StageError
+from dawn_dist.plan import codec
+from dawn_dist.plan.binaries import TensorMapBox
+
+_HEADER = re.compile(r"^(?://|;) triton (\{.*\})[ \t]*$", re.MULTILINE)
+_DEFINITION = re.compile(r"^#loc(\d*) = loc\((.*)\)\n?", re.MULTILINE)
+_ALIAS = re.compile(r"#loc(\d*)\b")
+
+
+@dataclass(frozen=True)
+class Header:
+    version: str
+    """Of the Triton that read the kernel's Python."""
+    options: Mapping[str, int]
+    """Such as `num_warps`. One that is another vendor's is ignored."""
+    under_2gb: bool
+    """Every tensor is, so AMD's buffer instructions can reach all of it."""
+    shared: int = 0
+    """This and the rest are known from `llvm` on."""
+    threads: int = 0
+    tensor_maps: tuple[TensorMapBox, ...] = ()
+
+    def above(self, text: str, comment: str = "//") -> str:
+        return f"{comment} triton {codec.encode(self).decode()}\n{text}"
+
+
+def is_tritons(text: str) -> bool:
+    return _HEADER.search(text) is not None
+
+
+def header(text: str) -> Header:
+    if not (found := _HEADER.search(text)):
+        raise StageError("a Triton kernel's text must keep its comment `triton {...}`, which holds its options")
+    try:
+        return codec.decode(found[1].encode(), Header)
+    except codec.FormatError as error:
+        raise StageError(f"the comment `triton {{...}}` is {error}") from None
+
+
+def with_locations_in_place(printed: str) -> str:
+    """Triton prints locations as aliases, so none of its lines could be read alone."""
+    defined = dict(_DEFINITION.findall(printed))
+
+    @cache
+    def expanded(number: str) -> str:
+        return _ALIAS.sub(lambda alias: expanded(alias[1]), defined[number])
+
+    return _ALIAS.sub(lambda alias: expanded(alias[1]), _DEFINITION.sub("", printed)).rstrip() + "\n"

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.runtime.conftest import gpu, pytest_pyfunc_call, stand_in_libraries  # noqa: F401
+from tests.scheduler.conftest import dawn, store  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def needs_triton():
+    from dawn_dist import extras
+
+    if extras.missing("triton"):
+        pytest.skip("Triton is not installed; it is the extra [triton]")
