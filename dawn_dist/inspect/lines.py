@@ -62,8 +62,12 @@ _MOVE = re.compile(
     r"|v?p?xor\w*\t(%\w+), \1\b|(?:v?mov|vp?broadcast)\w*\t\.LCPI"  # of a constant, on x86
     r"|f?mov\t[vwxqds]\d+\S*, [vwxqds]\d+"  # AArch64
     r"|mov\.\w+ +\t%\w+, %[a-z]+\d+;"  # PTX
-    r"|(?:[sv]_mov_|v_pk_mov_|v_accvgpr_)\w+ \S+, [asv][\d\[])"  # AMDGCN
+    r"|(?:[sv]_mov_|v_pk_mov_|v_accvgpr_)\w+ \S+, (?:[asv][\d\[]|0$)|s_or_b64 exec, exec)"  # AMDGCN
 )
+
+
+_ENDING = re.compile(r"Spill$|exec, exec")
+"""A spill, or the move that turns lanes on again after a masked access."""
 
 
 def read(text: str, language: Language) -> list[Line]:
@@ -152,7 +156,7 @@ def _llvm(text: str) -> Iterator[Line]:
 
 
 def _assembly(text: str) -> list[Line]:
-    """The register allocator's moves have line 0. A spill goes with the instruction before it, the rest the next."""
+    """The register allocator's moves have line 0. Some go with the instruction before, and the rest the next."""
     lines, position = [], 0
     for number, words in enumerate(text.splitlines(), 1):
         if found := _LOC.match(words):
@@ -165,6 +169,6 @@ def _assembly(text: str) -> list[Line]:
         for line in lines[::direction]:
             if line.places:
                 neighbour = neighbour if line.is_inherited else line.places
-            elif neighbour and _MOVE.match(line.text) and (direction == 1 or not line.text.endswith("Spill")):
+            elif neighbour and _MOVE.match(line.text) and (direction == 1 or not _ENDING.search(line.text)):
                 lines[line.number - 1] = line._replace(places=neighbour, is_inherited=True)
     return lines

@@ -18,21 +18,29 @@ def examples(sandbox):
     shutil.copytree(ROOT / "examples", sandbox.folder / "examples")
 
 
-def session(page, needs_tool):
-    """Each command with the lines after it, from the sections that need `mlir-opt` or from the others."""
-    sections = (section for section in page.read_text().split("\n## ") if ("--opt mlir-opt" in section) == needs_tool)
+def tool_of(section):
+    return next((tool for tool in ("mlir-opt", "triton") if tool in section), None)
+
+
+def session(page, tool):
+    """Each command with the lines after it, from the sections that need this tool, or that need none."""
+    sections = (section for section in page.read_text().split("\n## ") if tool_of(section) == tool)
     text = "".join(re.findall(r"```console\n(.*?)```", "".join(sections), re.DOTALL))
     return [(command, lines) for command, *lines in (step.splitlines() for step in f"\n{text}".split("\n$ ")[1:])]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "needs_tool"), [("walkthroughs", False), ("walkthroughs", True), ("matmul", False)])
-def test_the_walkthroughs_print_what_they_show(sandbox, name, needs_tool):
-    if needs_tool:
+@pytest.mark.parametrize(
+    ("name", "tool"), [*(("walkthroughs", tool) for tool in (None, "mlir-opt", "triton")), ("matmul", None)]
+)
+def test_the_walkthroughs_print_what_they_show(sandbox, name, tool):
+    if tool == "mlir-opt":
         mlir_opt()
+    if tool == "triton":
+        pytest.importorskip("triton", reason="Triton is not installed; it is the extra [triton]")
     page = ROOT / "docs" / f"{name}.md"
     (sandbox.folder / f"{name}.py").write_text("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    steps = session(page, needs_tool)
+    steps = session(page, tool)
     assert steps
     script = "".join(f"{command}\necho '{MARK}'\n" for command, _ in steps)
     start = f'set -e; dawn() {{ "{sys.executable}" -P -m dawn_dist "$@"; }}\n'

@@ -24,6 +24,7 @@ OTHER_PAGES = {
     "deploying": "tests/deployment, as far as one machine can",
     "benchmarks": "they time things",
     "conformance": "tests/suites",
+    "triton": "tests/triton_kernels, which needs no download",
 }
 OTHER_LINES = {
     r"^(make|source|pip|export) ": "they set up the environment that the tests already run in",

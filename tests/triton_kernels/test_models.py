@@ -1,12 +1,14 @@
 """Models with Triton kernels, from their Python to a simulated result."""
 
 import runpy
+import sys
 
 import numpy as np
 import pytest
 
 from dawn_dist.errors import StageError
 from dawn_dist.inspect import jobs
+from tests.manual.pages import PAGES, blocks
 from tests.triton_kernels.stored import MODELS, line_of, simulated, text
 
 RANDOM = np.random.default_rng(7)
@@ -65,6 +67,16 @@ def test_a_pass_that_rejects_a_kernel_names_its_source_line_and_repro_repeats_it
     assert failure.source.endswith(f"models.py:{line_of(MODELS, 'tl.load(x) * 2')}")
     dawn(f"repro doubling --run bad -o {tmp_path / 'bug'}")
     assert "the same way" in dawn(f"repro --replay {tmp_path / 'bug'}", status=1)
+
+
+@pytest.mark.slow
+def test_the_page_runs(sandbox):
+    code = blocks(PAGES["triton"])
+    (sandbox.folder / "double.py").write_text("".join(block.text for block in code if block.language == "python"))
+    start = f'dawn() {{ "{sys.executable}" -P -m dawn_dist "$@"; }}'
+    script = "\n".join([start, *(line for block in code for line in block.lines)])
+    done = sandbox.finish(sandbox.start("bash", "-exc", script))
+    assert done.returncode == 0, done.stdout[-1500:] + done.stderr[-2500:]
 
 
 @pytest.fixture(scope="module")

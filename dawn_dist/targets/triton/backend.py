@@ -56,6 +56,7 @@ class TritonBackend:
         if facts["global_scratch_size"]:
             raise StageError("it makes a tensor descriptor on the device; pass it a TensorDescriptor instead")
         threads = facts["num_warps"] * self._chip.warp
+        text = texts.with_hoisted_located(text)
         text = replace(self._header, shared=facts["shared"], threads=threads, tensor_maps=boxes).above(text, ";")
         steps.report("optimise", text)
         return self._text(module), text

@@ -11,6 +11,8 @@ from dawn_dist.plan.binaries import TensorMapBox
 
 _HEADER = re.compile(r"^(?://|;) triton (\{.*\})[ \t]*$", re.MULTILINE)
 _DEFINITION = re.compile(r"^#loc(\d*) = loc\((.*)\)\n?", re.MULTILINE)
+_DEBUG = re.compile(r", !dbg !\d+")
+_VALUE = re.compile(r"%[\w.]+")
 _ALIAS = re.compile(r"#loc(\d*)\b")
 
 
@@ -42,6 +44,23 @@ def header(text: str) -> Header:
         return codec.decode(found[1].encode(), Header)
     except codec.FormatError as error:
         raise StageError(f"the comment `triton {{...}}` is {error}") from None
+
+
+def with_hoisted_located(llvm_ir: str) -> str:
+    """LLVM drops the location of what it hoists out of a loop. Such an instruction takes that of its first user."""
+    lines, users = llvm_ir.split("\n"), dict[str, str]()
+    for number in reversed(range(len(lines))):
+        if not (line := lines[number]).startswith("  "):
+            if line.startswith("define "):
+                users.clear()
+            continue
+        if " = phi " in line:
+            continue
+        if not _DEBUG.search(line) and (location := users.get(line.split()[0])):
+            lines[number] = line = line + location
+        if found := _DEBUG.search(line):
+            users |= dict.fromkeys(_VALUE.findall(line), found[0])
+    return "\n".join(lines)
 
 
 def with_locations_in_place(printed: str) -> str:
