@@ -62,7 +62,7 @@ def trace(stored: StoredJob, found: Trace, most: int | None, json: bool) -> None
             for line, t in zip(section.lines, texts, strict=False)
         ]
     if any(line.inherited for section in sections for line in section.lines):
-        body.append(("~ marks a register move, which has no origin of its own and takes its neighbour's.", "dim"))
+        body.append(("~ marks what has no origin of its own, such as a register move, and takes a neighbour's.", "dim"))
     if len(sections) < len(found.sections) or any(section.omitted for section in sections):
         body.append(("Some lines are left out; --all prints them, and --stage or --kernel narrows the trace.", "dim"))
     return say_all([*head, *body])
@@ -75,7 +75,7 @@ def lineage(stored: StoredJob, found: Lineage, json: bool) -> None:
     say(f"{found.stage}{f', kernel {found.kernel}' if found.kernel else ''}, line {found.line.number}:", "bold cyan")
     say(f"  {found.line.text.strip()}")
     if found.line.inherited:
-        say("It is a register move, which has no origin of its own and takes its neighbour's.", "dim")
+        say("It has no origin of its own, as a register move has none, and takes a neighbour's.", "dim")
     if not found.origins:
         dropper = "a pass" if stored.is_lowered else "LLVM"
         return say(f"It comes from no op: it is a declaration or a directive, or {dropper} has dropped its origin.")

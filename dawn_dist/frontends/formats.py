@@ -28,6 +28,8 @@ _EXPECTED = {
     ".pt2": ("an archive of torch.export", _ZIP),
     ".mlir": ("MLIR", _TEXT, _BYTECODE),
     ".mlirbc": ("MLIR", _TEXT, _BYTECODE),
+    ".ttir": ("Triton's IR", _TEXT),
+    ".ttgir": ("Triton's IR", _TEXT),
     ".npz": ("an .npz archive", _ZIP),
     ".safetensors": ("safetensors", _SAFETENSORS),
     ".bin": ("PyTorch's weights", _ZIP, "a Python pickle"),

@@ -30,6 +30,9 @@ def preload(source: Source) -> None:
         from dawn_dist.frontends.mlir import importer as mlir_importer
 
         mlir_importer.preload()
+    elif source.framework == "triton":
+        extras.require("triton")
+        importlib.import_module("dawn_dist.frontends.triton.files")
     elif source.framework == "jax":
         extras.require("jax")
         importlib.import_module("dawn_dist.frontends.jax.importer")
@@ -61,7 +64,7 @@ def fetch(source: Source, pinned_commit: str | None = None, *, refresh: bool = F
 def import_source(source: Source, put: Put) -> Imported:
     """Takes what `fetch` gave. The process is seeded first, so a source gives the same model every time."""
     _seed()
-    if source.kind in (Kind.ONNX, Kind.MLIR, Kind.PT2):
+    if source.kind in (Kind.ONNX, Kind.MLIR, Kind.PT2, Kind.TRITON):
         formats.check(Path(source.location))
         if source.dtype:
             raise StageError(
@@ -75,6 +78,10 @@ def import_source(source: Source, put: Put) -> Imported:
         from dawn_dist.frontends.mlir import importer as mlir_importer
 
         return mlir_importer.import_source(source, put)
+    if source.kind is Kind.TRITON:
+        from dawn_dist.frontends.triton import files
+
+        return files.import_source(source, put)
     if source.kind is Kind.PT2:
         from dawn_dist.frontends.pytorch import archives
 

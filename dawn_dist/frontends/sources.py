@@ -26,11 +26,13 @@ class Kind(StrEnum):
     ONNX = "onnx"
     MLIR = "mlir"
     PT2 = "pt2"
+    TRITON = "triton"
     ADDED = "added"
     """A file that another package's front end reads."""
 
 
 SUFFIXES = {".onnx": Kind.ONNX, ".mlir": Kind.MLIR, ".mlirbc": Kind.MLIR, ".pt2": Kind.PT2}
+SUFFIXES |= {".ttir": Kind.TRITON, ".ttgir": Kind.TRITON}
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Source:
     @property
     def framework(self) -> str:
         """The library that takes longest to load, of those that its import needs."""
-        if self.file or self.kind in (Kind.ONNX, Kind.MLIR):
+        if self.file or self.kind in (Kind.ONNX, Kind.MLIR, Kind.TRITON):
             return "onnx" if self.file else str(self.kind)
         return "transformers" if self.kind in (Kind.HUB, Kind.CHECKPOINT) else "jax" if self.uses_jax else "torch"
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from enum import StrEnum
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
+
+from dawn_dist.targets.triton import texts
 
 
 class Language(StrEnum):
@@ -62,12 +64,13 @@ _MOVE = re.compile(
     r"|v?p?xor\w*\t(%\w+), \1\b|(?:v?mov|vp?broadcast)\w*\t\.LCPI"  # of a constant, on x86
     r"|f?mov\t[vwxqds]\d+\S*, [vwxqds]\d+"  # AArch64
     r"|mov\.\w+ +\t%\w+, %[a-z]+\d+;"  # PTX
-    r"|(?:[sv]_mov_|v_pk_mov_|v_accvgpr_)\w+ \S+, (?:[asv][\d\[]|0$)|s_or_b64 exec, exec)"  # AMDGCN
+    r"|(?:[sv]_mov_|v_pk_mov_|v_accvgpr_)\w+ \S+, [asv][\d\[])"  # AMDGCN
 )
 
 
-_ENDING = re.compile(r"Spill$|exec, exec")
-"""A spill, or the move that turns lanes on again after a masked access."""
+_PTX_RESULT = re.compile(r"\t[a-z][\w.]*\s+%\w+,")
+_LANES_ON = "\ts_or_b64 exec, exec"
+"""AMDGCN's end of a masked access."""
 
 
 def read(text: str, language: Language) -> list[Line]:
@@ -156,7 +159,7 @@ def _llvm(text: str) -> Iterator[Line]:
 
 
 def _assembly(text: str) -> list[Line]:
-    """The register allocator's moves have line 0. Some go with the instruction before, and the rest the next."""
+    """The register allocator's moves have line 0. A spill goes with the instruction before it, the rest the next."""
     lines, position = [], 0
     for number, words in enumerate(text.splitlines(), 1):
         if found := _LOC.match(words):
@@ -169,6 +172,22 @@ def _assembly(text: str) -> list[Line]:
         for line in lines[::direction]:
             if line.places:
                 neighbour = neighbour if line.is_inherited else line.places
-            elif neighbour and _MOVE.match(line.text) and (direction == 1 or not _ENDING.search(line.text)):
+            elif neighbour and _MOVE.match(line.text) and (direction == 1 or not line.text.endswith("Spill")):
                 lines[line.number - 1] = line._replace(places=neighbour, is_inherited=True)
+    return _in_triton(lines) if texts.is_tritons(text[: text.find("\n")]) else lines
+
+
+def _in_triton(lines: list[Line]) -> list[Line]:
+    """What LLVM merges, moves or adds has line 0. The end of a mask goes with what it masked, and in PTX, where a
+    register seldom has two values, an instruction goes with the first to use its result.
+    """
+    for before, line in pairwise([line for line in lines if line.is_code]):
+        if not line.places and before.places and line.text.startswith(_LANES_ON):
+            lines[line.number - 1] = line._replace(places=before.places, is_inherited=True)
+    users: dict[str, tuple[int, ...]] = {}
+    for line in (line for line in reversed(lines) if line.is_code):
+        registers = _NAME.findall(line.text)
+        if not line.places and registers and _PTX_RESULT.match(line.text) and (places := users.get(registers[0])):
+            lines[line.number - 1] = line = line._replace(places=places, is_inherited=True)
+        users |= dict.fromkeys(registers, line.places) if line.places else {}
     return lines

@@ -4,6 +4,7 @@ import sys
 import time
 from dataclasses import dataclass
 
+from dawn_dist.errors import StageError
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Reference
 from dawn_dist.plan.program import Linked
@@ -35,6 +36,8 @@ def measure(request: Request, blobs: Blobs) -> Timing:
     linked = codec.decode(blobs.get(request.inputs["link.program"]), Linked)
     reference = codec.decode(blobs.get(request.inputs["import.reference"]), Reference)
     seconds, threads = float(request.options["seconds"]), request.options.get("threads")
+    if not reference.examples:
+        raise StageError("it has no example to be timed on; put `output0` in its examples file")
     inputs = read_tensors(reference.examples[0].inputs, blobs.get)
     start = time.perf_counter()
     with Program(linked, blobs.get, threads=None if threads is None else int(threads)) as program:

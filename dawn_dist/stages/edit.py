@@ -26,13 +26,13 @@ _LIKE_THE_ORIGINAL = "as in what `dawn show` prints for the stage that --from na
 def run(request: Request, blobs: Blobs) -> Parts:
     """A `StageError`'s `op` is a line of the text."""
     text, original = (blobs.get(request.inputs[name]).decode() for name in ("edit", "original"))
-    given = blobs.get(request.inputs["llvm.ir"]).decode() if request.options["stage"] == "codegen" else original
-    if texts.is_tritons(given):
-        return triton_kernels.edit(request, blobs, text, given)
+    if texts.is_tritons(original):
+        return triton_kernels.edit(request, blobs, text, original)
     try:
         match request.options["stage"]:
             case "codegen":
-                code = registry.backend(request.resolved_target).assemble(text, given)
+                llvm_ir = blobs.get(request.inputs["llvm.ir"]).decode()
+                code = registry.backend(request.resolved_target).assemble(text, llvm_ir)
                 report = codec.encode(code.report)
                 return {
                     "assembly": request.inputs["edit"],

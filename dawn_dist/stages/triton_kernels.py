@@ -29,8 +29,8 @@ _ENTRY = re.compile(rf"^define .*@{ENTRY}\((.*)\)[^()]*\{{$", re.MULTILINE)
 def schedule(request: Request, blobs: Blobs) -> Parts:
     kernel = _input(request, blobs, "partition.kernel")
     with _backend(request, kernel) as backend:
-        ttir, ttgir = (blobs.put(text.encode()) for text in backend.schedule(kernel))
-    return {"ir": ttgir, "ttir": ttir, "ttgir": ttgir}
+        parts = {name: blobs.put(text.encode()) for name, text in backend.schedule(kernel).items()}
+    return {"ir": parts["ttgir"], **parts}
 
 
 def llvm(request: Request, blobs: Blobs) -> Parts:
@@ -47,9 +47,9 @@ def codegen(request: Request, blobs: Blobs) -> Parts:
 
 
 def edit(request: Request, blobs: Blobs, text: str, original: str) -> Parts:
-    """As the stage `edit`. `original` is the kernel's LLVM IR if the text is assembly."""
+    """As the stage `edit`."""
     stage, written = request.options["stage"], request.inputs["edit"]
-    with _backend(request, original if stage == "codegen" else text, places="input") as backend:
+    with _backend(request, text, places="input") as backend:
         if stage == "codegen":
             return _stored(backend.assemble(text), blobs)
         if stage == "llvm":

@@ -46,6 +46,9 @@ def test_edited_ir_is_what_runs_and_a_wrong_result_fails(dawn, store, tmp_path):
         np.testing.assert_array_equal(simulated(store, "doubling", x, run=stage), factor * x)
     assert "4.0" in dawn("diff first schedule --model doubling --stage schedule --part ttgir")
 
+    file.write_text(text(stored, "codegen").replace("mul.f32", "div.rn.f32").replace("add.f32", "sub.f32"))
+    assert "only a real device" in " ".join(dawn(f"rerun doubling --run first --from codegen --ir {file}").split())
+
     def refusal(stage, edited):
         file.write_text(edited)
         return dawn(f"rerun doubling --run first --from {stage} --ir {file}", status=2)

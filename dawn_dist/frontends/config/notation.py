@@ -12,7 +12,7 @@ from dawn_dist.plan import limits
 from dawn_dist.plan.model import DType
 from dawn_dist.plugins import packages
 
-_FORMS = "hf:org/name, hf:./folder, file.py:function, or an .onnx, .pt2, .mlir or .mlirbc file"
+_FORMS = "hf:org/name, hf:./folder, file.py:function, or an .onnx, .pt2, .mlir, .mlirbc, .ttir or .ttgir file"
 _REVISION = r"\w[\w.-]*(?:/\w[\w.-]*)*"
 _REPOSITORY = re.compile(rf"(?P<name>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>{_REVISION}))?", re.ASCII)
 _PYTHON = re.compile(r"(?P<file>.+\.py)(?::(?P<function>[^/]*))?", re.DOTALL)

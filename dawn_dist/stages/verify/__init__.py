@@ -32,7 +32,9 @@ def run(request: Request, blobs: Blobs) -> Parts:
     threads = int(request.options["threads"]) if "threads" in request.options else None
     reason = "no GPU was chosen" if request.options.get("device") == "simulator" else host.why_not(linked.target)
     expect(blobs, loading.weight_order(linked))
-    if not reason:
+    if not reference.examples:
+        verdict = Verdict(Status.COMPILED, "nothing says what it should give; put `output0` in its examples file")
+    elif not reason:
         verdict, is_wrong = _judge(linked, reference, blobs, tolerance, threads)
         if is_wrong:
             from dawn_dist.stages.verify import blame

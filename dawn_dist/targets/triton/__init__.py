@@ -1,1 +1,1 @@
-"""Triton's compiler, for the kernels that a model brings. Only a model that has some loads this."""
+"""Triton's compiler, for the kernels that a model brings. Only `backend` and `passes` import Triton."""

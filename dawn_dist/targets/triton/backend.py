@@ -24,6 +24,7 @@ from dawn_dist.targets.gpu import chips, reports
 from dawn_dist.targets.triton import passes, texts
 
 _ALIGNED_POINTER = re.compile(r"(!tt\.ptr<\w+> \{tt\.divisibility = 16 : i32)\}")
+_TARGET = re.compile(r'ttg\.target = "([^"]*)"')
 _SWIZZLE_BYTES = (0, 32, 64, 128)
 
 
@@ -33,8 +34,10 @@ class TritonBackend:
         architecture = target.chip if self._is_amd else int(target.chip.removeprefix("sm_"))
         self._backend = make_backend(GPUTarget("hip" if self._is_amd else "cuda", architecture, self._chip.warp))
 
-    def schedule(self, kernel: str) -> tuple[str, str]:
-        """TTIR after Triton's passes on it, and TTGIR."""
+    def schedule(self, kernel: str) -> dict[str, str]:
+        """`ttir` after Triton's passes on it, and `ttgir`. A kernel that is TTGIR already stays as it is."""
+        if _TARGET.search(kernel):
+            return {"ttgir": kernel}
         if self._is_amd and (call := re.search(r'"kernel":(\d+):', "".join(re.findall(r'.*"__nv_.*', kernel)))):
             raise StageError("it calls libdevice, which Dawn reads as NVIDIA's; use tl.math", op=int(call[1]))
         if self._is_amd and self._header.under_2gb:
@@ -43,11 +46,16 @@ class TritonBackend:
         self._lower("ttir", module)
         ttir = self._text(module)
         self._lower("ttgir", module)
-        return ttir, self._text(module)
+        return {"ttir": ttir, "ttgir": self._text(module)}
 
     def to_llvm_ir(self, ttgir: str) -> tuple[str, str]:
         """The LLVM dialect, and optimised LLVM IR."""
+        own, stated = self._backend.target, _TARGET.search(ttgir)
+        if not stated or stated[1] != f"{own.backend}:{own.arch}":
+            raise StageError(f"its TTGIR is for {stated[1] if stated else 'no target'}, not {own.backend}:{own.arch}")
         module = self.parse(ttgir)
+        if module.get_int_attr("ttg.num-ctas") != 1:
+            raise StageError("its TTGIR has clusters of blocks, which are not supported")
         boxes = tuple(
             TensorMapBox(tuple(each["block_size"]), _SWIZZLE_BYTES[each["swizzle"]])
             for each in module.get_tensordesc_metadata() or ()
@@ -63,7 +71,8 @@ class TritonBackend:
 
     def generate(self, llvm_ir: str) -> MachineCode:
         activity.begin("emit-assembly")
-        return self.assemble(self._stage("amdgcn" if self._is_amd else "ptx")(llvm_ir, {}))
+        stage, comment = ("amdgcn", ";") if self._is_amd else ("ptx", "//")
+        return self.assemble(self._header.above(self._stage(stage)(llvm_ir, {}), comment))
 
     def assemble(self, assembly: str) -> MachineCode:
         header, chip = self._header, self._chip

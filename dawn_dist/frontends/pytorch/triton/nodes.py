@@ -1,6 +1,5 @@
 """A launch as a node of the exported graph, and its kernel's ops as ops of the model."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from dawn_dist.frontends.pytorch import primitives
+from dawn_dist.frontends.triton import identities
 from dawn_dist.plan import codec
 from dawn_dist.plan.model import Op
 from dawn_dist.plan.triton_calls import TritonCall
@@ -47,21 +47,15 @@ def _primitive(written: int) -> Callable[..., Any]:
 def number(ops: dict[Node, Op]) -> list[Op]:
     """The ops inside kernels, whose ids follow the model's own. Each launch in `ops` is told them, and is renamed."""
     inner: list[Op] = []
-    counts = Counter[str]()
-
-    def unused(name: str) -> str:
-        counts[name] += 1
-        return name if counts[name] == 1 else f"{name}_{counts[name] - 1}"
-
+    names = identities.Names()
     for node, op in ops.items():
         if str(node.target).startswith(f"dawn.{_PREFIX}"):
             traced, first = codec.decode(str(node.args[1]).encode(), Traced), len(ops) + len(inner) + 1
             name = traced.call.name
-            ops[node] = replace(op, name=unused(_PREFIX), kind="triton.launch", source=traced.source, part_of=name)
-            inner += [
-                replace(each, id=op_id, name=unused(each.name), module=op.module, part_of=name, launched_by=op.id)
-                for op_id, each in enumerate(traced.ops, first)
-            ]
+            ops[node] = replace(
+                op, name=names.unused(_PREFIX), kind="triton.launch", source=traced.source, part_of=name
+            )
+            inner += identities.as_launched(traced.ops, ops[node], first, names)
             call = replace(traced.call, ops=tuple(range(first, first + len(traced.ops))))
             node.args = (node.args[0], codec.encode(call).decode())
     return inner

@@ -14,10 +14,8 @@ from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.pytorch.triton import identities, writes
-from dawn_dist.plan.binaries import ENTRY
+from dawn_dist.frontends.triton import identities, writes
 from dawn_dist.plan.model import Op
-from dawn_dist.targets.triton import texts
 
 _MOST_CAPABLE = GPUTarget("cuda", 90, 32)
 """Triton's front end wants a target. This one's dots default to TF32, which is turned off unless a dot asks for it."""
@@ -76,8 +74,7 @@ class Reader:
         manager = ir.pass_manager(context)
         passes.common.add_inliner(manager)
         manager.run(module, "inline")
-        printed = texts.with_locations_in_place(module.str())
-        text, ops = identities.identified(printed.replace(f"@{module.get_entry_func_name()}(", f"@{ENTRY}("))
+        text, ops = identities.identified(module, {})
         places, first, written = writes.written(module), 0, set()
         for number, kind in enumerate(kinds):
             if first in places:

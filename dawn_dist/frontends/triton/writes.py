@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-_READS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
+_READS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather", "ttg.async_copy_global_to_local", "amdg.buffer_load")
 _DERIVES = (
     *("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.bitcast"),
-    *("tt.make_tensor_descriptor", "arith.select"),
+    *("tt.make_tensor_descriptor", "arith.select", "ttg.convert_layout"),
 )
 _CONTROL = ("scf.for", "scf.if", "scf.while")
 _LEAVES = ("scf.yield", "scf.condition")

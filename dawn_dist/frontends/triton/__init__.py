@@ -1,0 +1,1 @@
+"""Reads Triton's IR, from a kernel that a PyTorch model launches or from a file."""
