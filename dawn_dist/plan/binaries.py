@@ -95,7 +95,7 @@ class KernelReport:
 
     tiles: Size
     scratch: Size
-    """Bytes for each thread of a CPU, or for a whole launch on a GPU."""
+    """Bytes for each thread of a CPU, for a whole launch on a GPU, or for each block of a Triton kernel."""
     schedule: str
     """The schedule and its tile sizes, in a few words."""
     vectorized: bool

@@ -66,6 +66,8 @@ class Parameter:
     """A place among the launch's reads and then its writes."""
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+    is_scratch: bool = False
+    """It points to the launch's scratch memory."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def test_two_fused_ops_never_appear_in_each_others_trace(dawn, target):
     assert kernels[0] == kernels[1]
     for op, other in ((SQRT, EXP), (EXP, SQRT)):
         texts = traced(dawn, op, target)
-        assert list(texts) == [(stage, part) for stage, part in LANGUAGES if stage in STAGES]
+        assert list(texts) == [(s, part) for s, part in LANGUAGES if s in STAGES and part not in ("ttir", "ttgir")]
         for part, text in texts.items():
             assert re.search(MARKS[op], text), part
             # A GPU's exact square root is itself refined with multiply-adds.

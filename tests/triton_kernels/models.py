@@ -31,6 +31,15 @@ def walk(x, out, steps):
 
 
 @triton.jit
+def negate_tiles(x, out, rows):
+    """Makes its descriptors on the device, and rounds as it stores."""
+    source = tl.make_tensor_descriptor(x, [rows, 32], [32, 1], [8, 32])
+    target = tl.make_tensor_descriptor(out, [rows, 32], [32, 1], [8, 32])
+    top = tl.program_id(0) * 8
+    target.store([top, 0], (source.load([top, 0]).to(tl.float32) * -1.25).to(tl.float16))
+
+
+@triton.jit
 def odd_range(out):
     tl.store(out + tl.arange(0, 3), 1.0)
 
@@ -59,6 +68,16 @@ class Mixed(torch.nn.Module):
 
 def mixed():
     return Mixed(), (torch.randn(16, 10),)
+
+
+def tiles():
+    def into_a_view(x):
+        """It writes all but the first rows of a transposed view."""
+        out = torch.ones(32, 24, dtype=x.dtype).t().contiguous().t()
+        negate_tiles[(3,)](x, out[:, 4:], 20)
+        return out
+
+    return into_a_view, (torch.randn(20, 32).half(),)
 
 
 def doubled(x):

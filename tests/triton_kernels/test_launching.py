@@ -30,7 +30,7 @@ def test_a_launch_has_its_grid_its_shared_memory_and_typed_arguments(gpu, export
 
     def run(_binary, machine, device, grid, shared, given):
         assert (grid, shared > 0) == ((2, 2, 1), True)
-        assert given[-3:] == [struct.pack("<i", K), bytes(8), bytes(8)]
+        assert (given[-3], given[-1]) == (struct.pack("<i", K), bytes(8))
         each, tensors = len(given) // 3 - 1, []
         forms = ((M, K), (64, 32), 2), ((K, N), (32, 64), 3), ((M, N), (64, 64), 3)
         for number, (shape, box, swizzle) in enumerate(forms):

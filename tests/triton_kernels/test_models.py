@@ -1,6 +1,7 @@
 """Models with Triton kernels, from their Python to a simulated result."""
 
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from dawn_dist.errors import StageError
 from dawn_dist.inspect import jobs
+from dawn_dist.stages.pipeline import EDITING, PIPELINE
 from tests.manual.pages import PAGES, blocks
 from tests.triton_kernels.stored import MODELS, line_of, simulated, text
 
@@ -27,6 +29,14 @@ def test_launches_among_pytorchs_ops_keep_their_meaning(dawn, store, target):
     for kernel in stored.plan.kernels:
         tools = (stored.record(stage, kernel.id).key.tools for stage in ("schedule", "llvm", "codegen"))
         assert {"triton" in each for each in tools} == {kernel.kind == "triton"}
+
+
+def test_a_kernel_makes_tensor_maps_in_scratch_memory_and_writes_through_a_view(dawn, store):
+    dawn(f"compile {MODELS}:tiles --target cuda:sm_90 --require simulated")
+    assert "tensormap.replace" in text(jobs.find(store, "tiles"), "codegen")
+    x = RANDOM.standard_normal((20, 32)).astype(np.float16)
+    expected = np.concatenate([np.ones((4, 32), np.float16), x * np.float16(-1.25)]).T
+    np.testing.assert_array_equal(simulated(store, "tiles", x), expected)
 
 
 def test_a_cpu_refuses_a_kernel_by_name_and_line(dawn):
@@ -70,6 +80,12 @@ def test_a_pass_that_rejects_a_kernel_names_its_source_line_and_repro_repeats_it
     assert failure.source.endswith(f"models.py:{line_of(MODELS, 'tl.load(x) * 2')}")
     dawn(f"repro doubling --run bad -o {tmp_path / 'bug'}")
     assert "the same way" in dawn(f"repro --replay {tmp_path / 'bug'}", status=1)
+
+
+def test_dawns_stages_load_no_triton_by_themselves():
+    stages = ", ".join(stage.module for stage in (*PIPELINE, EDITING))
+    script = f"import sys, dawn_dist.cli, dawn_dist.inspect.trace, {stages}; assert 'triton' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from dawn_dist.inspect import artifacts, jobs, lines
+from dawn_dist.inspect.page.views import VIEWS, Query
 from tests.triton_kernels.stored import EXAMPLES, ROOT, line_of, text
 
 KERNELS = ROOT / "examples" / "triton_kernels.py"
@@ -52,6 +53,10 @@ def test_a_dot_leads_to_its_layout_and_its_instructions_and_back(dawn, store, al
     (replay,) = dawn("passes matmul llvm --op tt.dot --json")
     assert replay["matches"]
     assert {"convert-triton-gpu-to-llvm", "optimise"} <= {step["name"] for step in replay["steps"]}
+
+    asked = {"run": stored.run.request.id, "model": "matmul", "target": "cuda:sm_80", "kernel": kernel_of(stored)}
+    pane = VIEWS["/api/text"](Query(store, {**asked, "stage": "schedule", "part": "ir"}))
+    assert {bool(places) for line, places in pane.lines if "= tt.dot " in line} == {True}
 
     (binary,) = artifacts.read(stored, "codegen", part="binary")
     assert instructions(binary.content) == instructions(alone("matmul", "cuda:sm_80")().kernel)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from dawn_dist.plan.binaries import GpuReport
-from dawn_dist.plan.launches import Launch
+from dawn_dist.plan.launches import Launch, Parameter
 from dawn_dist.plan.program import Linked
 from dawn_dist.runtime.errors import LoadError
 from dawn_dist.runtime.faults import LaunchFailedError
@@ -53,7 +53,7 @@ class Launches:
             report = linked.kernels[launch.kernel].report
             assert report.gpu is not None, "validation refuses a GPU kernel without its report"
             blocks, nbytes = (sizes[size] for size in needs(report, launch.dims))
-            blocks *= math.prod(launch.grid)
+            blocks, nbytes = (each * math.prod(launch.grid) for each in (blocks, nbytes))
             if linked.target.kind == "cuda" and max(launch.grid[1:], default=0) > _MAX_CUDA_ROWS:
                 raise OverflowError(f"a kernel has the grid {launch.grid}, and y and z end at {_MAX_CUDA_ROWS:,}")
             if blocks <= 0 or sizes.skips(launch):
@@ -120,8 +120,14 @@ class Launches:
             pointers = [addresses[buffer] + offset for buffer, offset in step.views]
             arguments = [*pointers, addresses[SCRATCH], addresses[STATUS] + index * _WORD.itemsize, *step.dims]
             if step.grid:
-                arguments = [each.bits if each.view is None else pointers[each.view] for each in step.launch.parameters]
+                arguments = [_word(each, pointers, addresses[SCRATCH]) for each in step.launch.parameters]
             yield Node(functions[step.launch.kernel], step.blocks, step.threads, arguments, grid=step.grid)
+
+
+def _word(parameter: Parameter, pointers: Sequence[int], scratch: int) -> int:
+    if parameter.is_scratch:
+        return scratch
+    return parameter.bits if parameter.view is None else pointers[parameter.view]
 
 
 def _grid(launch: Launch, report: GpuReport) -> Grid:

@@ -22,5 +22,6 @@ def parameters(call: TritonCall, target: Target) -> Iterator[Parameter]:
             yield given
         yield from (Parameter(DType.I32, size) for size in given.shape)
         yield from (Parameter(DType.I64, stride) for stride in given.strides)
-    # Null pointers to Triton's global scratch memory and its profiler's.
-    yield from [Parameter(DType.U64, 0)] * 2
+    yield Parameter(is_scratch=True)
+    # A null pointer, for the memory of Triton's profiler.
+    yield Parameter(DType.U64, 0)

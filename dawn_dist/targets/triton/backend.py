@@ -61,11 +61,12 @@ class TritonBackend:
             for each in module.get_tensordesc_metadata() or ()
         )
         text, facts = self._lower("llir", module, num_warps=module.get_int_attr("ttg.num-warps"))
-        if facts["global_scratch_size"]:
-            raise StageError("it makes a tensor descriptor on the device; pass it a TensorDescriptor instead")
+        scratch = facts["global_scratch_size"] or 0
         threads = facts["num_warps"] * self._chip.warp
         text = texts.with_hoisted_located(text)
-        text = replace(self._header, shared=facts["shared"], threads=threads, tensor_maps=boxes).above(text, ";")
+        text = replace(self._header, shared=facts["shared"], threads=threads, scratch=scratch, tensor_maps=boxes).above(
+            text, ";"
+        )
         steps.report("optimise", text)
         return self._text(module), text
 
@@ -110,7 +111,7 @@ class TritonBackend:
             tensor_maps=header.tensor_maps,
         )
         schedule = f"Triton {triton.__version__}, {header.threads // chip.warp} warps"
-        report = KernelReport(1, 0, schedule, True, registers - (accumulators or 0), spills, gpu)
+        report = KernelReport(1, header.scratch, schedule, True, registers - (accumulators or 0), spills, gpu)
         return MachineCode(assembly, binary, report)
 
     def parse(self, text: str) -> Any:

@@ -27,6 +27,8 @@ class Header:
     shared: int = 0
     """This and the rest are known from `llvm` on."""
     threads: int = 0
+    scratch: int = 0
+    """Bytes of global memory for each block, where it keeps the tensor maps that it makes."""
     tensor_maps: tuple[TensorMapBox, ...] = ()
 
     def above(self, text: str, comment: str = "//") -> str:
