@@ -12,7 +12,7 @@ from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Record, Status, Summary, Tuned
 from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, RunOptions
 from dawn_dist.plan.binaries import Target
-from dawn_dist.plan.launches import Kernel, Plan
+from dawn_dist.plan.launches import Kernel, KernelClass, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Verdict
@@ -206,6 +206,8 @@ class JobRunner:
         self._update(stage="tune")
         tuner, workloads = search.Tuner(self._graph, self._site, self._take), search.workloads(self._plan)
         searches = await tuner.search_all({k: (chains[k], defaults[k], workload) for k, workload in workloads.items()})
+        tritons = (kernel.id for kernel in self._plan.kernels if kernel.kind is KernelClass.TRITON)
+        searches |= {kernel: search.Search(cause="a Triton kernel keeps its first configuration") for kernel in tritons}
         self._is_repeatable = not any(found.met_a_failure for found in searches.values())
         self._produce(tuned=search.summary(searches))
         return searches

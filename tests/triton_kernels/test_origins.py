@@ -2,6 +2,7 @@
 
 import io
 import runpy
+from collections import deque
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -55,7 +56,7 @@ def test_a_dot_leads_to_its_layout_and_its_instructions_and_back(dawn, store, al
     assert {"convert-triton-gpu-to-llvm", "optimise"} <= {step["name"] for step in replay["steps"]}
 
     asked = {"run": stored.run.request.id, "model": "matmul", "target": "cuda:sm_80", "kernel": kernel_of(stored)}
-    pane = VIEWS["/api/text"](Query(store, {**asked, "stage": "schedule", "part": "ir"}))
+    pane = VIEWS["/api/text"](Query(store, {**asked, "stage": "schedule", "part": "ir"}, deque()))
     assert {bool(places) for line, places in pane.lines if "= tt.dot " in line} == {True}
 
     (binary,) = artifacts.read(stored, "codegen", part="binary")
