@@ -87,14 +87,14 @@ def check(store: Store, *, quick: bool = False, on_wait: Callable[[], None] | No
             stack.enter_context(store.leases.held(on_wait))
         except StoreError as error:
             unwritable = str(error)
-        survey = _Scan(store, quick)
+        scan = _Scan(store, quick)
         if unwritable is None:
             try:
                 store.ownership.check()
-                survey.remedy()
+                scan.remedy()
             except StoreError as error:
                 unwritable = str(error)
-        return survey.report(unwritable)
+        return scan.report(unwritable)
 
 
 class _Scan:

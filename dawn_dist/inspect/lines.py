@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import pairwise, takewhile
 from typing import NamedTuple
+
+from dawn_dist.targets.triton import texts
 
 
 class Language(StrEnum):
@@ -16,6 +19,8 @@ LANGUAGES = {
     ("import", "ir"): Language.MLIR,
     ("linalg", "ir"): Language.MLIR,
     ("partition", "kernel"): Language.MLIR,
+    ("schedule", "ttir"): Language.MLIR,
+    ("schedule", "ttgir"): Language.MLIR,
     ("schedule", "ir"): Language.MLIR,
     ("llvm", "dialect"): Language.MLIR,
     ("llvm", "ir"): Language.LLVM,
@@ -46,6 +51,8 @@ _MLIR_FRAME = ("module ", "func.func ", "llvm.func ", "#", "//")
 _CONSTANT = re.compile(r"    (%[\w.$-]+) = (?:arith\.constant|llvm\.mlir\.constant|torch\.constant)")
 """A constant at the top of a function, where no other value has its name."""
 _NAME = re.compile(r"%[\w.$-]+")
+_LAYOUT = re.compile(r"(#\w+) = #(?:ttg|ttng|amdg)\.")
+_ALIAS = re.compile(r"#\w+")
 _DEBUG = re.compile(r", !dbg !(\d+)")
 # A position has no column. An op that a user wrote without a location has its line and column in that text.
 _DEBUG_LINE = re.compile(r"^!(\d+) = (?:distinct )?!DILocation\(line: (\d+), scope", re.MULTILINE)
@@ -61,9 +68,14 @@ _MOVE = re.compile(
 )
 
 
+_PTX_RESULT = re.compile(r"\t[a-z][\w.]*\s+%\w+,")
+_LANES_ON = "\ts_or_b64 exec, exec"
+"""AMDGCN's end of a masked access."""
+
+
 def read(text: str, language: Language) -> list[Line]:
     if language is Language.MLIR:
-        return _with_shared_constants(_mlir(text))
+        return _with_layouts(_with_shared_constants(_mlir(text)))
     return list(_llvm(text)) if language is Language.LLVM else _assembly(text)
 
 
@@ -125,6 +137,20 @@ def _with_shared_constants(lines: list[Line]) -> list[Line]:
     return lines
 
 
+def _with_layouts(lines: list[Line]) -> list[Line]:
+    """Triton defines each layout once, at the top. That line belongs to every op whose types have the layout."""
+    head = takewhile(lambda line: not line.is_code, lines)
+    layouts = {found[1]: line for line in head if (found := _LAYOUT.match(line.text))}
+    users: dict[str, dict[int, None]] = {name: {} for name in layouts}
+    # Backwards, since a layout may name an earlier one as its parent.
+    for line in reversed(lines) if layouts else ():
+        if found := _LAYOUT.match(line.text):
+            lines[line.number - 1] = line = line._replace(places=tuple(users.get(found[1], ())))
+        for name in users.keys() & _ALIAS.findall(line.text):
+            users[name] |= dict.fromkeys(line.places)
+    return lines
+
+
 def _llvm(text: str) -> Iterator[Line]:
     positions = {node: int(position) for node, position in _DEBUG_LINE.findall(text)}
     for number, line in enumerate(text.splitlines(), 1):
@@ -148,4 +174,20 @@ def _assembly(text: str) -> list[Line]:
                 neighbour = neighbour if line.is_inherited else line.places
             elif neighbour and _MOVE.match(line.text) and (direction == 1 or not line.text.endswith("Spill")):
                 lines[line.number - 1] = line._replace(places=neighbour, is_inherited=True)
+    return _in_triton(lines) if texts.is_tritons(text[: text.find("\n")]) else lines
+
+
+def _in_triton(lines: list[Line]) -> list[Line]:
+    """What LLVM merges, moves or adds has line 0. The end of a mask goes with what it masked, and in PTX, where a
+    register seldom has two values, an instruction goes with the first to use its result.
+    """
+    for before, line in pairwise([line for line in lines if line.is_code]):
+        if not line.places and before.places and line.text.startswith(_LANES_ON):
+            lines[line.number - 1] = line._replace(places=before.places, is_inherited=True)
+    users: dict[str, tuple[int, ...]] = {}
+    for line in (line for line in reversed(lines) if line.is_code):
+        registers = _NAME.findall(line.text)
+        if not line.places and registers and _PTX_RESULT.match(line.text) and (places := users.get(registers[0])):
+            lines[line.number - 1] = line = line._replace(places=places, is_inherited=True)
+        users |= dict.fromkeys(registers, line.places) if line.places else {}
     return lines

@@ -162,8 +162,8 @@ def _detail(failure: Failure) -> str:
     if failure.limit or failure.signal:
         return f": {failure.limit or failure.signal}" + (f", at {failure.step}" if failure.step else "")
     text = failure.message
-    for pattern, stand_in in _PARTICULARS:
-        text = re.sub(pattern, stand_in, text)
+    for pattern, placeholder in _PARTICULARS:
+        text = re.sub(pattern, placeholder, text)
     return f": {text[:_LONGEST_CAUSE].strip()}"
 
 

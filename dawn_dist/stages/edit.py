@@ -11,9 +11,11 @@ from dawn_dist.errors import StageError
 from dawn_dist.ir.mlir import modules, user_ir
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, Target
+from dawn_dist.stages import triton_kernels
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.targets import registry
 from dawn_dist.targets.common import facts, machine
+from dawn_dist.targets.triton import texts
 
 _PLACE = re.compile(r"(?:<string>|input|\"-\"):(\d+):\d+:?\s*(?:error:\s*)?([^\n]*)")
 """How MLIR, LLVM and the assemblers point at a line."""
@@ -24,6 +26,8 @@ _LIKE_THE_ORIGINAL = "as in what `dawn show` prints for the stage that --from na
 def run(request: Request, blobs: Blobs) -> Parts:
     """A `StageError`'s `op` is a line of the text."""
     text, original = (blobs.get(request.inputs[name]).decode() for name in ("edit", "original"))
+    if texts.is_tritons(original):
+        return triton_kernels.edit(request, blobs, text, original)
     try:
         match request.options["stage"]:
             case "codegen":

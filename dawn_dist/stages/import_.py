@@ -38,13 +38,13 @@ def run(request: Request, blobs: Blobs) -> Parts:
     """
     source, options = Source.from_options(request.options), request.options
     registry.preload(source)
-    stand_in = None
+    mirrored = None
     if "anchor" in options and options["anchor"] != reads.look(mirror.anchor(source)).stamp:
         if "shipment" not in options:
             raise UnshippedError
-        stand_in = Mirror(options["mirror"], codec.decode(blobs.get(options["shipment"]), Shipment), blobs.get)
-        source = stand_in.source(source)
-    folders = [stand_in.inside(each) if stand_in else each for each in json.loads(options.get("search_path", "[]"))]
+        mirrored = Mirror(options["mirror"], codec.decode(blobs.get(options["shipment"]), Shipment), blobs.get)
+        source = mirrored.source(source)
+    folders = [mirrored.inside(each) if mirrored else each for each in json.loads(options.get("search_path", "[]"))]
     sys.path[:] = [*folders, *(entry for entry in sys.path if entry not in folders)]
     plugins = plugin_texts(request, blobs)
     runs_code = bool(plugins) or source.kind in (Kind.PYTHON, Kind.ADDED, Kind.PT2)
@@ -56,22 +56,22 @@ def run(request: Request, blobs: Blobs) -> Parts:
         os.chdir(source.folder)
     # A hub's commit stands for its files, which may then leave the download cache without any import going stale.
     if runs_code or source.kind is not Kind.HUB:
-        refusal = recorder.trace(stand_in.placeholders if stand_in else ())
-        if refusal and stand_in:
-            stand_in.do_without_trace(refusal, runs_code=runs_code)
+        refusal = recorder.trace(mirrored.placeholders if mirrored else ())
+        if refusal and mirrored:
+            mirrored.do_without_trace(refusal, runs_code=runs_code)
     try:
         with _output_to_stderr():
             with blamed("loading the plugins", "load-plugins"):
                 plugin_loading.load(plugins)
             imported = registry.import_source(local, blobs.put)
     except Exception:
-        if stand_in:
-            stand_in.check(recorder.finish(None, examples))
+        if mirrored:
+            mirrored.check(recorder.finish(None, examples))
         raise
     read = recorder.finish(commit, examples)
-    if stand_in:
-        stand_in.check(read)
-        imported, read = dataclasses.replace(imported, ops=stand_in.ops(imported.ops)), stand_in.reads(read)
+    if mirrored:
+        mirrored.check(read)
+        imported, read = dataclasses.replace(imported, ops=mirrored.ops(imported.ops)), mirrored.reads(read)
     return _store(imported, blobs) | {"reads": blobs.put(codec.encode(read))}
 
 

@@ -132,7 +132,7 @@ class Membership:
             try:
                 found = await _ask(name, node_probe.examine, requirements)
             except ray_client.CallLostError as error:
-                found = Rejection(f"it did not finish its survey ({error})")
+                found = Rejection(f"it did not finish its probe ({error})")
             if isinstance(found, Machine):
                 self.rejections.pop(name, None)
                 self.machines[name] = found

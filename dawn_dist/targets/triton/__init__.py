@@ -1,0 +1,1 @@
+"""Triton's compiler, for the kernels that a model brings. Only `backend` and `passes` import Triton."""
