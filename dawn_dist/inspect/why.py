@@ -18,6 +18,7 @@ from dawn_dist.inspect.jobs import StoredJob
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import PLUGIN
+from dawn_dist.plan.triton_calls import COMPILER
 from dawn_dist.plan.tuning import CANDIDATE
 from dawn_dist.scheduler.cache import code, keys
 from dawn_dist.stages.contract import Request
@@ -120,8 +121,10 @@ def _explain(
     for owner, record in records.items():
         ran = record.run == run
         executed += ran
-        # A new kernel has no record of its own, but any other shows what else changed.
-        old = before.get(owner) or next(iter(before.values()), None)
+        # A new kernel has no record of its own, but any other from the same compiler shows what else changed.
+        compiler = record.key.options.get(COMPILER)
+        alike = (each for each in before.values() if each.key.options.get(COMPILER) == compiler)
+        old = before.get(owner) or next(alike, None)
         found = list(_differences(stored, old.key, record.key, is_same_owner=owner in before)) if old else []
         if record.key.is_edit:
             found = [Change(Kind.EDIT, "its output was edited")]

@@ -106,6 +106,20 @@ def overlapping(x):
     return x
 
 
+def overrunning(x):
+    out = torch.empty_like(x)
+    walk[(1,)](x, out[:4], len(x))
+    return out
+
+
+def lacking_an_argument(x):
+    walk[(1,)](x, x)
+
+
+def with_a_bare_grid(x):
+    walk[1](x, x, 1)
+
+
 def clustered(x):
     out = torch.empty_like(x)
     walk[(2,)](x, out, 6, num_ctas=2)

@@ -47,6 +47,11 @@ def test_the_examples_file_decides_the_status(dawn, store, tmp_path):
 
     assert "is compiled: nothing says what it should give" in said(0, **LAUNCH)
     assert "differs from the examples file" in said(1, **LAUNCH, output0=X * 2.5)
+    assert "differs" in said(1, SCALE.replace("mulf", "addf"), **LAUNCH, output0=EXPECTED)
+    reasons = dawn("why scale")
+    assert "partition.kernel changed" in reasons
+    assert "tool triton" not in reasons
     assert "needs `grid`" in said(1, x=X)
+    assert "num_warps must be one integer, not [1 2] [step load]" in said(1, **LAUNCH, num_warps=[1, 2])
     assert "factor is float64[], which cannot be passed as f32" in said(1, **LAUNCH | {"factor": 2.5})
     assert "Triton cannot parse" in said(1, SCALE.replace("tt.load", "tt.lode"), **LAUNCH)

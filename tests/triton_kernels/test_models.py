@@ -119,6 +119,9 @@ def test_what_cannot_be_kept_is_refused(models):
         "with_gaps": "one with gaps",
         "overlapping": "overlaps another",
         "clustered": "num_ctas",
+        "overrunning": f"walk reaches outside its tensors at .*models.py:{line_of(MODELS, 'tl.load(x) * 2')}, in block",
+        "lacking_an_argument": f"walk at .*models.py:{line_of(MODELS, 'walk[(1,)](x, x)')} is wrong: missing .*'steps'",
+        "with_a_bare_grid": "must be a tuple of integers, not 1",
     }.items():
         with pytest.raises(StageError, match=words):
             imported(models[name], x)

@@ -9,6 +9,7 @@ import triton
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
+from dawn_dist import activity
 from dawn_dist.errors import StageError
 from dawn_dist.frontends import examples
 from dawn_dist.frontends.imported import Imported, Put, dtype_of, stored
@@ -31,12 +32,16 @@ _LAUNCH = 1
 
 
 def import_source(source: Source, put: Put) -> Imported:
+    activity.begin("load")
     path, given = Path(source.location), examples.read(source)
     if source.inputs or source.dynamic or "grid" not in given:
         raise StageError(f"{path.name} needs `grid` and an array for each parameter, in {path.stem}.npz beside it")
+    for name in _OPTIONS:
+        if name in given and (given[name].ndim or given[name].dtype.kind not in "iu"):
+            raise StageError(f"{name} must be one integer, not {given[name]}")
     grid, options = given.pop("grid"), {name: int(given.pop(name)) for name in _OPTIONS if name in given}
     if grid.dtype.kind not in "iu" or grid.ndim != 1 or not 1 <= len(grid) <= 3 or grid.min() < 1:
-        raise StageError(f"the grid must be one to three positive integers, not {grid}")
+        raise StageError(f"the grid must be a list of one to three positive integers, not {grid}")
     expected = [given.pop(name) for name in [f"output{slot}" for slot in range(len(given))] if name in given]
     header = texts.Header(triton.__version__, options, under_2gb=False)
     name, text, inner, kinds, written = _read(path, header)

@@ -32,6 +32,7 @@ _FRONT_ENDS = {
     "hub": "dawn_dist.frontends.hub.download",
     "onnx": "dawn_dist.frontends.onnx.importer, onnxruntime",
     "jax": "dawn_dist.frontends.jax.importer",
+    "triton": "dawn_dist.frontends.triton.files",
 }
 """For each extra, the modules that load its libraries."""
 _S3 = ("s3://", "s3a://")

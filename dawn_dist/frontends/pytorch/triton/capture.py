@@ -1,6 +1,5 @@
 """Takes the place of Triton's launcher: a launch on traced tensors joins the graph, and one on real ones is run."""
 
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import combinations
@@ -17,9 +16,8 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
 from dawn_dist.errors import StageError
-from dawn_dist.frontends.deps.installed import Owner, owner
 from dawn_dist.frontends.pytorch.graph import DTYPES
-from dawn_dist.frontends.pytorch.triton import nodes
+from dawn_dist.frontends.pytorch.triton import nodes, places
 from dawn_dist.plan.launches import Parameter
 from dawn_dist.plan.model import DType
 from dawn_dist.plan.triton_calls import TritonCall
@@ -75,6 +73,8 @@ class _Launcher:
             raise StageError(f"the kernel {name} uses warmup(), Gluon or a pre-run hook, which are not supported")
         defaults = {each.name: each.default for each in kernel.params if each.has_default}
         given = grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs) if callable(grid) else grid
+        if not isinstance(given, Sequence):
+            raise StageError(f"the grid of the Triton kernel {name} must be a tuple of integers, not {given}")
         tensors = [each for leaf in leaves if isinstance(each := _tensor_of(leaf), torch.Tensor)]
         if any(isinstance(each, _SYMBOLIC) for each in (*leaves, *given, *(n for x in tensors for n in x.shape))):
             raise StageError(f"the Triton kernel {name} is given a dynamic size, which is not supported; fix the size")
@@ -97,7 +97,7 @@ class _Launcher:
             dense = [_in_memory_order(name, x) for x in (*reads.values(), *written.values())]
             header = Header(triton.__version__, options, all(x.numel() * x.itemsize < 1 << 31 for x in dense))
             call = TritonCall(name, header.above(specialised.text), blocks, parameters, ())
-            results = nodes.launch(dense, len(written), nodes.Traced(call, _launching_line(), specialised.ops))
+            results = nodes.launch(dense, len(written), nodes.Traced(call, places.users_line(), specialised.ops))
             for tensor, result in zip(dense[len(reads) :], results, strict=True):
                 tensor.copy_(result)
 
@@ -133,23 +133,7 @@ def _in_memory_order(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 def _refuse_overlap(name: str, reads: Mapping[int, torch.Tensor], written: Mapping[int, torch.Tensor]) -> None:
     """Each tensor gets memory of its own in a program, where a write to one would not show in the other."""
-    with torch._C.DisableTorchFunction():
-        spans = {
-            key: (
-                x.data_ptr(),
-                x.data_ptr() + x.itemsize * sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)),
-            )
-            for key, x in {**reads, **written}.items()
-        }
+    spans = {key: places.span(x) for key, x in {**reads, **written}.items()}
     for one, other in combinations(spans, 2):
-        if other in written and spans[one][0] <= spans[other][1] and spans[other][0] <= spans[one][1]:
+        if other in written and spans[one].start < spans[other].stop and spans[other].start < spans[one].stop:
             raise StageError(f"the Triton kernel {name} writes a tensor that overlaps another; pass the same one twice")
-
-
-def _launching_line() -> str:
-    """The innermost frame in neither Dawn, PyTorch nor Triton."""
-    for frame, line in traceback.walk_stack(None):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("torch", "triton") and owner(frame.f_code.co_filename) in (Owner.USER, Owner.LIBRARY):
-            return f"{frame.f_code.co_filename.rpartition('site-packages/')[2]}:{line}"
-    return ""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from torch.utils import _pytree as pytree
@@ -14,8 +15,11 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.pytorch.triton import places
 
 _ADVICE = "set `{}.reference` to a function of the same arguments that writes its results with PyTorch"
+_ACCESSES = {"load": (0, 1), "store": (0, 2), "atomic_rmw": (1, 3), "atomic_cas": (0, None)}
+"""The interpreter's native functions that touch memory, with the places of their addresses and of their mask."""
 
 
 def run(kernel: Any, reference: Any, grid: tuple[int, ...], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -34,12 +38,33 @@ def run(kernel: Any, reference: Any, grid: tuple[int, ...], args: Sequence[Any],
         if is_widened:
             semantic = interpreter.interpreter_semantic
             stack.enter_context(mock.patch.object(semantic, "cast", partial(_cast_wide, semantic.cast)))
+        _keep_inside(kernel.__name__, [places.span(each) for each in given if isinstance(each, torch.Tensor)], stack)
         try:
             _interpret(kernel, grid, args, kwargs, stack)
         except interpreter.InterpreterError as error:
+            if isinstance(error.__cause__, StageError):
+                raise error.__cause__ from None
             advice = _ADVICE.format(kernel.__name__)
             raise StageError(f"Triton's interpreter cannot run {kernel.__name__}: {error}; {advice}") from None
     return f"the interpreter of Triton {triton.__version__}"
+
+
+def _keep_inside(name: str, spans: Sequence[range], stack: ExitStack) -> None:
+    """The interpreter checks no address, so a kernel that lacks a mask would overwrite this process's memory."""
+
+    def checked(access: Any, addresses_at: int, mask_at: int | None, *args: Any) -> Any:
+        addresses = args[addresses_at]
+        is_safe = np.zeros(addresses.shape, bool) if mask_at is None else np.logical_not(args[mask_at])
+        for span in spans:
+            is_safe = is_safe | ((addresses >= span.start) & (addresses < span.stop))
+        if not is_safe.all():
+            where, block = places.users_line(), interpreter.interpreter_builder.grid_idx
+            raise StageError(f"the Triton kernel {name} reaches outside its tensors at {where}, in block {block}")
+        return access(*args)
+
+    native = interpreter._interpreter
+    for function, layout in _ACCESSES.items():
+        stack.enter_context(mock.patch.object(native, function, partial(checked, getattr(native, function), *layout)))
 
 
 def _cast_wide(cast: Any, value: Any, kind: Any, *rounding: Any, **named: Any) -> Any:

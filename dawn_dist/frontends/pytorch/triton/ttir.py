@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
 from dawn_dist.errors import StageError
+from dawn_dist.frontends.pytorch.triton import places
 from dawn_dist.frontends.triton import identities, writes
 from dawn_dist.plan.model import Op
 
@@ -44,7 +45,11 @@ class Reader:
         binder = create_function_from_signature(kernel.signature, kernel.params, self._backend)
         # Triton takes a mock tensor to be aligned, and the plan passes only such.
         mock_args, mock_kwargs = pytree.tree_map_only(torch.Tensor, lambda x: MockTensor(x.dtype), (args, dict(kwargs)))
-        bound, specialisation, given = binder(*mock_args, **mock_kwargs)
+        try:
+            bound, specialisation, given = binder(*mock_args, **mock_kwargs)
+        except TypeError as error:
+            words = str(error).removeprefix("dynamic_func() ")
+            raise StageError(f"the launch of {kernel.__name__} at {places.users_line()} is wrong: {words}") from None
         options = _options(kernel, given)
         real = bound | dict(zip(kernel.arg_names, args, strict=False)) | dict(kwargs)
         kinds = tuple(kind for kind, _ in specialisation)
@@ -75,9 +80,9 @@ class Reader:
         passes.common.add_inliner(manager)
         manager.run(module, "inline")
         text, ops = identities.identified(module, {})
-        places, first, written = writes.written(module), 0, set()
+        pointers, first, written = writes.written(module), 0, set()
         for number, kind in enumerate(kinds):
-            if first in places:
+            if first in pointers:
                 written.add(number)
             # A descriptor is followed by its sizes and its strides.
             first += 1 + (2 * len(re.findall(r"\d+", kind.partition("[")[2])) if kind.startswith("tensordesc") else 0)
