@@ -113,7 +113,7 @@ def _tuning(job: str, tuned: Tuned) -> Iterator[tuple[str, str]]:
         yield f"warning: {job} is not tuned, and keeps the default tiles: {tuned.reason}", "yellow"
         return
     faster = sum(map(bool, tuned.winners.values()))
-    yield f"{job} is tuned: a tile beat the default for {faster} of {count(len(tuned.winners), 'contraction')}", ""
+    yield f"{job} is tuned: a candidate beat the default for {faster} of {count(len(tuned.winners), 'kernel')}", ""
     for cause, number in Counter(tuned.skipped.values()).items():
         yield f"    {number} more {'was' if number == 1 else 'were'} not timed: {cause}", "dim"
 

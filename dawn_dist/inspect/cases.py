@@ -15,6 +15,7 @@ from dawn_dist.frontends.config import user_files
 from dawn_dist.inspect.memory import MemoryBlobs
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.overrides import SCRIPT
+from dawn_dist.plan.triton_calls import CONFIGURATION
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.process import process_pool
 from dawn_dist.scheduler.process.limits import Limits
@@ -31,6 +32,7 @@ FILES = {
     "schedule.ir": "scheduled.mlir",
     "llvm.ir": "kernel.ll",
     SCRIPT: "script.mlir",
+    CONFIGURATION: "configuration.mlir",
 }
 
 

@@ -106,7 +106,7 @@ class StoredJob:
         if self.stages[stage] in TUNING:
             tuned = job.products.tuned or Tuned(reason=cause if self.run.request.order.tune else "it had no --tune")
             cause = tuned.reason or tuned.skipped.get(
-                kernel or "", "only contractions with other tiles to try are timed"
+                kernel or "", "only kernels with other tiles or configurations to try are timed"
             )
         which = f"{stage} for kernel {kernel}" if kernel else stage
         raise UsageError(f"{job.model} has no {which} in run {self.run.request.id}: {cause}")

@@ -23,6 +23,7 @@ from dawn_dist.plan.frames import MARK, PRINTED, Frame
 from dawn_dist.plan.launches import Plan
 from dawn_dist.plan.model import Digest, Op
 from dawn_dist.plan.overrides import is_passes
+from dawn_dist.plan.triton_calls import CONFIGURATION
 from dawn_dist.scheduler.cache import code
 from dawn_dist.scheduler.process import limits, process_pool
 from dawn_dist.stages.contract import Blobs
@@ -136,7 +137,7 @@ def _replay(
 ) -> Replay:
     request, scratch = stored.request(stage.name, kernel), MemoryBlobs(stored.store.blobs)
     # Even upstream has passes that write files.
-    if not trust and (request.inputs.keys() - set(stage.reads) or any(map(is_passes, request.options))):
+    if not trust and (request.inputs.keys() - {*stage.reads, CONFIGURATION} or any(map(is_passes, request.options))):
         raise UsageError(
             f"{stage.name} was customised in run {stored.run.request.id}, so replaying it runs passes, a script or "
             "plugins that the store holds; if you trust whoever wrote the store, add --trust"
@@ -148,7 +149,7 @@ def _replay(
         replayer = changed(stage, module="dawn_dist.stages.replay")
         made = child.run(replayer, request, scratch, allowed, threading.Event())
         seconds = child.usage.own_seconds
-    given = scratch.get(request.inputs[stage.reads[0]]).decode(errors="replace")
+    given = scratch.get(request.inputs.get(CONFIGURATION) or request.inputs[stage.reads[0]]).decode(errors="replace")
     language = Language.LLVM if stage.name == "codegen" else Language.MLIR
     frames = [codec.decode(data.removeprefix(MARK), Frame) for data in scratch.in_order if data.startswith(MARK)]
     if rewrite:

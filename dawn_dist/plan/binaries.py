@@ -104,3 +104,5 @@ class KernelReport:
     spills: int
     """On a CPU, instructions that store a vector register to the stack. On a GPU, the registers that are stored."""
     gpu: GpuReport | None = None
+    configuration: str | None = None
+    """The one of `@triton.autotune` that it was compiled in, which decides its launches' grids."""

@@ -1,6 +1,6 @@
 """The plan: which kernels run, in what order, on which memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from dawn_dist.plan.model import Constraint, DType, Signature
@@ -71,6 +71,19 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Configuration:
+    """Another way to launch a Triton kernel on the same views, from `@triton.autotune`."""
+
+    name: str
+    text: str
+    """The id of its TTIR, which is `partition`'s part `configuration/ID`."""
+    grid: tuple[int, ...]
+    parameters: tuple[Parameter, ...]
+    dropped: str | None = None
+    """Why it cannot be tried."""
+
+
+@dataclass(frozen=True)
 class Launch:
     """One run of a kernel, which is given a pointer to each view that it reads, then to each that it writes."""
 
@@ -89,6 +102,13 @@ class Launch:
     """For a Triton kernel, its blocks along x, y and z. It is then given `parameters` and nothing else, and may also
     read the views that it writes."""
     parameters: tuple[Parameter, ...] = ()
+    configurations: tuple[Configuration, ...] = ()
+    """What `--tune` may try. A linked program has none."""
+
+    def configured(self, name: str | None) -> "Launch":
+        """As the binary of that configuration needs it. Any other name stands for the first."""
+        chosen = next((each for each in self.configurations if each.name == name), self)
+        return replace(self, grid=chosen.grid, parameters=chosen.parameters, configurations=())
 
 
 @dataclass(frozen=True)

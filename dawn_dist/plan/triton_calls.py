@@ -7,6 +7,21 @@ from dawn_dist.plan.launches import Parameter
 COMPILER, TRITON = "compiler", "triton"
 """The option, and its value, with which a kernel's stages hand it to Triton."""
 
+CONFIGURATION = "partition.configuration"
+"""The input of `schedule` with the TTIR of the configuration that its option `tile` names."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A configuration of `@triton.autotune` after the first. Its text has the positions of the first one's ops."""
+
+    name: str
+    text: str = ""
+    grid: tuple[int, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
+    dropped: str | None = None
+    """Why it has no text."""
+
 
 @dataclass(frozen=True)
 class TritonCall:
@@ -20,3 +35,4 @@ class TritonCall:
     """A tensor descriptor is one, with a `shape`."""
     ops: tuple[int, ...]
     """The id of the op at each position."""
+    alternatives: tuple[Alternative, ...] = ()

@@ -1,6 +1,8 @@
-"""What a search for a contraction's tile tried, and what it found."""
+"""What a search for a contraction's tile or a Triton kernel's configuration tried, and what it found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from dawn_dist.plan.launches import Launch
 
 CANDIDATE = "candidate."
 """Starts the names of `tune`'s inputs for each tile, as in `candidate.binary/8x48x192`."""
@@ -13,6 +15,24 @@ def checking(tile: str) -> str:
     return f"check {tile}"
 
 
+def detached(launch: Launch) -> Launch:
+    """A Triton launch with nothing of its model in it. Each view has a buffer of its own, numbered by its place."""
+    views = tuple(replace(view, buffer=n, offset=0) for n, view in enumerate((*launch.reads, *launch.writes)))
+    return replace(launch, reads=views[: len(launch.reads)], writes=views[len(launch.reads) :], origins=())
+
+
+@dataclass(frozen=True)
+class Uses:
+    """How a model uses a Triton kernel."""
+
+    launches: tuple[Launch, ...]
+    """Detached and distinct. The first is the one to time."""
+
+    @property
+    def has_integers(self) -> bool:
+        return any(not view.dtype.is_float for launch in self.launches for view in (*launch.reads, *launch.writes))
+
+
 @dataclass(frozen=True)
 class Candidates:
     tiles: tuple[str, ...]
@@ -22,6 +42,7 @@ class Candidates:
 @dataclass(frozen=True)
 class Trial:
     tile: str
+    """Or the name of a Triton kernel's configuration."""
     ms: float | None = None
     """The median of a launch."""
     speedup: float | None = None

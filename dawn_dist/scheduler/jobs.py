@@ -12,7 +12,7 @@ from dawn_dist.artifacts.blobs import LostBlobError
 from dawn_dist.artifacts.records import ASSURANCE, Failure, KernelPins, Key, Record, Status, Summary, Tuned
 from dawn_dist.artifacts.runs import FailedStage, Job, ModelRequest, RunOptions
 from dawn_dist.plan.binaries import Target
-from dawn_dist.plan.launches import Kernel, KernelClass, Plan
+from dawn_dist.plan.launches import Kernel, Plan
 from dawn_dist.plan.model import Digest, OpTable, Reference
 from dawn_dist.plan.program import Linked
 from dawn_dist.plan.verdict import Verdict
@@ -25,7 +25,7 @@ from dawn_dist.scheduler.graph import TaskGraph, TaskPolicy
 from dawn_dist.scheduler.process import limits
 from dawn_dist.scheduler.rerun.parent_run import ParentRun
 from dawn_dist.scheduler.tasks import Chain, Done, Forced, Lost, Outcome, Unplaced
-from dawn_dist.scheduler.tuning import attempts, search
+from dawn_dist.scheduler.tuning import attempts, configurations, search
 from dawn_dist.scheduler.tuning.attempts import Attempt
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import PIPELINE, STAGES, TUNING, Scope, Stage
@@ -204,10 +204,9 @@ class JobRunner:
             self._produce(tuned=Tuned(reason=reason))
             return {}
         self._update(stage="tune")
-        tuner, workloads = search.Tuner(self._graph, self._site, self._take), search.workloads(self._plan)
+        tuner = search.Tuner(self._graph, self._site, self._take, search.untuned(self._artifacts, defaults))
+        workloads = search.workloads(self._plan) | configurations.choices(self._plan, self._artifacts)
         searches = await tuner.search_all({k: (chains[k], defaults[k], workload) for k, workload in workloads.items()})
-        tritons = (kernel.id for kernel in self._plan.kernels if kernel.kind is KernelClass.TRITON)
-        searches |= {kernel: search.Search(cause="a Triton kernel keeps its first configuration") for kernel in tritons}
         self._is_repeatable = not any(found.met_a_failure for found in searches.values())
         self._produce(tuned=search.summary(searches))
         return searches
@@ -217,9 +216,18 @@ class JobRunner:
         if not self._parent:
             return {}
         free = {kernel for kernel, chain in chains.items() if not search.is_set_by_user(chain)}
+        choices = configurations.choices(self._plan, self._artifacts)
+        # A kernel's id starts its text's digest. The other configurations know nothing of an edit to that text.
+        free -= {
+            kernel for kernel in choices if not chains[kernel].request.inputs["partition.kernel"].startswith(kernel)
+        }
         pins, tuned = await asyncio.to_thread(self._parent.tuning, free)
         winners = tuned.winners if tuned else {}
-        chains |= {kernel: attempts.with_tile(chains[kernel], tile) for kernel, tile in winners.items() if tile}
+        for kernel, tile in winners.items():
+            if tile and kernel not in choices:
+                chains[kernel] = attempts.with_tile(chains[kernel], tile)
+            elif tile and tile in choices[kernel].texts:
+                chains[kernel] = choices[kernel].chain(chains[kernel], tile)
         self._produce(tuned=tuned)
         return pins
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Set
+from dataclasses import replace
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
@@ -37,6 +38,10 @@ KERNEL_IMPORTS = frozenset({"memcpy", "memmove", "memset", *_MATHS, *(f"{name}f"
 
 
 def run(request: Request, blobs: Blobs) -> Parts:
+    return {"program": blobs.put(codec.encode(program(request, blobs)))}
+
+
+def program(request: Request, blobs: Blobs) -> Linked:
     target, inputs = request.resolved_target, request.inputs
     plan = codec.decode(blobs.get(inputs["partition.plan"]), Plan)
     kernels, on_cpu = {}, target.kind == "cpu"
@@ -47,6 +52,11 @@ def run(request: Request, blobs: Blobs) -> Parts:
         binary = inputs[f"codegen.binary/{name}"]
         check_object(f"kernel {name}", blobs.get(binary), target, exports=[ENTRY], imports=imports)
         kernels[name] = LinkedKernel(binary, codec.decode(blobs.get(inputs[f"codegen.report/{name}"]), KernelReport))
+    load, call = (
+        tuple(launch.configured(kernels[launch.kernel].report.configuration) for launch in launches)
+        for launches in (plan.load, plan.call)
+    )
+    plan = replace(plan, load=load, call=call)
     weights = codec.decode(blobs.get(inputs["import.weights"]), Weights)
     threads = blobs.put(_thread_pool(target)) if on_cpu else None
     linked = Linked(VERSION, target, plan, kernels, threads, weights.blobs, inputs["import.ops"])
@@ -55,7 +65,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
         validation.check(linked)
     except LoadError as error:
         raise StageError(str(error)) from None
-    return {"program": blobs.put(codec.encode(linked))}
+    return linked
 
 
 def _thread_pool(target: Target) -> bytes:

@@ -11,7 +11,8 @@ from dawn_dist import extras
 from dawn_dist.errors import StageError
 from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY
-from dawn_dist.plan.triton_calls import COMPILER
+from dawn_dist.plan.overrides import TILE
+from dawn_dist.plan.triton_calls import COMPILER, CONFIGURATION
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.printed import Printed
 from dawn_dist.targets.backend import MachineCode
@@ -27,6 +28,10 @@ _ENTRY = re.compile(rf"^define .*@{ENTRY}\((.*)\)[^()]*\{{$", re.MULTILINE)
 
 
 def schedule(request: Request, blobs: Blobs) -> Parts:
+    if CONFIGURATION in request.inputs:
+        inputs = dict(request.inputs)
+        inputs["partition.kernel"] = inputs.pop(CONFIGURATION)
+        request = Request(inputs, request.target, {k: value for k, value in request.options.items() if k != TILE})
     kernel = _input(request, blobs, "partition.kernel")
     with _backend(request, kernel) as backend:
         parts = {name: blobs.put(text.encode()) for name, text in backend.schedule(kernel).items()}

@@ -79,7 +79,7 @@ def test_a_winner_is_used_shared_and_kept_but_only_on_request(store, dawn):
     assert (executed["tune"], executed["codegen"], executed["partition"]) == (1, len(row.tuning.trials), 0)
 
     assert dawn("status --json")["results"][0]["tuned"]["winners"] == {row.id: tile}
-    assert "beat the default for 1 of 1 contraction" in dawn("status")
+    assert "beat the default for 1 of 1 kernel" in dawn("status")
     assert re.search(rf"{row.id} .* {tile}, \d\.\d\dx", dawn("kernels net"))
     assert tile in dawn(f"show net tune --kernel {row.id}")
     assert {"candidates", "tune"} < {entry["stage"] for entry in dawn("show net --json")}

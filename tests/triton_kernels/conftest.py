@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cli.conftest import network, sandbox  # noqa: F401
-from tests.runtime.conftest import gpu, pytest_pyfunc_call, stand_in_libraries  # noqa: F401
+from tests.runtime.conftest import fake_libraries, gpu, pytest_pyfunc_call  # noqa: F401
 from tests.scheduler.conftest import dawn, store  # noqa: F401
 
 

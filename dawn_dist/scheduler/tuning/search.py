@@ -1,4 +1,4 @@
-"""The search for a contraction's tile: its candidates compile like any kernel, and then one task times them all."""
+"""The search for a tile or a Triton configuration: candidates compile like any kernel, and one task times them."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import prod
 
 from dawn_dist.artifacts.records import Failure, Tuned
-from dawn_dist.plan import measured, shapes
+from dawn_dist.plan import codec, measured, shapes
 from dawn_dist.plan.launches import KernelClass, Plan, Space
 from dawn_dist.plan.model import Digest
 from dawn_dist.plan.overrides import SCRIPT, TILE
@@ -18,6 +18,7 @@ from dawn_dist.scheduler.process.limits import Limits
 from dawn_dist.scheduler.tasks import Chain, Done, Outcome
 from dawn_dist.scheduler.tuning import attempts
 from dawn_dist.scheduler.tuning.attempts import Attempt
+from dawn_dist.scheduler.tuning.configurations import Choices
 from dawn_dist.stages.contract import Request
 from dawn_dist.stages.pipeline import CANDIDATES, TUNE, Stage
 
@@ -80,27 +81,45 @@ def is_set_by_user(chain: Chain) -> bool:
     return TILE in chain.request.options or SCRIPT in chain.request.inputs
 
 
+def untuned(artifacts: Mapping[str, Digest], defaults: Mapping[str, Attempt]) -> dict[str, Digest]:
+    """The reference, and what `link` would read with no winners."""
+    inputs = {name: artifacts[name] for name in ("partition.plan", "import.weights", "import.ops", "import.reference")}
+    for kernel, default in defaults.items():
+        inputs |= _machine_code(default, "codegen.", f"/{kernel}")
+    return inputs
+
+
 def summary(searches: Mapping[str, Search]) -> Tuned:
     winners = {k: search.winner[0] if search.winner else None for k, search in searches.items() if not search.cause}
     return Tuned(winners, {kernel: search.cause for kernel, search in searches.items() if search.cause})
 
 
 class Tuner:
-    def __init__(self, graph: TaskGraph, site: Site, take: Callable[[Outcome], Done | Failure]) -> None:
-        """`take` is shown every outcome, and raises for one that is neither a record nor a failure."""
-        self._graph, self._site, self._take = graph, site, take
+    def __init__(
+        self, graph: TaskGraph, site: Site, take: Callable[[Outcome], Done | Failure], model: Mapping[str, Digest]
+    ) -> None:
+        """`take` is shown every outcome, and raises for one that is neither a record nor a failure.
 
-    async def search_all(self, kernels: Mapping[str, tuple[Chain, Attempt, Workload | None]]) -> dict[str, Search]:
+        `model` has the inputs with which `tune` can run the untuned program on its example.
+        """
+        self._graph, self._site, self._take = graph, site, take
+        self._model = model
+
+    async def search_all(
+        self, kernels: Mapping[str, tuple[Chain, Attempt, Workload | Choices | None]]
+    ) -> dict[str, Search]:
         """Lets every search end before it raises for one, since other jobs may be waiting for their tasks."""
         ends = await asyncio.gather(*(self._search(*each) for each in kernels.values()), return_exceptions=True)
         for error in (end for end in ends if isinstance(end, BaseException)):
             raise error
         return {kernel: end for kernel, end in zip(kernels, ends, strict=True) if isinstance(end, Search)}
 
-    async def _search(self, chain: Chain, default: Attempt, workload: Workload | None) -> Search:
+    async def _search(self, chain: Chain, default: Attempt, workload: Workload | Choices | None) -> Search:
         """`chain` is the one that made `default`."""
         if is_set_by_user(chain):
             return Search(cause="its schedule is set by an override")
+        if isinstance(workload, Choices):
+            return await self._configure(chain, default, workload)
         if workload is None:
             return Search(cause="it is empty in the example, or its sizes depend on data")
         kernel, dims = {"partition.kernel": chain.request.inputs["partition.kernel"]}, _spelt(workload.dims)
@@ -115,6 +134,19 @@ class Tuner:
         options = {"dims": dims, "weights": _spelt(workload.weights), "footprint": str(workload.footprint)}
         request = Request(kernel | _machine_code(default, "codegen."), chain.request.target, options)
         return await self._measure(search, dict(zip(tiles, search.attempts, strict=True)), request, chain)
+
+    async def _configure(self, chain: Chain, default: Attempt, choices: Choices) -> Search:
+        if not choices.texts and not choices.dropped:
+            return Search(cause="it is a Triton kernel with one configuration")
+        search = Search(await attempts.once(self._graph, [choices.chain(chain, name) for name in choices.texts]))
+        inputs = _machine_code(default, "codegen.")
+        options = {"dims": "", "launches": codec.encode(choices.uses).decode()}
+        options |= {DROPPED + name: cause for name, cause in choices.dropped.items()}
+        if choices.uses.has_integers:
+            inputs |= self._model
+            options["kernel"] = choices.kernel
+        request = Request(inputs, chain.request.target, options)
+        return await self._measure(search, dict(zip(choices.texts, search.attempts, strict=True)), request, chain)
 
     async def _measure(self, search: Search, made: Mapping[str, Attempt], base: Request, chain: Chain) -> Search:
         """A candidate that ends the process, or leaves a GPU unusable, is dropped, and the rest start again."""

@@ -61,6 +61,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
     constraints = tuple(dict.fromkeys(signature.constraints + graph.constraints))
     plan = Plan(signature, tuple(texts), buffers, load, call, constraints, tuple(lowering.appends))
     kernels = {f"kernel/{kernel.id}": blobs.put(text.encode()) for kernel, text in texts.items()}
+    kernels |= {f"configuration/{n}": blobs.put(text.encode()) for n, text in lowering.kernels.configurations.items()}
     return {"plan": blobs.put(codec.encode(plan)), **kernels}
 
 

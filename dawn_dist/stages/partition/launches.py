@@ -13,7 +13,7 @@ from dawn_dist.ir.linalg.nests import Nest
 from dawn_dist.ir.linalg.reader import dimension_name
 from dawn_dist.plan import shapes
 from dawn_dist.plan.binaries import Target
-from dawn_dist.plan.launches import Argument, Kernel, KernelClass, Launch
+from dawn_dist.plan.launches import Argument, Configuration, Kernel, KernelClass, Launch
 from dawn_dist.plan.shapes import Size, symbol
 from dawn_dist.plan.triton_calls import TritonCall
 from dawn_dist.stages.partition import empties, triton_launches
@@ -26,6 +26,8 @@ class Kernels:
     def __init__(self, alignment: int) -> None:
         self._alignment = alignment
         self.texts: dict[Kernel, str] = {}
+        self.configurations: dict[str, str] = {}
+        """The TTIR of Triton kernels' other configurations, by id."""
         self._known: dict[object, Kernel] = {}
         self._parameters: dict[Hashable, Tensor] = {}
 
@@ -85,7 +87,14 @@ class Kernels:
             binder.read(operand)
         kernel = self._kernel(call.text, KernelClass.TRITON, lambda: call.text)
         launch = binder.launch(kernel, writes, [(own, *op) for own in call.ops])
-        return replace(launch, grid=call.grid, parameters=tuple(triton_launches.parameters(call, target)))
+        others = []
+        for other in call.alternatives:
+            text = hashlib.sha256(other.text.encode()).hexdigest()[:12]
+            self.configurations |= {} if other.dropped else {text: other.text}
+            given = tuple(triton_launches.parameters(other, target))
+            others.append(Configuration(other.name, text, other.grid, given, other.dropped))
+        parameters = tuple(triton_launches.parameters(call, target))
+        return replace(launch, grid=call.grid, parameters=parameters, configurations=tuple(others))
 
     def _kernel(self, structure: object, kind: KernelClass, write: Callable[[], str]) -> Kernel:
         if structure not in self._known:

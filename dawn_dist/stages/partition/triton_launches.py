@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dawn_dist.plan.binaries import Target
 from dawn_dist.plan.launches import Parameter
 from dawn_dist.plan.model import DType
-from dawn_dist.plan.triton_calls import TritonCall
+from dawn_dist.plan.triton_calls import Alternative, TritonCall
 
 _FIRST_WITH_TMA = 90
 
 
-def parameters(call: TritonCall, target: Target) -> Iterator[Parameter]:
+def parameters(call: TritonCall | Alternative, target: Target) -> Iterator[Parameter]:
     has_tma = target.kind == "cuda" and int(target.chip.removeprefix("sm_")) >= _FIRST_WITH_TMA
     for given in call.parameters:
         if given.shape and not has_tma:

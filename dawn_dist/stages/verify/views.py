@@ -62,7 +62,12 @@ class View:
 
 
 def mismatch(kernel: HostKernel, got: Array, expected: Array, tolerance: float) -> str | None:
-    if not (dtype := kernel.rounding) or expected.dtype.kind != "f":
+    return mismatch_after(kernel.rounding, got, expected, tolerance)
+
+
+def mismatch_after(dtype: DType | None, got: Array, expected: Array, tolerance: float) -> str | None:
+    """`dtype` is the half-precision type that the kernel rounds to, if it does."""
+    if not dtype or expected.dtype.kind != "f":
         return comparison.compare(got, expected, tolerance).mismatch
     relative, absolute = _STEPS[dtype]
     largest = float(np.abs(expected).max(where=np.isfinite(expected), initial=0))

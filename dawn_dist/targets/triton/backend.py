@@ -110,9 +110,10 @@ class TritonBackend:
             dynamic_shared=header.shared,
             tensor_maps=header.tensor_maps,
         )
-        schedule = f"Triton {triton.__version__}, {header.threads // chip.warp} warps"
+        named = f" ({header.configuration})" if header.configuration else ""
+        schedule = f"Triton {triton.__version__}{named}, {header.threads // chip.warp} warps"
         report = KernelReport(1, header.scratch, schedule, True, registers - (accumulators or 0), spills, gpu)
-        return MachineCode(assembly, binary, report)
+        return MachineCode(assembly, binary, replace(report, configuration=header.configuration))
 
     def parse(self, text: str) -> Any:
         activity.begin("parse")

@@ -30,6 +30,8 @@ class Header:
     scratch: int = 0
     """Bytes of global memory for each block, where it keeps the tensor maps that it makes."""
     tensor_maps: tuple[TensorMapBox, ...] = ()
+    configuration: str | None = None
+    """Its name, if the kernel has `@triton.autotune`."""
 
     def above(self, text: str, comment: str = "//") -> str:
         return f"{comment} triton {codec.encode(self).decode()}\n{text}"

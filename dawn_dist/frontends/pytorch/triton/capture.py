@@ -1,8 +1,10 @@
 """Takes the place of Triton's launcher: a launch on traced tensors joins the graph, and one on real ones is run."""
 
+import math
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 from unittest import mock
@@ -19,10 +21,10 @@ from triton.runtime.jit import JITFunction
 from dawn_dist.errors import StageError
 from dawn_dist.frontends.deps.installed import Owner, owner
 from dawn_dist.frontends.pytorch.graph import DTYPES
-from dawn_dist.frontends.pytorch.triton import nodes
+from dawn_dist.frontends.pytorch.triton import autotuning, nodes
 from dawn_dist.plan.launches import Parameter
-from dawn_dist.plan.model import DType
-from dawn_dist.plan.triton_calls import TritonCall
+from dawn_dist.plan.model import DType, Op
+from dawn_dist.plan.triton_calls import Alternative, TritonCall
 from dawn_dist.targets.triton.texts import Header
 
 _SCALARS = {"i1": DType.BOOL, "u1": DType.BOOL} | {
@@ -38,7 +40,11 @@ def captured() -> Iterator[set[str]]:
     def with_first_configuration(tuner: Any, *args: Any, **kwargs: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         allowed = tuner.prune_configs(kwargs) if tuner.early_config_prune else tuner.configs
-        with mock.patch.object(tuner, "configs", allowed[:1]), launcher.through(tuner):
+        with (
+            mock.patch.object(tuner, "configs", allowed[:1]),
+            launcher.through(tuner),
+            launcher.autotuned(tuner, allowed, args, kwargs),
+        ):
             autotune(tuner, *args, **kwargs)
 
     def with_heuristics(wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,11 +60,60 @@ def captured() -> Iterator[set[str]]:
         yield launcher.stand_ins
 
 
+@dataclass(frozen=True)
+class _Read:
+    call: TritonCall
+    ops: tuple[Op, ...]
+    operands: tuple[tuple[int, ...], tuple[int, ...]]
+    """The ids of the tensors that it only reads, and of those that it writes."""
+
+
+@dataclass
+class _Autotuned:
+    name: str = ""
+    """Of the configuration that is being launched."""
+    is_first: bool = False
+    others: dict[str, _Read | str] = field(default_factory=dict)
+    """A string says why that configuration cannot be tried."""
+
+    def alternatives(self, first: _Read) -> Iterator[Alternative]:
+        for name, other in self.others.items():
+            if isinstance(other, str):
+                yield Alternative(name, dropped=other)
+            elif other.operands != first.operands:
+                yield Alternative(name, dropped="it reads or writes other tensors than the first configuration")
+            else:
+                text = autotuning.with_positions_of(first.ops, other.call.text, other.ops)
+                yield Alternative(name, text, other.call.grid, other.call.parameters)
+
+
 class _Launcher:
     def __init__(self) -> None:
         self.stand_ins: set[str] = set()
         self._reader: Any = None
         self._reference: Any = None
+        self._autotuned: _Autotuned | None = None
+
+    @contextmanager
+    def autotuned(self, tuner: Any, configs: Sequence[Any], args: Any, kwargs: Any) -> Iterator[None]:
+        """Reads the other configurations for a traced launch of the first. Of nested tuners, the outermost counts."""
+        if self._autotuned or not any(is_fake(_tensor_of(leaf)) for leaf in pytree.tree_leaves((args, kwargs))):
+            yield
+            return
+        found, first = _Autotuned(), autotuning.name(configs[0])
+        with mock.patch.object(self, "_autotuned", found):
+            for config in configs[1:]:
+                found.name = autotuning.name(config)
+                if found.name == first or found.name in found.others:
+                    continue
+                found.others[found.name] = "it has no blocks, or writes nothing"
+                try:
+                    given, named = autotuning.prepared(tuner, config, args, kwargs)
+                    tuner.fn.run(*given, **named)
+                except Exception as error:  # The user's grid, heuristics and hooks may raise anything.
+                    found.others[found.name] = autotuning.cause(error)
+            found.name, found.is_first = first, True
+            yield
 
     @contextmanager
     def through(self, wrapper: Any) -> Iterator[None]:
@@ -94,9 +149,16 @@ class _Launcher:
         elif written:
             views = [*reads, *written]
             parameters = tuple(_parameter(name, kind, value, views) for kind, value in arguments)
-            dense = [_in_memory_order(name, x) for x in (*reads.values(), *written.values())]
-            header = Header(triton.__version__, options, all(x.numel() * x.itemsize < 1 << 31 for x in dense))
+            operands, tuned = (*reads.values(), *written.values()), self._autotuned
+            is_small = all(_reach(x) < 1 << 31 for x in operands)
+            header = Header(triton.__version__, options, is_small, configuration=tuned.name if tuned else None)
             call = TritonCall(name, header.above(specialised.text), blocks, parameters, ())
+            read = _Read(call, specialised.ops, (tuple(reads), tuple(written)))
+            if tuned and not tuned.is_first:
+                tuned.others[tuned.name] = read
+                return
+            call = replace(call, alternatives=tuple(tuned.alternatives(read)) if tuned else ())
+            dense = [_in_memory_order(name, x) for x in operands]
             results = nodes.launch(dense, len(written), nodes.Traced(call, _launching_line(), specialised.ops))
             for tensor, result in zip(dense[len(reads) :], results, strict=True):
                 tensor.copy_(result)
@@ -104,6 +166,11 @@ class _Launcher:
 
 def _tensor_of(value: Any) -> Any:
     return value.base if hasattr(value, "block_shape") else value
+
+
+def _reach(tensor: torch.Tensor) -> int:
+    """The bytes of a tensor that has no gaps, without its repeats."""
+    return tensor.itemsize * math.prod(n for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
 def _parameter(name: str, kind: str, value: Any, views: Sequence[int]) -> Parameter:
