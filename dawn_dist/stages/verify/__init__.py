@@ -32,7 +32,8 @@ def run(request: Request, blobs: Blobs) -> Parts:
     threads = int(request.options["threads"]) if "threads" in request.options else None
     reason = "no GPU was chosen" if request.options.get("device") == "simulator" else host.why_not(linked.target)
     expect(blobs, loading.weight_order(linked))
-    if not reference.examples:
+    # Only a file of Triton's IR may come without answers. Any other source without them is a fault.
+    if not reference.examples and linked.plan.has_triton_kernels:
         verdict = Verdict(Status.COMPILED, "nothing says what it should give; put `output0` in its examples file")
     elif not reason:
         verdict, is_wrong = _judge(linked, reference, blobs, tolerance, threads)
