@@ -9,7 +9,6 @@ from torch_mlir import ir
 
 from dawn_dist.errors import StageError
 from dawn_dist.ir.mlir import modules, user_ir
-from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY, Target
 from dawn_dist.stages import triton_kernels
 from dawn_dist.stages.contract import Blobs, Parts, Request
@@ -33,12 +32,7 @@ def run(request: Request, blobs: Blobs) -> Parts:
             case "codegen":
                 llvm_ir = blobs.get(request.inputs["llvm.ir"]).decode()
                 code = registry.backend(request.resolved_target).assemble(text, llvm_ir)
-                report = codec.encode(code.report)
-                return {
-                    "assembly": request.inputs["edit"],
-                    "binary": blobs.put(code.binary),
-                    "report": blobs.put(report),
-                }
+                return code.stored(blobs.put) | {"assembly": request.inputs["edit"]}
             case "llvm":
                 _check_llvm(text, original, request.resolved_target)
             case _:

@@ -20,9 +20,7 @@ class Printed:
         start, self._read = self._read, _size()
         with suppress(OSError):
             if (size := self._read - start) > 0:
-                text = os.pread(1, min(size, _MOST_BYTES), start).decode(errors="replace")
-                for secret in reads.secrets(dict(os.environ)):
-                    text = text.replace(secret, "***")
+                text = reads.masked(os.pread(1, min(size, _MOST_BYTES), start).decode(errors="replace"), os.environ)
                 # The cut may have left half of a secret in the last line.
                 return text if size <= _MOST_BYTES else text.rpartition("\n")[0] + "\n… the rest was not kept\n"
         return ""

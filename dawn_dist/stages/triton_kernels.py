@@ -9,13 +9,11 @@ from unittest import mock
 
 from dawn_dist import extras
 from dawn_dist.errors import StageError
-from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import ENTRY
 from dawn_dist.plan.overrides import TILE
 from dawn_dist.plan.triton_calls import COMPILER, CONFIGURATION
 from dawn_dist.stages.contract import Blobs, Parts, Request
 from dawn_dist.stages.printed import Printed
-from dawn_dist.targets.backend import MachineCode
 from dawn_dist.targets.triton import texts
 
 if TYPE_CHECKING:
@@ -48,7 +46,7 @@ def llvm(request: Request, blobs: Blobs) -> Parts:
 def codegen(request: Request, blobs: Blobs) -> Parts:
     llvm_ir = _input(request, blobs, "llvm.ir")
     with _backend(request, llvm_ir) as backend:
-        return _stored(backend.generate(llvm_ir), blobs)
+        return backend.generate(llvm_ir).stored(blobs.put)
 
 
 def edit(request: Request, blobs: Blobs, text: str, original: str) -> Parts:
@@ -56,7 +54,7 @@ def edit(request: Request, blobs: Blobs, text: str, original: str) -> Parts:
     stage, written = request.options["stage"], request.inputs["edit"]
     with _backend(request, text, places="input") as backend:
         if stage == "codegen":
-            return _stored(backend.assemble(text), blobs)
+            return backend.assemble(text).stored(blobs.put)
         if stage == "llvm":
             before, after = (_parameters(each) for each in (original, text))
             backend.generate(text)
@@ -79,11 +77,6 @@ def _input(request: Request, blobs: Blobs, name: str) -> str:
     if others := sorted((request.options.keys() - {COMPILER}) | (request.inputs.keys() - {name})):
         raise StageError(f"a Triton kernel takes no {others[0]}; edit its IR instead", step="customise")
     return blobs.get(request.inputs[name]).decode()
-
-
-def _stored(code: MachineCode, blobs: Blobs) -> Parts:
-    parts = {"assembly": code.assembly.encode(), "binary": code.binary, "report": codec.encode(code.report)}
-    return {name: blobs.put(data) for name, data in parts.items()}
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """What the stages ask of a target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from dawn_dist.plan import codec
 from dawn_dist.plan.binaries import KernelReport
+from dawn_dist.plan.model import Digest
 from dawn_dist.targets.common.dots import Packing
 
 if TYPE_CHECKING:
@@ -19,6 +21,11 @@ class MachineCode:
     assembly: str
     binary: bytes
     report: KernelReport
+
+    def stored(self, put: Callable[[bytes], Digest]) -> dict[str, Digest]:
+        """The parts of `codegen`."""
+        parts = {"assembly": self.assembly.encode(), "binary": self.binary, "report": codec.encode(self.report)}
+        return {name: put(data) for name, data in parts.items()}
 
 
 class Backend(Protocol):

@@ -210,9 +210,12 @@ def names_digest(names: Iterable[str]) -> Digest:
     return hashlib.sha256(os.fsencode("/".join(sorted(names)))).hexdigest()
 
 
-def secrets(environment: Mapping[str, str]) -> list[str]:
-    """The values that must be taken out of whatever is kept of a process's output."""
-    return [value for name, value in environment.items() if SECRET.search(name) and len(value) >= _SHORTEST_SECRET]
+def masked(text: str, environment: Mapping[str, str]) -> str:
+    """A process's output as it may be kept, with `***` for the value of each secret variable."""
+    for name, value in environment.items():
+        if SECRET.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***")
+    return text
 
 
 def value_digest(name: str, value: str) -> Digest:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from dawn_dist.artifacts.records import Failure
 from dawn_dist.errors import OutdatedError
@@ -96,7 +97,7 @@ class Child:
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
         held, self._lifeline = os.pipe()
         folder, environment = process_environment.folder, process_environment.environment or os.environ
-        self._secrets = reads.secrets(environment)
+        self._scrubbed = partial(reads.masked, environment=dict(environment))
         descriptors = (far_end.fileno(), held, self._step.fileno(), self._shared.fileno())
         with far_end, os.fdopen(held):
             self._process = subprocess.Popen(
@@ -246,8 +247,3 @@ class Child:
         # Twice as much is read, so that the cut cannot leave half of a secret.
         end = os.pread(self._output.fileno(), 2 * _OUTPUT_BYTES, max(0, self._output_size() - 2 * _OUTPUT_BYTES))
         return self._scrubbed(end.decode(errors="replace"))[-_OUTPUT_BYTES:]
-
-    def _scrubbed(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
