@@ -152,3 +152,10 @@ def test_offsets_that_do_not_fit_their_bags_are_an_error(mode, takes_a_short_end
             compiled(table, at, torch.tensor(offsets))
     if takes_a_short_end:
         assert_matches(compiled, module, (table, at, torch.tensor([0, 1, 2, 3])))
+
+
+def test_ldexp_takes_the_low_half_of_a_wide_power_in_every_type():
+    def function(x, powers):
+        return [x.to(kind).ldexp(powers).double() for kind in (torch.half, torch.bfloat16, torch.float, torch.double)]
+
+    check(function, torch.ones(5), torch.tensor([2**53 + 1, 2**31, 2**32 + 3, -(2**63), 2**63 - 1]))

@@ -68,8 +68,10 @@ def _ldexp(x: Tensor, power: Tensor) -> Tensor:
         third = (power / 3).trunc()
         return x * 2**third * 2**third * 2 ** (power - 2 * third)
 
-    is_whole = x.is_floating_point() and not power.is_floating_point()
-    return floating(torch.float64)(in_thirds if is_whole else lambda x, power: x * 2**power)(x, power)
+    if x.is_floating_point() and not power.is_floating_point():
+        # Eager PyTorch passes the power as a C int, which drops its upper half.
+        return floating(torch.float64)(in_thirds)(x, power.int())
+    return floating(torch.float64)(lambda x, power: x * 2**power)(x, power)
 
 
 @rule(aten.hypot.default)
